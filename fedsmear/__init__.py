@@ -1,0 +1,29 @@
+"""Federated learning on blood smears. Research software, not a medical device."""
+
+from importlib import import_module
+from typing import Any
+
+from fedsmear.errors import UserError
+from fedsmear.offline import stay_offline
+
+__version__ = "0.1.0"
+
+stay_offline()
+
+# Loaded on first use, so that `fedsmear --help` does not wait for torch.
+_API = {
+    "settings": "fedsmear.configs.compose",
+    "simulate": "fedsmear.simulation.run",
+    "resume": "fedsmear.simulation.run",
+    "fuse": "fedsmear.simulation.run",
+    "predict": "fedsmear.inference.predict",
+    "evaluate": "fedsmear.inference.evaluate",
+    "check_data": "fedsmear.data.check",
+}
+__all__ = ["UserError", "check_data", "evaluate", "fuse", "predict", "resume", "settings", "simulate"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _API:
+        raise AttributeError(f"module 'fedsmear' has no attribute {name!r}")
+    return getattr(import_module(_API[name]), name)

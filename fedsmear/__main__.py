@@ -1,0 +1,3 @@
+from fedsmear.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,41 @@
+"""`data check`, `data fetch` and `data synthetic`."""
+
+import json
+from argparse import Namespace
+
+import fedsmear
+from fedsmear.data import fetch as public
+from fedsmear.errors import UserError, some
+from fedsmear.simulation.synthetic import write_smears
+
+
+def check(arguments: Namespace) -> None:
+    found = fedsmear.check_data(arguments.source, *arguments.overrides)
+    if arguments.json:
+        print(json.dumps(found, indent=1))
+        return
+    print(f"{found['images']:,} {'synthetic ' if found['synthetic'] else ''}images, all readable.")
+    for name, count in found["classes"].items():
+        print(f"  {name}: {count:,}{' (the positive class)' if name == found['positive'] else ''}")
+    if found["patients"]:
+        print(f"{found['patients']:,} patients.")
+    else:
+        print("No patient ids, so a study would split by image. Give a manifest or data.patient_pattern if you can.")
+    if found["sites"]:
+        print("Sites: " + some([f"{site} ({count:,})" for site, count in found["sites"].items()], 20) + ".")
+    if copies := [f"{copy} = {kept}" for kept, copy in found["copies"]]:
+        print(f"{len(copies):,} exact copies are set aside: {some(copies, 3)}.")
+    if others := found["other_files"]:
+        print(f"{len(others):,} files are not PNG, JPEG, BMP or TIFF, and are not used: {some(others, 3)}.")
+
+
+def fetch(arguments: Namespace) -> None:
+    source = public.PUBLIC_SETS[arguments.name]
+    count = public.fetch(source, arguments.folder, arguments.mirror)
+    print(f"Verified and unpacked {count:,} images into {arguments.folder}.\nCredit: {source.credit}")
+
+
+def synthetic(arguments: Namespace) -> None:
+    if arguments.patients < 1:
+        raise UserError("--patients must be at least 1.")
+    print(f"Drew {write_smears(arguments.folder, arguments.patients):,} synthetic cells in {arguments.folder}.")

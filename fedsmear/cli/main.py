@@ -1,0 +1,121 @@
+"""The command line's shape. Nothing heavy is imported until a command runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fedsmear import __version__
+from fedsmear.errors import UserError
+
+EXAMPLE = """example:
+  fedsmear simulate data.root=cells labs=5 partition=stain out=run
+  fedsmear predict run/model new-cells --out cells.csv
+
+Research software, not a medical device."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
+
+
+def add_command(commands: Any, name: str, handler: str, summary: str) -> Parser:
+    """`handler` is `module.function` within this package."""
+    parser: Parser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(handler=handler)
+    return parser
+
+
+def add_settings(parser: Parser, example: str) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as {example}; see `fedsmear settings`")
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="fedsmear",
+        description="Federated learning on blood smears.",
+        epilog=EXAMPLE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"fedsmear {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_study_commands(commands)
+    _add_model_commands(commands)
+    _add_data_commands(
+        commands.add_parser("data", help="check, fetch or generate images").add_subparsers(
+            required=True, metavar="COMMAND"
+        )
+    )
+    return parser
+
+
+def _add_study_commands(commands: Any) -> None:
+    simulate = add_command(commands, "simulate", "study.simulate", "run a study on simulated labs")
+    add_settings(simulate, "data.root=DIR labs=5 partition=stain out=RUN")
+    simulate.add_argument("-m", "--multirun", action="store_true", help="sweep over values such as seed=0,1,2")
+
+    resume = add_command(commands, "resume", "study.resume", "go on with a stopped run")
+    resume.add_argument("run", type=Path)
+
+    fuse = add_command(commands, "fuse", "study.fuse", "fuse a run's models again, without retraining")
+    fuse.add_argument("run", type=Path)
+    add_settings(fuse, "fusion.target_sensitivity=0.98 out=NEW_RUN")
+
+    add_settings(add_command(commands, "settings", "study.show_settings", "print every setting"), "preset=demo")
+
+
+def _add_model_commands(commands: Any) -> None:
+    predict = add_command(commands, "predict", "model.predict", "classify images with a saved model")
+    predict.add_argument("model", type=Path, help="the `model` folder of a run")
+    predict.add_argument("images", nargs="+", type=Path, help="files or folders")
+    predict.add_argument("--out", type=Path, default=Path("predictions.csv"), help="default: predictions.csv")
+    predict.add_argument("--force", action="store_true", help="replace the CSV file if it exists")
+    predict.add_argument(
+        "--explain", nargs="?", const="", metavar="DIR", help="write Grad-CAM overlays, by default beside the CSV file"
+    )
+    predict.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
+    evaluate = add_command(commands, "evaluate", "model.evaluate", "score a saved model on labelled images")
+    evaluate.add_argument("model", type=Path, help="the `model` folder of a run")
+    evaluate.add_argument("source", type=Path, help="class folders, or a CSV manifest")
+    add_settings(evaluate, "data.class_map.sick=Parasitized")
+    evaluate.add_argument("--json", action="store_true")
+
+
+def _add_data_commands(commands: Any) -> None:
+    check = add_command(commands, "check", "data.check", "open every image, and describe the set")
+    check.add_argument("source", type=Path, help="class folders, or a CSV manifest")
+    add_settings(check, "data.positive=sick")
+    check.add_argument("--json", action="store_true")
+
+    fetch = add_command(commands, "fetch", "data.fetch", "download and verify a public set")
+    fetch.add_argument("name", choices=("nih-cells",))
+    fetch.add_argument("folder", type=Path)
+    fetch.add_argument("--mirror", metavar="URL", help="another address for the same archive")
+
+    synthetic = add_command(commands, "synthetic", "data.synthetic", "draw synthetic cells to try things on")
+    synthetic.add_argument("folder", type=Path)
+    synthetic.add_argument("--patients", type=int, default=60)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    # argparse would refuse settings that come after an option.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognised arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides += rest
+    module, function = arguments.handler.split(".")
+    try:
+        getattr(import_module(f"fedsmear.cli.{module}"), function)(arguments)
+    except (UserError, OSError) as error:
+        print(f"fedsmear: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("fedsmear: stopped. A run that had begun goes on with `fedsmear resume RUN`.", file=sys.stderr)
+        return 130
+    return 0

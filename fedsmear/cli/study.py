@@ -1,0 +1,65 @@
+"""`simulate`, `resume`, `fuse` and `settings`."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import fedsmear
+from fedsmear.configs import compose
+from fedsmear.configs.schema import Settings
+from fedsmear.errors import UserError
+from fedsmear.report.metrics import FUSED
+from fedsmear.report.wording import cautions, gain_verdict, score_lines
+from fedsmear.runfolder import RunFolder, default_out
+
+
+def simulate(arguments: Namespace) -> None:
+    overrides = [f"out={default_out()}", *arguments.overrides]
+    runs = compose.sweep(overrides) if arguments.multirun else [("", overrides)]
+    # Every run's settings are checked before the first one starts.
+    planned = [(name, compose.settings(*words)) for name, words in runs]
+    from fedsmear.simulation.run import start
+
+    for name, settings in planned:
+        out = (settings.out or default_out()) / name
+        if arguments.multirun and RunFolder(out).exists():
+            _check_same_settings(out, settings)
+            show_results(fedsmear.resume(out), out)
+        else:
+            show_results(start(settings.model_copy(update={"out": out})), out)
+
+
+def _check_same_settings(run: Path, settings: Settings) -> None:
+    if compose.settings(f"config={RunFolder(run).config}") != settings.model_copy(update={"out": None}):
+        raise UserError(f"{run} holds a run with other settings. Choose another out=.")
+
+
+def resume(arguments: Namespace) -> None:
+    show_results(fedsmear.resume(arguments.run), arguments.run)
+
+
+def fuse(arguments: Namespace) -> None:
+    overrides = [f"out={default_out()}", *arguments.overrides]
+    out = [word.removeprefix("out=") for word in overrides if word.startswith("out=")][-1]
+    show_results(fedsmear.fuse(arguments.run, *overrides), Path(out))
+
+
+def show_settings(arguments: Namespace) -> None:
+    tree = compose.settings(*arguments.overrides).model_dump(mode="json")
+    print(yaml.safe_dump(tree, sort_keys=False, allow_unicode=True), end="")
+
+
+def show_results(results: dict[str, Any], run: Path) -> None:
+    overall = results["test"]["overall"]
+    patients = f" of {overall['patients']:,} unseen patients" if results["notes"]["split_by"] == "patient" else ""
+    lines = [
+        f"The fused model on {overall['images']:,} test images{patients}:",
+        *score_lines(overall["models"][FUSED], ("accuracy", "sensitivity", "specificity", "roc_auc")),
+        gain_verdict(results["test"]["gain"]),
+        *cautions(results),
+        f"Report: {run / 'report.html'}",
+        f"Model:  {run / 'model'}",
+    ]
+    print("\n".join(filter(None, lines)))

@@ -1,0 +1,119 @@
+"""A lab's round of fine-tuning.
+
+The optimiser's moments, the order of batches and the schedule all run on from round to round, so that one
+lab with all the data does exactly what ordinary training would.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import count, islice
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from fedsmear.client.lab import Work
+from fedsmear.configs.schema import TrainSettings
+from fedsmear.data.augment import augment
+from fedsmear.models.compute import inference_batch, low_precision
+from fedsmear.models.network import Network, flatten, unflatten
+from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.requests import Train, Validate
+from fedsmear.seeds import derive_seed, stream
+from fedsmear.strategies import fedavg
+
+MAX_GRADIENT_NORM = 1.0
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def train(work: Work, request: Train, start: Arrays) -> Arrays:
+    settings, backbone = work.plan.settings, work.plan.backbones[request.member]
+    images = work.splits["train"]
+    if not len(images):
+        return {name: np.zeros(field.shape) for name, field in request.layout(work.plan).items()}
+    network = work.network(request.member, start).train(not backbone.freeze_batch_norm)
+    state_name = f"optimiser-{request.member}"
+    optimiser = _optimiser(network, settings.train, work.store.state_before(state_name, request.round))
+    precision = low_precision(network) if settings.train.mixed_precision else None
+    scaler = torch.amp.GradScaler(network.device.type, init_scale=1024, enabled=precision == torch.float16)
+
+    seed = derive_seed(settings.seed, work.lab.name, backbone.name)
+    steps = steps_a_round(len(images), settings.train)
+    first = (request.round - 1) * steps
+    total_loss = torch.zeros((), device=network.device)
+    for step, batch in enumerate(islice(batches(len(images), settings.train.batch_size, seed, first), steps), first):
+        progress = (step + 0.5) / (steps * settings.train.rounds)
+        optimiser.param_groups[0]["lr"] = backbone.lr * schedule(progress, settings.train.warmup)
+        inputs = augment(network.standardise(images.pixels(batch)), settings.augment, stream(seed, "augment", step))
+        with torch.autocast(network.device.type, precision, enabled=precision is not None):
+            logits = network(inputs)
+        loss = functional.cross_entropy(logits, torch.as_tensor(images.labels[batch], device=network.device))
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimiser)
+        nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM, foreach=True)
+        scaler.step(optimiser)
+        scaler.update()
+        optimiser.zero_grad()
+        total_loss += loss.detach()
+
+    work.store.keep_state(state_name, request.round, _optimiser_state(optimiser))
+    share = len(images) / request.all_images
+    return fedavg.contribution(dict(start), network.weights(), share) | {
+        "share": np.array(share),
+        "loss": np.array(share * total_loss.item() / steps),
+    }
+
+
+def validate(work: Work, request: Validate, weights: Arrays) -> Arrays:
+    images, network = work.splits["validation"], work.network(request.member, weights)
+    precision = low_precision(network) if work.plan.settings.train.mixed_precision else None
+    parts = [torch.empty(0, len(work.plan.classes))]
+    with torch.no_grad(), torch.autocast(network.device.type, precision, enabled=precision is not None):
+        for pixels in images.batches(inference_batch(work.plan.settings.image.size)):
+            parts.append(network(network.standardise(pixels)).cpu())
+    logits, labels = torch.cat(parts), torch.as_tensor(images.labels)
+    return {
+        "images": np.array(len(images)),
+        "right": (logits.argmax(1) == labels).sum().numpy(),
+        "loss": functional.cross_entropy(logits.double(), labels, reduction="sum").numpy(),
+    }
+
+
+def steps_a_round(images: int, settings: TrainSettings) -> int:
+    return max(settings.min_steps, round(images * settings.local_epochs / settings.batch_size))
+
+
+def schedule(progress: float, warmup: float) -> float:
+    """Linear warm-up, then a cosine down to zero at the end of the last round."""
+    return min(progress / warmup if warmup else 1.0, (1 + math.cos(math.pi * progress)) / 2)
+
+
+def batches(images: int, size: int, seed: int, first: int = 0) -> Iterator[np.ndarray]:
+    """Full batches from one shuffled epoch after another, starting at batch number `first`."""
+    epoch, offset = divmod(first * size, images)
+    waiting = stream(seed, "order", epoch).permutation(images)[offset:]
+    epochs = count(epoch + 1)
+    while True:
+        while len(waiting) < size:
+            waiting = np.append(waiting, stream(seed, "order", next(epochs)).permutation(images))
+        yield waiting[:size]
+        waiting = waiting[size:]
+
+
+def _optimiser(network: Network, settings: TrainSettings, state: Arrays | None) -> torch.optim.AdamW:
+    parameters = list(network.parameters())
+    optimiser = torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
+    for parameter in parameters:
+        step = torch.tensor(float(state["step"][0]) if state else 0.0, device=network.device)
+        optimiser.state[parameter] = {"step": step} | {name: torch.zeros_like(parameter) for name in MOMENTS}
+    if state:
+        for name in MOMENTS:
+            unflatten(state[name], [entry[name] for entry in optimiser.state.values()])
+    return optimiser
+
+
+def _optimiser_state(optimiser: torch.optim.AdamW) -> Arrays:
+    entries = list(optimiser.state.values())
+    moments = {name: flatten([entry[name] for entry in entries]) for name in MOMENTS}
+    return moments | {"step": np.array([max(entry["step"].item() for entry in entries)])}

@@ -1,0 +1,1 @@
+"""Settings: a typed schema, presets and their composition."""

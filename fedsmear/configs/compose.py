@@ -1,0 +1,139 @@
+"""From `key=value` words to frozen settings. Hydra goes no further than this file."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from pydantic import BaseModel, ValidationError
+
+from fedsmear.configs.schema import Settings
+from fedsmear.errors import UserError, did_you_mean
+
+FOLDER = Path(__file__).parent
+PRESETS = sorted(path.stem for path in (FOLDER / "preset").glob("*.yaml"))
+# Taken as typed: Hydra's grammar has no room for accents, brackets or backslashes.
+TEXT_KEYS = {"out", "config", "data.root", "data.manifest", "data.positive", "data.patient_pattern"}
+CLASS_MAP = "data.class_map"
+
+
+def settings(*overrides: str, base: Settings | None = None) -> Settings:
+    """The preset (or `base`), then the `config=` file, then each override."""
+    changes = dict(_parse(override) for override in overrides)
+    preset = changes.pop("preset", "malaria")
+    tree = base.model_dump(mode="json") if base else _preset(preset)
+    if file := changes.pop("config", None):
+        _merge(tree, _read_file(Path(file)))
+    for key, value in changes.items():
+        parts = key.split(".", 2) if key.startswith(CLASS_MAP) else key.split(".")
+        for part in reversed(parts):
+            value = {part: value}
+        _merge(tree, value)
+    try:
+        return Settings.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(_explain(error)) from error
+
+
+def sweep(overrides: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """A folder name and the overrides for each run of a `--multirun`."""
+    choices = [[word] if _is_text(word.partition("=")[0]) else _choices(word) for word in overrides]
+    runs = []
+    for words in itertools.product(*choices):
+        swept = [word for word, options in zip(words, choices, strict=True) if len(options) > 1]
+        runs.append((re.sub(r"[^\w.=@+-]+", "_", "+".join(swept)) or "run", list(words)))
+    return runs
+
+
+def _choices(word: str) -> list[str]:
+    override = _hydra_override(word)
+    if not override.is_discrete_sweep():
+        return [word]
+    return [f"{override.key_or_group}={value}" for value in override.sweep_string_iterator()]
+
+
+def _is_text(key: str) -> bool:
+    return key.lstrip("+") in TEXT_KEYS or key.lstrip("+").startswith(CLASS_MAP)
+
+
+def _parse(word: str) -> tuple[str, Any]:
+    key, equals, text = word.lstrip("+").partition("=")
+    if not equals:
+        raise UserError(f"{word!r} is not a setting. Write key=value, such as labs=5.")
+    if key == CLASS_MAP and text != "null":
+        return key, _parse_class_map(text)
+    if _is_text(key):
+        quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+        return key, text[1:-1] if quoted else None if text in ("", "null") else text
+    override = _hydra_override(word)
+    if override.is_sweep_override():
+        raise UserError(f"{word} gives several values. Add --multirun for a sweep, or write a list as [a,b].")
+    return key, override.value()
+
+
+def _parse_class_map(text: str) -> dict[str, str | None]:
+    pairs = [[side.strip(" '\"") for side in pair.split(":")] for pair in text.strip("{}").split(",")]
+    if any(len(pair) != 2 or not all(pair) for pair in pairs):
+        raise UserError("Write the class map as data.class_map='{old:new,other:ignore}'.")
+    return {old: None if new == "null" else new for old, new in pairs}
+
+
+def _hydra_override(word: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([word])[0]
+    except HydraException as error:
+        raise UserError(f"Cannot read {word!r}. Put text with unusual characters in inner quotes.") from error
+
+
+def _preset(name: Any) -> dict[str, Any]:
+    if name not in PRESETS:
+        raise UserError(f"There is no preset {name}. Choose from {', '.join(PRESETS)}.")
+    with initialize_config_dir(str(FOLDER), version_base="1.3"):
+        tree: Any = OmegaConf.to_container(compose("config", [f"preset={name}"]))
+    return dict(tree)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        tree = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read the settings in {path}: {' '.join(str(error).split())}") from error
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold `key: value` lines, like a run's config.yaml.")
+    return tree
+
+
+def _merge(tree: dict[str, Any], changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(tree.get(key), dict):
+            _merge(tree[key], value)
+        else:
+            tree[key] = value
+
+
+def known_keys(model: type[BaseModel] = Settings) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from (f"{name}.{key}" for key in known_keys(type(field.default)))
+        else:
+            yield name
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    key, value = ".".join(str(part) for part in first["loc"]), first["input"]
+    if first["type"] == "extra_forbidden":
+        while isinstance(value, dict) and value:
+            part, value = next(iter(value.items()))
+            key = f"{key}.{part}"
+        return f"There is no setting {key}.{did_you_mean(key, known_keys())} `fedsmear settings` lists them."
+    reason = first["msg"].removeprefix("Value error, ")
+    setting = key if isinstance(value, dict | list) else f"{key}={value}"
+    return f"{setting}: {reason}." if key else f"{reason}."

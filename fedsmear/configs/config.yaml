@@ -1,0 +1,4 @@
+# Whatever a preset leaves out takes its default from schema.py.
+defaults:
+  - preset: malaria
+  - _self_

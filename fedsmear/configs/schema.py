@@ -1,0 +1,163 @@
+"""Every setting, with its type and default. docs/settings.md explains them."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Positive = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(ge=1)]
+Fitness = Literal["accuracy", "f1", "roc_auc", "f1_auc"]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class DataSettings(Frozen):
+    root: AbsolutePath | None = None
+    manifest: AbsolutePath | None = None
+    class_map: dict[str, str | None] | None = None
+    class_level: Count | None = None
+    positive: str | None = None
+    patient_pattern: str | None = None
+    ids_per_lab: bool = False
+    group_by: tuple[str, ...] = ()
+    validation_share: Share = 0.1
+    test_share: Share = 0.2
+
+    @field_validator("group_by", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("patient_pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression ({error})") from error
+        return pattern
+
+    @model_validator(mode="after")
+    def _leaves_training_data(self) -> Self:
+        if self.validation_share + self.test_share >= 1:
+            raise ValueError("validation_share and test_share must leave something to train on")
+        return self
+
+
+class ImageSettings(Frozen):
+    size: int = Field(64, ge=16, le=2048)
+    colour: Literal["relative", "plain"] = "relative"
+
+
+class BackboneSettings(Frozen):
+    """Written in full, or as `NAME` or `NAME@STRIDE`."""
+
+    name: str
+    stride: Literal[2, 4, 8, 16, 32] | None = None
+    weights: AbsolutePath | None = None
+    lr_scale: Positive = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_shorthand(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        name, _, stride = value.partition("@")
+        return {"name": name, "stride": int(stride) if stride.isdigit() else stride or None}
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}@{self.stride}" if self.stride else self.name
+
+
+class AugmentSettings(Frozen):
+    enabled: bool = True
+    flips: bool = True
+    rotation: float = Field(180, ge=0, le=180)
+    affine: float = Field(0.1, ge=0, le=0.5)
+    colour: float = Field(0.25, ge=0, le=1)
+    noise: float = Field(0.05, ge=0, le=1)
+    erasing: float = Field(0.1, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_switch(cls, value: Any) -> Any:
+        return {"enabled": value} if isinstance(value, bool) else value
+
+
+class TrainSettings(Frozen):
+    rounds: Count = 20
+    local_epochs: Positive = 0.25
+    min_steps: Count = 8
+    batch_size: Count = 32
+    lr: Positive = 3e-4
+    weight_decay: float = Field(0.01, ge=0)
+    warmup: float = Field(0.08, ge=0, lt=1)
+    patience: Count | None = 10
+    freeze_batch_norm: bool = True
+    mixed_precision: bool = True
+
+
+class SearchSettings(Frozen):
+    """The sizes in Algorithm 1 of the fusion paper."""
+
+    whales: int = Field(2000, ge=2)
+    woa_iterations: Count = 20
+    spiral_probability: float = Field(0.5, ge=0, le=1)
+    population: int = Field(2000, ge=2)
+    generations: Count = 50
+    elite: Count = 8
+    mutation: Positive = 0.5
+
+
+class FusionSettings(Frozen):
+    fitness: Fitness = "accuracy"
+    guard: bool = True
+    target_sensitivity: float | None = Field(None, gt=0, le=1)
+    tta: bool = False
+    search: SearchSettings = SearchSettings()
+
+
+class StudySettings(Frozen):
+    """What the coordinator needs, wherever the labs are."""
+
+    seed: int = Field(0, ge=0)
+    image: ImageSettings = ImageSettings()
+    backbones: tuple[BackboneSettings, ...] = Field((BackboneSettings(name="resnet18"),), min_length=1)
+    pretrained: bool = True
+    train: TrainSettings = TrainSettings()
+    augment: AugmentSettings = AugmentSettings()
+    validation: Literal["probabilities", "counts"] = "probabilities"
+    fusion: FusionSettings = FusionSettings()
+
+    @field_validator("backbones", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value
+
+    @field_validator("backbones")
+    @classmethod
+    def _distinct(cls, backbones: tuple[BackboneSettings, ...]) -> tuple[BackboneSettings, ...]:
+        if len({backbone.label.casefold() for backbone in backbones}) < len(backbones):
+            raise ValueError("a backbone is listed twice")
+        return backbones
+
+
+class Settings(StudySettings):
+    """A study on simulated labs."""
+
+    data: DataSettings = DataSettings()
+    labs: Count | None = None
+    partition: Literal["iid", "label", "quantity", "stain", "site"] = "iid"
+    alpha: Positive = 0.5
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    out: AbsolutePath | None = None
+
+    def study(self) -> StudySettings:
+        return StudySettings(**{name: getattr(self, name) for name in StudySettings.model_fields})

@@ -1,0 +1,69 @@
+"""Decoded pixels on disk, so that each image is decoded once and memory does not grow with the data."""
+
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from fedsmear.configs.schema import ImageSettings
+from fedsmear.data.images import Decoded, decode
+from fedsmear.errors import UserError
+from fedsmear.machine import usable_cores
+from fedsmear.progress import progress_bar
+
+MAX_DECODERS = 8  # each may hold a whole field in memory
+CHUNK = 64
+
+
+def decode_all(paths: Sequence[Path], settings: ImageSettings) -> Iterator[Decoded]:
+    """Decodes in order. Bad files are reported together at the end, so that they can be mended in one go."""
+
+    def attempt(path: Path) -> Decoded | UserError:
+        try:
+            return decode(path, settings)
+        except UserError as error:
+            return error
+
+    problems = []
+    with (
+        ThreadPoolExecutor(min(usable_cores(), MAX_DECODERS)) as pool,
+        progress_bar("Reading", len(paths), "images") as bar,
+    ):
+        for start in range(0, len(paths), CHUNK):
+            for result in list(pool.map(attempt, paths[start : start + CHUNK])):
+                if isinstance(result, UserError):
+                    problems.append(str(result))
+                elif not problems:
+                    yield result
+                bar.update()
+    if problems:
+        more = [f"... and {len(problems) - 10} more."] if len(problems) > 10 else []
+        raise UserError("\n".join(problems[:10] + more))
+
+
+class PixelCache:
+    """The file has no name, so no pixel outlives the process, however it ends."""
+
+    def __init__(self, size: int, folder: Path | None = None) -> None:
+        self._shape = (size, size, 3)
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives until `close`)
+        self._lock = threading.Lock()
+
+    def append(self, pixels: np.ndarray) -> None:
+        with self._lock:
+            self._file.seek(0, 2)
+            self._file.write(pixels.tobytes())
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        batch = np.empty((len(rows), *self._shape), dtype=np.uint8)
+        with self._lock:
+            for image, row in zip(batch, rows, strict=True):
+                self._file.seek(int(row) * image.nbytes)
+                self._file.readinto(image.data)
+        return batch
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,56 @@
+"""Class names: the user's map, and which class is the diseased one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fedsmear.data.records import Record, fold, usual_spellings
+from fedsmear.errors import UserError, some
+
+DISEASED = frozenset(
+    {"parasitized", "parasitised", "parasite", "infected", "malaria", "positive", "pos", "abnormal"}
+    | {"all", "leukemia", "leukaemia", "malignant", "blast", "cancer", "diseased"}
+)
+HEALTHY = frozenset(
+    {"uninfected", "non-infected", "not infected", "negative", "neg", "healthy", "normal", "benign", "hem"}
+)
+MAX_CLASSES = 200
+
+
+def map_classes(records: Sequence[Record], class_map: Mapping[str, str | None]) -> list[Record]:
+    """Renames, merges and drops classes, and gives each class one spelling."""
+    present = {fold(record.label) for record in records}
+    if absent := [name for name in class_map if fold(name) not in present]:
+        raise UserError(f"data.class_map names {some(absent)}, but the classes are {some(sorted(present))}.")
+    targets = {fold(old): new or "ignore" for old, new in class_map.items()}
+    kept = [record for record in records if targets.get(fold(record.label)) != "ignore"]
+    if not kept:
+        raise UserError("data.class_map ignores every class.")
+    labels = [targets.get(fold(record.label), record.label) for record in kept]
+    usual = usual_spellings(labels)
+    return [replace(record, label=usual[label]) for record, label in zip(kept, labels, strict=True)]
+
+
+def study_classes(records: Sequence[Record]) -> tuple[str, ...]:
+    classes = tuple(sorted({record.label for record in records}, key=fold))
+    if len(classes) < 2:
+        raise UserError(f"Only one class, {classes[0]}, was found. Training needs at least two.")
+    if len(classes) > MAX_CLASSES:
+        raise UserError(f"{len(classes)} classes were found ({some(classes)}). The limit is {MAX_CLASSES}.")
+    return classes
+
+
+def positive_class(classes: Sequence[str], named: str | None) -> int | None:
+    """The diseased class of two. With more classes there is none, and scores are macro averages."""
+    folded = [fold(name) for name in classes]
+    if named is not None:
+        if fold(named) not in folded:
+            raise UserError(f"data.positive={named} is not one of the classes: {some(classes)}.")
+        if len(classes) > 2:
+            raise UserError("data.positive needs exactly two classes. Drop it, or merge with data.class_map.")
+        return folded.index(fold(named))
+    if len(classes) > 2:
+        return None
+    votes = {i for i in (0, 1) if folded[i] in DISEASED or folded[1 - i] in HEALTHY}
+    if len(votes) != 1:
+        raise UserError(f"Which class is the diseased one, {classes[0]} or {classes[1]}? Add data.positive=NAME.")
+    return votes.pop()

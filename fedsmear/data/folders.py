@@ -1,0 +1,87 @@
+"""Finding images in folders, and reading their class from the folder they lie in."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from fedsmear.data.classes import DISEASED, HEALTHY
+from fedsmear.data.records import Record, fold
+from fedsmear.errors import UserError, some
+
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff"}
+CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+
+
+def find_files(root: Path) -> tuple[list[Path], list[Path]]:
+    """The images below `root`, and the other files that are not an operating system's clutter."""
+    files: list[Path] = []
+    visited: set[str] = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_cannot_list):
+        real = os.path.realpath(folder)
+        if real in visited:  # a link back to a folder already read
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(filter(_wanted, subfolders))
+        files += [Path(folder, name) for name in sorted(filter(_wanted, names))]
+    images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
+    if not images:
+        raise UserError(f"{root} holds no PNG, JPEG, BMP or TIFF image.")
+    return images, [path for path in files if path.suffix.lower() not in IMAGE_SUFFIXES]
+
+
+def _wanted(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in CLUTTER
+
+
+def _cannot_list(error: OSError) -> None:
+    raise UserError(f"Cannot read the folder {error.filename}: {error.strerror}.")
+
+
+def label_by_folder(
+    root: Path, images: list[Path], level: int | None, known_names: Collection[str], by_site: bool
+) -> list[Record]:
+    """`level` counts from 1, the folders directly in `root`. A folder above the class is the site."""
+    names = [path.relative_to(root) for path in images]
+    folders = {name.parts[:-1] for name in names}
+    if loose := [name for name in names if len(name.parts) <= (level or 1)]:
+        raise UserError(
+            f"Not in a class folder: {some(loose, 3)}. Sort the images into one folder a class, "
+            "or give a CSV file as data.manifest."
+        )
+    index = level - 1 if level else _class_index(folders, known_names, by_site)
+    return [
+        Record(
+            path=path,
+            name=name.as_posix(),
+            label=name.parts[:-1][index],
+            site=name.parts[0] if index % (len(name.parts) - 1) else None,
+        )
+        for path, name in zip(images, names, strict=True)
+    ]
+
+
+def _class_index(folders: set[tuple[str, ...]], known_names: Collection[str], by_site: bool) -> int:
+    """Where the class stands among an image's folders; -1 is the image's own folder."""
+    depths = {len(folder) for folder in folders}
+    shared = next(
+        (level for level in range(min(depths)) if len({folder[level] for folder in folders}) > 1), min(depths)
+    )
+    if depths == {shared + 1} or depths == {1}:
+        return -1
+    known = DISEASED | HEALTHY | {fold(name) for name in known_names}
+    levels: dict[tuple[str, ...], int] = {}
+    for index in (*range(min(depths)), -1):
+        names = tuple(fold(folder[index]) for folder in folders)
+        if known.intersection(names):
+            levels.setdefault(names, index)
+    # A lone outer folder named, say, "malaria" is a wrapper rather than the only class.
+    varied = [index for names, index in levels.items() if len(set(names)) > 1] or list(levels.values())
+    if len(varied) == 1:
+        return varied[0]
+    if by_site and min(depths) > 1:
+        return 1
+    raise UserError(
+        f"Which folder in {'/'.join(max(sorted(folders), key=len))} names the class? "
+        "Add data.class_level=1 for the first, 2 for the second, and so on."
+    )

@@ -1,0 +1,86 @@
+"""From an image file to the square of pixels that a model sees."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+from scipy import ndimage
+
+from fedsmear.configs.schema import ImageSettings
+from fedsmear.errors import UserError
+
+MAX_PIXELS = 64_000_000
+FORMATS = ("PNG", "JPEG", "BMP", "TIFF")
+BACKGROUND_LEVEL = 0.2  # of the image's brightest value
+
+
+@dataclass(frozen=True)
+class Decoded:
+    pixels: np.ndarray  # size x size x 3, uint8
+    stain: np.ndarray  # the mean colour of all that is not background
+    digest: bytes  # of the file
+
+
+def decode(path: Path, settings: ImageSettings) -> Decoded:
+    image = open_upright(path)
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+    # Finding the background of a whole field at full size would be slow, and no more exact.
+    if (factor := min(image.size) // (4 * settings.size)) > 1:
+        image = image.reduce(factor)
+    pixels = np.asarray(image)
+    background = _background(pixels)
+    foreground = (~background).ravel().astype(np.float32)
+    stain = foreground @ pixels.reshape(-1, 3).astype(np.float32) / foreground.sum()
+    if settings.colour == "relative":
+        image.paste(tuple(int(value) for value in stain.round()), mask=Image.fromarray(background))
+    square = image.resize((settings.size, settings.size), Image.Resampling.BILINEAR)
+    return Decoded(np.asarray(square), stain, digest)
+
+
+def open_upright(path: Path) -> Image.Image:
+    """The image as 8-bit RGB, turned as its EXIF tag says."""
+    too_large = UserError(f"{path} has more than {MAX_PIXELS // 10**6} million pixels. Crop it or scale it down.")
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
+                raise UserError(f"{path} has several pages. Save one image a file.")
+            return _to_rgb(path, ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError as error:
+        raise too_large from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise UserError(f"{path} cannot be read as an image. Replace or remove it.") from error
+
+
+def _to_rgb(path: Path, image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise UserError(f"{path} has floating-point pixels. Save it with 8 or 16 bits a channel.")
+    if image.mode.startswith("I"):
+        # Pillow would clip at 255. Microscope cameras often fill only 10 to 14 of the 16 bits.
+        values = np.asarray(image).clip(0)
+        shift = max(0, int(values.max()).bit_length() - 8)
+        image = Image.fromarray((values >> (shift if shift < 7 else max(shift, 8))).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _background(pixels: np.ndarray) -> np.ndarray:
+    """The black around a cut-out cell or an eyepiece's circle. Dark spots inside may be parasites: they stay."""
+    brightness = np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
+    regions, count = ndimage.label(brightness < BACKGROUND_LEVEL * brightness.max())
+    at_edge = np.zeros(count + 1, dtype=bool)
+    at_edge[np.concatenate([regions[0], regions[-1], regions[:, 0], regions[:, -1]])] = True
+    at_edge[0] = False
+    background = at_edge[regions]
+    for _ in range(2):  # JPEG smears the black into the cell's rim
+        inner = background.copy()
+        background[1:] |= inner[:-1]
+        background[:-1] |= inner[1:]
+        background[:, 1:] |= inner[:, :-1]
+        background[:, :-1] |= inner[:, 1:]
+    return np.zeros_like(background) if background.all() else background

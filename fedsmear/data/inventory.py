@@ -1,0 +1,74 @@
+"""What opening every image once shows: its stain, its copies, and which images must stay together."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from fedsmear.configs.schema import ImageSettings
+from fedsmear.data.cache import decode_all
+from fedsmear.data.records import Record
+from fedsmear.errors import UserError
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """One entry for each distinct image."""
+
+    records: list[Record]
+    digests: list[bytes]
+    stains: np.ndarray
+    groups: np.ndarray  # a patient, or several who share an image; without ids, the image itself
+    copies: list[tuple[Record, Record]]  # (kept, set aside)
+
+    @property
+    def has_patients(self) -> bool:
+        return self.records[0].patient is not None
+
+    def labels(self, classes: Sequence[str]) -> np.ndarray:
+        index = {name: number for number, name in enumerate(classes)}
+        return np.array([index[record.label] for record in self.records])
+
+    def fingerprint(self) -> str:
+        total = hashlib.sha256()
+        for record, digest in zip(self.records, self.digests, strict=True):
+            facts = (record.name, record.label, record.patient, record.site, sorted(record.columns.items()))
+            total.update(digest + ascii(facts).encode())
+        return total.hexdigest()
+
+
+def take_inventory(
+    records: Sequence[Record], settings: ImageSettings, keep: Callable[[np.ndarray], object] | None = None
+) -> Inventory:
+    """`keep` is handed the pixels of each distinct image, in order."""
+    distinct: dict[bytes, Record] = {}
+    stains, copies = [], []
+    for image, record in zip(decode_all([record.path for record in records], settings), records, strict=True):
+        if first := distinct.get(image.digest):
+            if first.label != record.label:
+                raise UserError(
+                    f"{first.name} and {record.name} are the same image, labelled both {first.label} and "
+                    f"{record.label}. Remove the wrong one."
+                )
+            copies.append((first, record))
+            continue
+        distinct[image.digest] = record
+        stains.append(image.stain)
+        if keep:
+            keep(image.pixels)
+    kept = list(distinct.values())
+    return Inventory(kept, list(distinct), np.array(stains), _groups(kept, copies), copies)
+
+
+def _groups(records: list[Record], copies: list[tuple[Record, Record]]) -> np.ndarray:
+    if records[0].patient is None:
+        return np.arange(len(records))
+    everyone = sorted({str(record.patient) for record in [*records, *(copy for _, copy in copies)]})
+    number = {patient: index for index, patient in enumerate(everyone)}
+    links = np.array([[number[str(record.patient)] for record in pair] for pair in copies], int).reshape(-1, 2)
+    graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(len(everyone), len(everyone)))
+    _, component = connected_components(graph, directed=False)
+    return np.unique(component[[number[str(record.patient)] for record in records]], return_inverse=True)[1]

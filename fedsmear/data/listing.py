@@ -1,0 +1,63 @@
+"""From data settings to labelled records, without opening an image."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedsmear.configs.schema import DataSettings
+from fedsmear.data.classes import map_classes
+from fedsmear.data.folders import find_files, label_by_folder
+from fedsmear.data.manifest import read_manifest
+from fedsmear.data.patients import identify_patients
+from fedsmear.data.records import Record, usual_spellings
+from fedsmear.errors import UserError
+
+SYNTHETIC_MARKER = "SYNTHETIC.txt"
+
+
+@dataclass(frozen=True)
+class Listing:
+    root: Path
+    records: list[Record]
+    other_files: list[Path]
+
+    @property
+    def synthetic(self) -> bool:
+        return (self.root / SYNTHETIC_MARKER).exists()
+
+
+def list_images(data: DataSettings, by_site: bool = False, known_classes: Collection[str] = ()) -> Listing:
+    source = data.root or data.manifest
+    if source is None:
+        raise UserError("Say where the images are: data.root=FOLDER, or data.manifest=FILE.csv.")
+    if not source.exists():
+        raise UserError(f"{source} does not exist.")
+    root = source if source.is_dir() else source.parent
+    class_map = data.class_map or {}
+    other_files: list[Path] = []
+    if data.manifest or source.is_file():
+        records = read_manifest(data.manifest or source, root, data.group_by)
+    elif data.group_by:
+        raise UserError("data.group_by names a manifest column. Give the manifest as data.manifest=FILE.csv.")
+    else:
+        images, other_files = find_files(root)
+        other_files = [path for path in other_files if path.name != SYNTHETIC_MARKER]
+        known = [*known_classes, *class_map, *filter(None, [data.positive])]
+        records = label_by_folder(root, images, data.class_level, known, by_site)
+    records = _one_spelling(map_classes(records, class_map))
+    records = identify_patients(records, data.patient_pattern, data.ids_per_lab)
+    # Sorted, so that the order of a manifest's rows changes nothing.
+    return Listing(root, sorted(records, key=lambda record: record.name), other_files)
+
+
+def _one_spelling(records: list[Record]) -> list[Record]:
+    sites = usual_spellings(record.site for record in records if record.site)
+    values = usual_spellings(value for record in records for value in record.columns.values())
+    return [
+        replace(
+            record,
+            site=record.site and sites[record.site],
+            columns={column: values[value] for column, value in record.columns.items()},
+        )
+        for record in records
+    ]

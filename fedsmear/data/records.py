@@ -1,0 +1,35 @@
+"""What is known about an image before it is opened."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    path: Path
+    name: str  # the path as the user knows it, relative to the data folder
+    label: str
+    patient: str | None = None
+    site: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+
+
+def tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def fold(text: str) -> str:
+    """Equal for two spellings that differ only in case, spacing or how accents are encoded."""
+    return tidy(text).casefold()
+
+
+def usual_spellings(texts: Iterable[str]) -> dict[str, str]:
+    """Maps each spelling to the commonest one that folds to the same."""
+    counts = Counter(texts)
+    usual: dict[str, str] = {}
+    for text in sorted(counts, key=lambda text: (-counts[text], text)):
+        usual.setdefault(fold(text), tidy(text))
+    return {text: usual[fold(text)] for text in counts}

@@ -1,0 +1,19 @@
+"""Mistakes that a user can mend."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """The message names the cause and the mend. The command line shows it without a traceback."""
+
+
+def some(items: Sequence[object], most: int = 5) -> str:
+    """A list short enough for an error message."""
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    close = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

@@ -1,0 +1,1 @@
+"""Calibration and the choice of fusion weights: arrays in, arrays out."""

@@ -1,0 +1,26 @@
+"""Temperature scaling (Guo et al. 2017), fitted from losses that add up over labs."""
+
+import numpy as np
+from scipy.special import log_softmax, softmax
+
+FLOOR = 1e-12
+TEMPERATURES = 2.0 ** np.linspace(-2, 3, 81)
+# The cost, in nats, of moving a temperature by a factor of e. Without it a small validation set that is
+# classified perfectly would drive the temperature to its lowest value.
+PRIOR_STRENGTH = 2.0
+
+
+def with_temperature(probabilities: np.ndarray, temperature: float | np.ndarray) -> np.ndarray:
+    return softmax(np.log(np.maximum(probabilities, FLOOR)) / temperature, axis=-1)
+
+
+def temperature_losses(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Summed log loss (members, temperatures) for probabilities (rows, members, classes)."""
+    logits = np.log(np.maximum(probabilities, FLOOR))
+    rows = np.arange(len(labels))
+    losses = [-log_softmax(logits / value, axis=-1)[rows, :, labels].sum(axis=0) for value in TEMPERATURES]
+    return np.stack(losses, axis=1)
+
+
+def best_temperatures(losses: np.ndarray) -> np.ndarray:
+    return TEMPERATURES[np.argmin(losses + PRIOR_STRENGTH * np.log(TEMPERATURES) ** 2, axis=1)]

@@ -1,0 +1,136 @@
+"""The validation round's decisions: calibrate, rank pairs, search, cross-fit, set the threshold."""
+
+from functools import cache
+from itertools import combinations
+
+import numpy as np
+
+from fedsmear.configs.schema import FusionSettings
+from fedsmear.errors import UserError
+from fedsmear.fusion.calibration import best_temperatures
+from fedsmear.fusion.counts import FOLDS, Counts
+from fedsmear.fusion.landscapes import Evidence, Landscape, landscape
+from fedsmear.fusion.result import Candidate, Choice, Fusion, PairSearch, Scored
+from fedsmear.fusion.search import SearchResult, woa_ga
+from fedsmear.fusion.threshold import threshold_for
+from fedsmear.seeds import stream
+
+BINS = 1024
+THRESHOLD_BINS = 4096
+MOST_TIES = 16
+# Off a line every evaluation costs a pass over the rows or a tree search, so the populations are smaller.
+SIMPLEX_THINNING = 8
+
+
+def choose_fusion(raw: Evidence, settings: FusionSettings, seed: int) -> Fusion:
+    temperatures = best_temperatures(raw.temperature_losses())
+    evidence = raw.calibrated(temperatures)
+    fusion = Fusion(fitness=settings.fitness, temperatures=temperatures.tolist(), weights=[1.0])
+    chooser = _Chooser(evidence, len(temperatures), settings, seed)
+    fusion = fusion.model_copy(update=chooser.decide())
+    if settings.target_sensitivity is None:
+        return fusion
+    positives = evidence.counts(np.array([fusion.weights]), THRESHOLD_BINS).pooled().histogram[0, 0, 1]
+    if positives.sum() <= 0:
+        raise UserError("No validation image is diseased, so fusion.target_sensitivity cannot be met. Drop it.")
+    return fusion.model_copy(update={"threshold": threshold_for(settings.target_sensitivity, positives)})
+
+
+class _Chooser:
+    def __init__(self, evidence: Evidence, members: int, settings: FusionSettings, seed: int) -> None:
+        self.evidence, self.members, self.settings, self.seed = evidence, members, settings, seed
+        self.landscape = cache(lambda chosen: landscape(evidence, chosen, members, settings.fitness))
+
+    def decide(self) -> dict[str, object]:
+        alone = np.eye(self.members)
+        singles = self._ranked(alone, self.evidence.counts(alone, BINS).pooled())
+        if self.members == 1:
+            return {"singles": singles}
+        pairs = list(combinations(range(self.members), 2))
+        halves = np.array([(alone[first] + alone[second]) / 2 for first, second in pairs])
+        pair_counts = self.evidence.counts(halves, BINS)
+
+        # The last entry of each list uses every fold. The others each leave one out, the choice of pair too.
+        left_out = [*range(FOLDS), None]
+        best_pairs = [pairs[self._order(pair_counts.pooled(fold))[0]] for fold in left_out]
+        equal = np.full((1, self.members), 1 / self.members)
+        candidates: dict[Choice, Candidate] = {"equal": self._candidate([equal] * len(left_out))}
+        searches = [self._search(pair, fold) for pair, fold in zip(best_pairs, left_out, strict=True)]
+        candidates["pair"] = self._candidate([weights for weights, _ in searches])
+        if self.members > 2:
+            everyone = tuple(range(self.members))
+            candidates["simplex"] = self._candidate([self._search(everyone, fold)[0] for fold in left_out])
+
+        searched = [name for name in candidates if name != "equal"]
+        better = max(searched, key=lambda name: (candidates[name].cross_fitted, candidates[name].score))
+        gain = candidates[better].cross_fitted - candidates["equal"].cross_fitted
+        if not self.settings.guard:
+            better = max(searched, key=lambda name: candidates[name].score)
+        choice: Choice = "equal" if self.settings.guard and gain < 0 else better
+        return {
+            "weights": candidates[choice].weights,
+            "choice": choice,
+            "singles": singles,
+            "pairs": self._ranked(halves, pair_counts.pooled()),
+            "candidates": candidates,
+            "pair_search": _describe(self.landscape(best_pairs[-1]), searches[-1][1]),
+            "cross_fitted_gain": gain,
+        }
+
+    def _search(self, chosen: tuple[int, ...], without_fold: int | None) -> tuple[np.ndarray, SearchResult]:
+        sizes = self.settings.search
+        if len(chosen) > 2:
+            thinned = {name: max(2, getattr(sizes, name) // SIMPLEX_THINNING) for name in ("whales", "population")}
+            sizes = sizes.model_copy(update=thinned)
+        ground = self.landscape(chosen)
+        result = woa_ga(ground.objective(without_fold), len(chosen), sizes, stream(self.seed, chosen, without_fold))
+        spread = np.unique(np.linspace(0, len(result.best) - 1, MOST_TIES).astype(int))
+        return ground.among_all(result.best[spread]), result
+
+    def _candidate(self, tied_by_fold: list[np.ndarray]) -> Candidate:
+        """Scores each fold with the weights chosen without it, and breaks the last ties by ROC-AUC."""
+        weights = np.vstack([*(tied[:1] for tied in tied_by_fold[:FOLDS]), tied_by_fold[FOLDS]])
+        counts = self.evidence.counts(weights, BINS)
+        folds = np.arange(FOLDS)
+        held_out = Counts(
+            counts.hits[folds, folds], counts.calls[folds, folds], counts.support[:, 0], counts.histogram[folds, folds]
+        ).pooled()
+        pooled = counts.pooled()
+        winner = next(index for index in self._order(pooled) if index >= FOLDS)
+        return Candidate(
+            **self._scored(weights, pooled)[winner].model_dump(),
+            score=float(pooled.score(self.settings.fitness, self.evidence.positive)[winner]),
+            cross_fitted=float(held_out.score(self.settings.fitness, self.evidence.positive)),
+        )
+
+    def _order(self, counts: Counts) -> np.ndarray:
+        """Best first: by the fitness, then F1, then ROC-AUC."""
+        positive = self.evidence.positive
+        return np.lexsort((-counts.roc_auc(), -counts.f1(positive), -counts.score(self.settings.fitness, positive)))
+
+    def _scored(self, weights: np.ndarray, counts: Counts) -> list[Scored]:
+        columns = zip(
+            weights.tolist(), counts.accuracy(), counts.f1(self.evidence.positive), counts.roc_auc(), strict=True
+        )
+        return [Scored(weights=mix, accuracy=accuracy, f1=f1, roc_auc=auc) for mix, accuracy, f1, auc in columns]
+
+    def _ranked(self, weights: np.ndarray, counts: Counts) -> list[Scored]:
+        scored = self._scored(weights, counts)
+        return [scored[index] for index in self._order(counts)]
+
+
+def _describe(ground: Landscape, result: SearchResult) -> PairSearch:
+    def points(weights: np.ndarray) -> list[tuple[float, float]]:
+        return list(zip(weights[:, 0].tolist(), ground.scores(weights).tolist(), strict=True))
+
+    optimum = ground.optimum()
+    assert optimum is not None
+    line = np.sort(np.append(np.linspace(0, 1, 401), optimum[0]))
+    stages, leaders = zip(*result.path, strict=True)
+    return PairSearch(
+        members=ground.chosen,
+        curve=points(np.column_stack([line, 1 - line])),
+        path=[(stage, *point) for stage, point in zip(stages, points(np.array(leaders)), strict=True)],
+        optimum=points(optimum[None])[0],
+        optimum_is_exact=ground.exact,
+    )

@@ -1,0 +1,42 @@
+"""What the validation round decided, and why. All weights are over all members, in their order."""
+
+from typing import Literal
+
+from fedsmear.configs.schema import Fitness, Frozen
+
+Choice = Literal["equal", "pair", "simplex"]
+
+
+class Scored(Frozen):
+    weights: list[float]
+    accuracy: float
+    f1: float
+    roc_auc: float
+
+
+class Candidate(Scored):
+    score: float  # the chosen fitness, on the images that chose the weights
+    cross_fitted: float  # the same on images that did not
+
+
+class PairSearch(Frozen):
+    """Algorithm 1 on the best pair. Points are (weight of the pair's first member, score)."""
+
+    members: list[int]
+    curve: list[tuple[float, float]]
+    path: list[tuple[str, float, float]]
+    optimum: tuple[float, float]
+    optimum_is_exact: bool
+
+
+class Fusion(Frozen):
+    fitness: Fitness
+    temperatures: list[float]
+    weights: list[float]
+    choice: Choice = "equal"
+    threshold: float | None = None
+    singles: list[Scored] = []  # best first
+    pairs: list[Scored] = []  # best first
+    candidates: dict[Choice, Candidate] = {}
+    pair_search: PairSearch | None = None
+    cross_fitted_gain: float | None = None  # of the better search over equal weights

@@ -1,0 +1,1 @@
+"""Using a saved bundle on the machine that holds the images."""

@@ -1,0 +1,1 @@
+"""Backbones, members and the saved bundle."""

@@ -1,0 +1,17 @@
+"""All that is needed to rebuild a network, as plain values that can cross the wire or sit in a bundle."""
+
+from pydantic import Field
+
+from fedsmear.configs.schema import Frozen, ImageSettings
+
+Colour = tuple[float, float, float]
+
+
+class Architecture(Frozen):
+    # No colon or slash: timm would take those as an address to load from.
+    backbone: str = Field(pattern=r"^[\w.]+$")
+    stride: int | None = None
+    classes: int = Field(ge=2)
+    image: ImageSettings
+    mean: Colour = (0.485, 0.456, 0.406)
+    std: Colour = (0.229, 0.224, 0.225)

@@ -1,0 +1,62 @@
+"""The saved model: safetensors and one JSON manifest."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+
+from fedsmear.configs.schema import ImageSettings
+from fedsmear.errors import UserError
+from fedsmear.files import read_versioned, write_json
+from fedsmear.models.members import Blend
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+NOTICE = "Research software, not a medical device."
+
+
+@dataclass(frozen=True)
+class Bundle:
+    classes: tuple[str, ...]
+    positive: int | None
+    image: ImageSettings
+    model: Blend
+    threshold: float | None
+    privacy: dict[str, Any]
+    synthetic: bool = False
+
+    def save(self, folder: Path) -> None:
+        manifest = {
+            "format": FORMAT,
+            "notice": NOTICE,
+            "classes": self.classes,
+            "positive": None if self.positive is None else self.classes[self.positive],
+            "preprocessing": self.image.model_dump(mode="json"),
+            "threshold": self.threshold,
+            "privacy": self.privacy,
+            "synthetic": self.synthetic,
+            "model": self.model.save(folder),
+        }
+        write_json(folder / MANIFEST, manifest)
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device) -> Self:
+        if not (folder / MANIFEST).is_file():
+            raise UserError(f"{folder} is not a model: it has no {MANIFEST}. Give the `model` folder of a run.")
+        manifest = read_versioned(folder / MANIFEST, FORMAT)
+        try:
+            classes = tuple(manifest["classes"])
+            return cls(
+                classes=classes,
+                positive=None if manifest["positive"] is None else classes.index(manifest["positive"]),
+                image=ImageSettings.model_validate(manifest["preprocessing"]),
+                model=Blend.load(folder, manifest["model"], device),
+                threshold=manifest["threshold"],
+                privacy=manifest["privacy"],
+                synthetic=manifest["synthetic"],
+            )
+        except (KeyError, ValueError, TypeError, RuntimeError, OSError, SafetensorError) as error:
+            reason = str(error).splitlines()[0]
+            raise UserError(f"The model in {folder} is damaged or incomplete ({reason}). Copy it again.") from error

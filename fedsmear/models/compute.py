@@ -1,0 +1,32 @@
+"""Where a network runs, and in which precision."""
+
+import torch
+from torch import nn
+
+from fedsmear.errors import UserError
+from fedsmear.models.network import Network
+
+PIXELS_A_BATCH = 64 * 64 * 64
+
+
+def choose_device(wanted: str = "auto") -> torch.device:
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise UserError("device=cuda, but torch finds no CUDA device. Use device=cpu.")
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def inference_batch(size: int) -> int:
+    return max(4, PIXELS_A_BATCH // size**2)
+
+
+def low_precision(network: Network) -> torch.dtype | None:
+    """The 16-bit type in which this network trains faster here, if there is one."""
+    if network.device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    modules = list(network.modules())
+    depthwise = any(isinstance(module, nn.Conv2d) and module.groups > 1 for module in modules)
+    batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in modules)
+    # MobileNet-style blocks run at half the speed in bfloat16 on a CPU.
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() and not (depthwise and batch_norm) else None

@@ -1,0 +1,128 @@
+"""A timm backbone with a linear head, and its weights as two flat vectors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from timm.layers import DropPath
+from torch import nn
+
+from fedsmear.errors import UserError
+from fedsmear.models.architecture import Architecture
+
+Weights = dict[str, np.ndarray]  # "parameters" and "buffers", float32
+# Stain varies by a few percent within a cell; this brings it to the range that pretrained filters expect.
+RELATIVE_GAIN = 10.0
+
+
+class Network(nn.Module):
+    """Takes standardised images. With a stride, the backbone ends where its map has shrunk by that much."""
+
+    def __init__(self, architecture: Architecture, backbone: nn.Module | None = None) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.backbone: Any = backbone or create_backbone(architecture.backbone, architecture.image.size)
+        self._stage = self._cut(architecture.stride) if architecture.stride else None
+        # Dropout draws from torch's global generator, which labs running side by side would race for.
+        for module in self.backbone.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+            elif isinstance(module, DropPath):
+                module.drop_prob = 0.0
+            elif getattr(module, "drop_rate", 0):
+                module.drop_rate = 0.0
+        self.eval()
+        width = self._feature_width()
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, architecture.classes)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _cut(self, stride: int) -> int:
+        name = self.architecture.backbone
+        stages = getattr(self.backbone, "feature_info", [])
+        fitting = [index for index, stage in enumerate(stages) if stage["reduction"] <= stride]
+        if not fitting or not hasattr(self.backbone, "prune_intermediate_layers"):
+            raise UserError(f"{name} cannot be cut at stride {stride}. Use it whole, without @{stride}.")
+        self.backbone.prune_intermediate_layers([fitting[-1]])
+        return fitting[-1]
+
+    def _feature_width(self) -> int:
+        size = self.architecture.image.size
+        try:
+            with torch.no_grad():
+                return self.pool(self.feature_map(torch.zeros(1, 3, size, size))).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            name = self.architecture.backbone
+            raise UserError(f"{name} cannot run on images of {size} pixels. Raise image.size.") from error
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    def standardise(self, pixels: np.ndarray) -> torch.Tensor:
+        """From uint8 pixels (batch, height, width, 3)."""
+        images = torch.tensor(pixels, device=self.device).permute(0, 3, 1, 2).contiguous() / 255
+        if self.architecture.image.colour == "relative":
+            # A stain or a lamp multiplies each channel, so dividing by the image's own mean removes it.
+            return (images / images.mean((2, 3), keepdim=True).clamp(min=1 / 255) - 1) * RELATIVE_GAIN
+        mean, std = images.new_tensor([self.architecture.mean, self.architecture.std])[..., None, None]
+        return (images - mean) / std
+
+    def feature_map(self, images: torch.Tensor) -> torch.Tensor:
+        images = images.contiguous(memory_format=torch.channels_last)
+        if self._stage is None:
+            return self.backbone.forward_features(images)
+        return self.backbone.forward_intermediates(
+            images, indices=[self._stage], stop_early=True, intermediates_only=True
+        )[0]
+
+    def pool(self, feature_map: torch.Tensor) -> torch.Tensor:
+        if self._stage is None:
+            return self.backbone.forward_head(feature_map)
+        # A parasite covers a few positions of an early map: a mean alone would drown it.
+        return torch.cat([feature_map.amax((2, 3)), feature_map.mean((2, 3))], dim=1)
+
+    def classify(self, features: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return self.head(self.norm(features.float()))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.classify(self.pool(self.feature_map(images)))
+
+    def _tensors(self) -> dict[str, list[torch.Tensor]]:
+        stored = self.state_dict().keys()
+        # Integer buffers only count batches, and averaging them means nothing.
+        buffers = [value for name, value in self.named_buffers() if name in stored and value.is_floating_point()]
+        return {"parameters": [value.data for value in self.parameters()], "buffers": buffers}
+
+    def weights(self) -> Weights:
+        return {kind: flatten(tensors) for kind, tensors in self._tensors().items()}
+
+    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        for kind, tensors in self._tensors().items():
+            unflatten(weights[kind], tensors)
+
+
+def flatten(tensors: list[torch.Tensor]) -> np.ndarray:
+    vector = torch.empty(sum(tensor.numel() for tensor in tensors))
+    for part, tensor in zip(vector.split([tensor.numel() for tensor in tensors]), tensors, strict=False):
+        part.view(tensor.shape).copy_(tensor)
+    return vector.numpy()
+
+
+def unflatten(vector: np.ndarray, tensors: list[torch.Tensor]) -> None:
+    parts = torch.tensor(vector).split([tensor.numel() for tensor in tensors])
+    for part, tensor in zip(parts, tensors, strict=False):
+        tensor.copy_(part.view(tensor.shape))
+
+
+def create_backbone(name: str, size: int, **options: Any) -> nn.Module:
+    if not timm.is_model(name):
+        raise UserError(f"The installed timm has no backbone {name}. Upgrade fedsmear.")
+    if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+        options["img_size"] = size
+    return timm.create_model(name, num_classes=0, **options)

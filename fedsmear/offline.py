@@ -1,0 +1,19 @@
+"""Switches that stop our libraries from phoning home. They are read at import, so they are set first."""
+
+import os
+from pathlib import Path
+
+SWITCHES = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "FLWR_SUPERGRID_API_URL": "disabled://hub",
+    "FLWR_SUPERGRID_ADDRESS": "disabled",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def stay_offline() -> None:
+    os.environ.update(SWITCHES)
+    # The user's own Flower home may name a remote connection.
+    os.environ["FLWR_HOME"] = str(Path("~/.cache/fedsmear/flower").expanduser())

@@ -1,0 +1,1 @@
+"""Requests and replies: all that the two sides share about the wire."""

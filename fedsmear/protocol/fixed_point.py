@@ -1,0 +1,57 @@
+"""Answers travel as integers, so that a sum is the same in any order and on any runtime."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+ANY_LENGTH = -1
+
+
+class UnfitAnswer(ValueError):
+    """The text names only the field and the rule, never a value, so it may leave a lab."""
+
+
+@dataclass(frozen=True)
+class Field:
+    shape: tuple[int, ...]
+    fraction_bits: int = 0
+    bits: int = 64
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(f"<i{self.bits // 8}")
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            wanted in (actual, ANY_LENGTH) for actual, wanted in zip(shape, self.shape, strict=True)
+        )
+
+
+Layout = Mapping[str, Field]
+Arrays = Mapping[str, np.ndarray]
+
+
+def check_shapes(arrays: Arrays, layout: Layout) -> None:
+    if arrays.keys() != layout.keys() or not all(layout[name].fits(arrays[name].shape) for name in layout):
+        raise UnfitAnswer("its answer does not have the shape that was asked for")
+
+
+def encode(values: Arrays, layout: Layout, cohort: int) -> dict[str, np.ndarray]:
+    """Refuses, and never clips, a value with which the sum over `cohort` labs could overflow."""
+    check_shapes(values, layout)
+    encoded = {}
+    for name, field in layout.items():
+        scaled = np.asarray(values[name] * 2.0**field.fraction_bits)
+        np.rint(scaled, out=scaled)
+        extremes = np.array([scaled.min(initial=0), scaled.max(initial=0)], dtype=np.float64)
+        if not np.isfinite(extremes).all():
+            raise UnfitAnswer(f"its {name} are not finite")
+        if np.abs(extremes).max() >= 2 ** (field.bits - 1) // cohort:
+            raise UnfitAnswer(f"its {name} are too large to be summed")
+        encoded[name] = scaled.astype(field.dtype)
+    return encoded
+
+
+def decode(integers: Arrays, layout: Layout) -> dict[str, np.ndarray]:
+    return {name: np.asarray(integers[name] * 2.0**-field.fraction_bits) for name, field in layout.items()}

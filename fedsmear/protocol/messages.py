@@ -1,0 +1,65 @@
+"""What a Flower message carries: one typed letter as JSON, and named arrays as raw bytes. No pickle."""
+
+from typing import Annotated, Literal, cast
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from pydantic import Field, TypeAdapter
+
+from fedsmear.configs.schema import Frozen
+from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.requests import AnyRequest
+
+MESSAGE_TYPE = "query"
+DTYPES = {"<f4", "<f8", "<i4", "<i8", "|u1"}
+StudyId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+
+
+class Join(Frozen):
+    step: Literal["join"] = "join"
+    plan: Plan
+
+
+class Ask(Frozen):
+    """With a cohort, the answer is one part of their sum. Without, it stands alone and needs consent."""
+
+    step: Literal["ask"] = "ask"
+    study: StudyId
+    request: AnyRequest
+    cohort: tuple[str, ...] | None
+
+
+class Close(Frozen):
+    """The study is over, and the lab may drop its working state."""
+
+    step: Literal["close"] = "close"
+    study: StudyId
+
+
+class Reply(Frozen):
+    lab: str
+    outcome: Literal["done", "withheld", "refused", "failed"] = "done"
+    reason: str = ""
+
+
+Letter = Join | Ask | Close
+LETTER: TypeAdapter[Letter] = TypeAdapter(Annotated[Letter, Field(discriminator="step")])
+
+
+def pack(letter: Letter | Reply, arrays: Arrays | None = None) -> RecordDict:
+    packed = {
+        name: Array(dtype=array.dtype.str, shape=array.shape, stype="raw", data=array.tobytes())
+        for name, array in (arrays or {}).items()
+    }
+    return RecordDict({"letter": ConfigRecord({"json": letter.model_dump_json()}), "arrays": ArrayRecord(packed)})
+
+
+def unpack(content: RecordDict) -> tuple[str, dict[str, np.ndarray]]:
+    """The letter's JSON, and read-only views of the arrays."""
+    arrays = {}
+    for name, array in content.array_records["arrays"].items():
+        if array.dtype not in DTYPES:
+            raise ValueError("unknown array type")
+        arrays[name] = np.frombuffer(array.data, dtype=array.dtype).reshape(array.shape)
+    return cast(str, content.config_records["letter"]["json"]), arrays

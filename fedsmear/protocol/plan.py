@@ -1,0 +1,32 @@
+"""The whole study, fixed before it starts. Every lab holds a copy, and requests only point into it."""
+
+from pydantic import Field
+
+from fedsmear.configs.schema import Frozen, StudySettings
+from fedsmear.models.architecture import Architecture
+
+FORMAT = 1
+SPLITS = ("train", "validation", "test")
+
+
+class PlannedBackbone(Frozen):
+    name: str = Field(pattern=r"^\w[\w.@ -]*$")
+    architecture: Architecture
+    parameters: int
+    buffers: int
+    lr: float
+    freeze_batch_norm: bool
+
+
+class Plan(Frozen):
+    format: int = FORMAT
+    study: str = Field(pattern=r"^[0-9a-f]{16}$")
+    classes: tuple[str, ...]
+    positive: int | None
+    backbones: tuple[PlannedBackbone, ...]
+    subgroups: dict[str, tuple[str, ...]] = {}  # manifest columns, and their values, to report scores for
+    settings: StudySettings
+
+    @property
+    def members(self) -> list[str]:
+        return [backbone.name for backbone in self.backbones]

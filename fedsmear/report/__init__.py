@@ -1,0 +1,1 @@
+"""Scores that add up, and the files that show them."""

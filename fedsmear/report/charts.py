@@ -1,0 +1,100 @@
+"""The report's charts, as inline SVG."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from fedsmear.report.metrics import EQUAL_PAIR, FUSED, TITLES
+
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedsmear",
+    "text.parse_math": False,
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    # Okabe and Ito's colours, which colour-blind readers can tell apart.
+    "axes.prop_cycle": matplotlib.rcsetup.cycler(
+        color=["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"]
+    ),
+}
+Results = Mapping[str, Any]
+
+
+def draw_all(results: Results) -> dict[str, str]:
+    with matplotlib.rc_context(STYLE):
+        charts = {"learning": _svg(2, _learning, results), "curves": _svg(3, _curves, results)}
+        if results["fusion"]["pair_search"]:
+            charts["search"] = _svg(2, _search, results)
+        return charts
+
+
+def _svg(panels: int, draw: Callable[[Sequence[Axes], Results], None], results: Results) -> str:
+    figure = Figure(figsize=(9.5, 3.4), layout="constrained")
+    axes = figure.subplots(1, panels)
+    draw(axes, results)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+def _learning(axes: Sequence[Axes], results: Results) -> None:
+    loss, accuracy = axes
+    for name, training in results["training"].items():
+        history = {key: [entry[key] for entry in training["history"]] for key in training["history"][0]}
+        kept = [training["best_round"] - 1]
+        (line,) = loss.plot(history["round"], history["validation_loss"], "-o", markevery=kept, label=name)
+        loss.plot(history["round"], history["train_loss"], ":", color=line.get_color())
+        accuracy.plot(history["round"], history["validation_accuracy"], "-o", markevery=kept)
+    loss.set(xlabel="Round", title="Loss: validation (solid) and training (dotted)")
+    accuracy.set(xlabel="Round", title="Validation accuracy")
+    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
+    for panel in axes:
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _search(axes: Sequence[Axes], results: Results) -> None:
+    landscape, steps = axes
+    search = results["fusion"]["pair_search"]
+    title = TITLES.get(results["fusion"]["fitness"], "Mean of F1 and ROC-AUC")
+    landscape.plot(
+        *np.transpose(search["curve"]), color="#888", linewidth=1, drawstyle="steps-mid", label="Every weight"
+    )
+    for stage, marker, name in (("WOA", "o", "Whale leader"), ("GA", "x", "Genetic leader")):
+        path = np.array([(step, *point) for step, (kind, *point) in enumerate(search["path"]) if kind == stage])
+        landscape.plot(path[:, 1], path[:, 2], marker, markersize=5, label=name)
+        steps.plot(path[:, 0], path[:, 1], marker, markersize=4)
+    optimum = "True optimum" if search["optimum_is_exact"] else "Best on the grid"
+    landscape.plot(*search["optimum"], "*", color="black", markersize=15, fillstyle="none", label=optimum)
+    steps.axhline(search["optimum"][0], color="black", linewidth=0.8, linestyle="--")
+    weight = f"Weight of {results['members'][search['members'][0]]}"
+    landscape.set(xlabel=weight, title=f"{title} on validation")
+    landscape.yaxis.set_major_formatter(PercentFormatter(1))
+    steps.set(xlabel="Iteration", ylabel=weight, ylim=(-0.04, 1.04), title="The search's path (dashed: the optimum)")
+
+
+def _curves(axes: Sequence[Axes], results: Results) -> None:
+    roc, precision, reliability = axes
+    for name, scores in results["test"]["overall"]["models"].items():
+        style: dict[str, Any] = {"color": "black", "linewidth": 1.8} if name == FUSED else {"linewidth": 1}
+        for panel, curve in zip(axes, ("roc", "pr", "reliability"), strict=True):
+            points = np.array(scores["curves"][curve])
+            if name != EQUAL_PAIR and len(points):
+                panel.plot(
+                    points[:, 0], points[:, 1], "o-" if panel is reliability else "-", markersize=3, label=name, **style
+                )
+    reliability.axline((1, 1), slope=1, color="#888", linewidth=0.8, linestyle="--")
+    roc.set(title="ROC", xlabel="False-positive rate", ylabel="Sensitivity")
+    precision.set(title="Precision and recall", xlabel="Sensitivity (recall)", ylabel="Precision")
+    reliability.set(title="Reliability", xlabel="Stated confidence", ylabel="Share that was right")

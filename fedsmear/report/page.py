@@ -1,0 +1,28 @@
+"""report.html: one file, no scripts, nothing loaded from elsewhere."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedsmear import __version__
+from fedsmear.report import wording
+from fedsmear.report.charts import draw_all
+from fedsmear.report.metrics import FUSED, TITLES
+
+TEMPLATES = Environment(
+    loader=PackageLoader("fedsmear.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.globals |= {"TITLES": TITLES, "FUSED": FUSED, "wording": wording, "version": __version__}
+TEMPLATES.filters |= {"thousands": "{:,}".format, "entry": operator.getitem}
+
+
+def render(results: Mapping[str, Any]) -> str:
+    return TEMPLATES.get_template("report.html").render(
+        results, cautions=wording.cautions(results), charts=draw_all(results)
+    )

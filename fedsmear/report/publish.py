@@ -1,0 +1,32 @@
+"""A run's results as JSON, as a tidy table and as a page."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fedsmear.files import read_versioned, write_atomically, write_csv, write_json
+from fedsmear.report.metrics import TITLES
+from fedsmear.report.page import render
+
+FORMAT = 1
+COLUMNS = ("scope", "group", "model", "metric", "value", "low", "high", "images", "patients")
+
+
+def publish(run: Path, results: dict[str, Any]) -> None:
+    write_json(run / "metrics.json", {"format": FORMAT} | results)
+    write_csv(run / "metrics.csv", COLUMNS, _tidy(results["test"]))
+    write_atomically(run / "report.html", render(read_results(run)).encode(errors="replace"))
+
+
+def read_results(run: Path) -> dict[str, Any]:
+    return read_versioned(run / "metrics.json", FORMAT)
+
+
+def _tidy(test: dict[str, Any]) -> Iterator[tuple[object, ...]]:
+    scopes = [("overall", {"all": test["overall"]}), ("lab", test["labs"]), *test["subgroups"].items()]
+    for scope, groups in scopes:
+        for group, summary in groups.items():
+            for model, scores in summary["models"].items() if summary else ():
+                for metric in TITLES:
+                    figures = (scores[metric][part] for part in ("value", "low", "high"))
+                    yield (scope, group, model, metric, *figures, summary["images"], summary["patients"])

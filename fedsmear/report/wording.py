@@ -1,0 +1,61 @@
+"""Figures and verdicts in words, for the page and the terminal alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedsmear.report.metrics import TITLES
+
+PERCENTAGES = {"accuracy", "sensitivity", "specificity", "precision", "f1"}
+Estimate = Mapping[str, Any]
+
+
+def figure(value: float | None, metric: str = "accuracy") -> str:
+    if value is None:
+        return "n/a"
+    return f"{value:.1%}" if metric in PERCENTAGES else f"{value:.3f}"
+
+
+def interval(estimate: Estimate, metric: str = "accuracy") -> str:
+    # Resampling a perfect score gives no spread, which is not the same as certainty.
+    if estimate["low"] == estimate["high"]:
+        return ""
+    return f"{figure(estimate['low'], metric).rstrip('%')} to {figure(estimate['high'], metric)}"
+
+
+def score_lines(scores: Mapping[str, Estimate], metrics: tuple[str, ...] = tuple(TITLES)) -> list[str]:
+    return [
+        f"  {TITLES[metric]:<18}{figure(scores[metric]['value'], metric):>7}"
+        + (f"   (95% interval {span})" if (span := interval(scores[metric], metric)) else "")
+        for metric in metrics
+    ]
+
+
+def gain_verdict(gain: Estimate | None) -> str:
+    if gain is None or gain["value"] is None:
+        return ""
+    change = f"{100 * gain['value']:+.2f} points of accuracy over {gain['over']}, validation's best single model"
+    if gain["low"] is None:
+        return f"Fusion gave {change}. There are too few test patients to tell that from noise."
+    span = f"95% interval {100 * gain['low']:+.2f} to {100 * gain['high']:+.2f}"
+    if gain["low"] > 0:
+        return f"Fusion helped: {change} ({span})."
+    if gain["high"] < 0:
+        return f"The fused model was less accurate: {change} ({span})."
+    return f"Fusion's gain is within noise: {change} ({span})."
+
+
+def cautions(results: Mapping[str, Any]) -> list[str]:
+    notes, found = results["notes"], []
+    if notes.get("synthetic"):
+        found.append("The images are synthetic. These scores say nothing about real smears.")
+    if notes.get("split_by") == "image":
+        found.append(
+            "No patient ids were found, so the split is by image. One patient's images may lie in both training "
+            "and test: scores are likely too high, and their intervals too narrow."
+        )
+    if notes.get("fused_again"):
+        found.append(
+            "This run fused an earlier run's models again, and scored the same test patients. "
+            "Choose between such runs by their validation figures."
+        )
+    return found + notes.get("stand_ins", [])

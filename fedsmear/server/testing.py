@@ -1,0 +1,46 @@
+"""The federated test round. It runs once, after every choice has been made."""
+
+from typing import Any
+
+import numpy as np
+
+from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.requests import TestedModel, TestTally
+from fedsmear.report.metrics import EQUAL_PAIR, FUSED, accuracy_gain, summarise
+from fedsmear.server.federation import Federation
+
+
+def models_to_test(plan: Plan, fusion: dict[str, Any]) -> tuple[TestedModel, ...]:
+    alone = np.eye(len(plan.members)).tolist()
+    models = [TestedModel(name=name, weights=weights) for name, weights in zip(plan.members, alone, strict=True)]
+    if fusion["pairs"]:
+        models.append(TestedModel(name=EQUAL_PAIR, weights=fusion["pairs"][0]["weights"]))
+    return (*models, TestedModel(name=FUSED, weights=fusion["weights"], threshold=fusion["threshold"]))
+
+
+def run_test(federation: Federation, fusion: dict[str, Any]) -> dict[str, Any]:
+    plan = federation.plan
+    request = TestTally(temperatures=fusion["temperatures"], models=models_to_test(plan, fusion))
+    names = [model.name for model in request.models]
+
+    def scores(sums: Arrays, curves: bool = False) -> dict[str, Any]:
+        return summarise(sums, names, plan.classes, plan.positive, curves)
+
+    total = federation.ask_sum(request)
+    # The rival is the backbone that validation ranked first: picking it on test would bias the comparison.
+    rival = int(np.argmax(fusion["singles"][0]["weights"]))
+    return {
+        "overall": scores(total, curves=True),
+        "gain": {"over": names[rival]} | accuracy_gain(total, names.index(FUSED), rival)
+        if len(plan.members) > 1
+        else None,
+        "labs": {lab: answer and scores(answer) for lab, answer in federation.ask_each(request).items()},
+        "subgroups": {
+            column: {
+                value: scores(federation.ask_sum(request.model_copy(update={"subgroup": (column, value)})))
+                for value in values
+            }
+            for column, values in plan.subgroups.items()
+        },
+    }

@@ -1,0 +1,60 @@
+"""The federated validation round, from rows of probabilities or from sums alone."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fedsmear.fusion.choose import choose_fusion
+from fedsmear.fusion.counts import Counts
+from fedsmear.fusion.landscapes import Evidence
+from fedsmear.fusion.rows import Rows, folds_by_position
+from fedsmear.protocol.requests import BlendCounts, TemperatureLosses, ValidationRows
+from fedsmear.server.federation import Federation
+
+
+@dataclass(frozen=True)
+class SummedEvidence:
+    """Stands where `Rows` would, and has the labs do the counting."""
+
+    federation: Federation
+    temperatures: tuple[float, ...] = ()
+
+    @property
+    def classes(self) -> int:
+        return len(self.federation.plan.classes)
+
+    @property
+    def positive(self) -> int | None:
+        return self.federation.plan.positive
+
+    def temperature_losses(self) -> np.ndarray:
+        return self.federation.ask_sum(TemperatureLosses())["losses"]
+
+    def calibrated(self, temperatures: np.ndarray) -> "SummedEvidence":
+        return replace(self, temperatures=tuple(temperatures.tolist()))
+
+    def counts(self, weights: np.ndarray, bins: int = 0) -> Counts:
+        request = BlendCounts(temperatures=self.temperatures, blends=len(weights), bins=bins)
+        return Counts(**self.federation.ask_sum(request, {"weights": weights}))
+
+
+def _rows(federation: Federation) -> Rows | None:
+    """None if any lab withholds its rows: weights chosen on the others alone would not suit it."""
+    answers = [answer for answer in federation.ask_each(ValidationRows()).values() if answer]
+    if len(answers) < len(federation.labs):
+        return None
+    return Rows(
+        probabilities=np.concatenate([answer["probabilities"] for answer in answers]),
+        labels=np.concatenate([answer["labels"] for answer in answers]).astype(int),
+        folds=np.concatenate([folds_by_position(len(answer["labels"])) for answer in answers]),
+        positive=federation.plan.positive,
+    )
+
+
+def validate_and_fuse(federation: Federation) -> dict[str, Any]:
+    settings = federation.plan.settings
+    rows = _rows(federation) if settings.validation == "probabilities" else None
+    evidence: Evidence = rows or SummedEvidence(federation)
+    fusion = choose_fusion(evidence, settings.fusion, settings.seed)
+    return {"validation": "probabilities" if rows else "counts"} | fusion.model_dump(mode="json")

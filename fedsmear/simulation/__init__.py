@@ -1,0 +1,1 @@
+"""Simulated labs on one machine."""

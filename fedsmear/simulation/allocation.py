@@ -1,0 +1,120 @@
+"""Which lab holds each image, and in which split."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedsmear.configs.schema import Settings
+from fedsmear.data.inventory import Inventory
+from fedsmear.data.records import Record
+from fedsmear.data.splits import class_counts, hold_out
+from fedsmear.errors import UserError, some
+from fedsmear.files import write_csv
+from fedsmear.protocol.plan import SPLITS
+from fedsmear.seeds import stream
+from fedsmear.simulation.partition import PARTITIONERS, Groups
+
+DEFAULT_LABS = 5
+TRAIN, VALIDATION, TEST = range(3)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    names: list[str]
+    labs: np.ndarray  # for each image, an index into `names`
+    splits: np.ndarray  # and one into SPLITS
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(np.array([self.labs, self.splits], dtype="<i8").tobytes()).hexdigest()
+
+    def write(self, file: Path, records: Sequence[Record]) -> None:
+        rows = zip(records, self.labs, self.splits, strict=True)
+        write_csv(
+            file,
+            ("path", "label", "patient", "lab", "split"),
+            (
+                (Path(record.name), record.label, record.patient, self.names[lab], SPLITS[split])
+                for record, lab, split in rows
+            ),
+        )
+
+
+def lab_names(settings: Settings, records: Sequence[Record]) -> list[str]:
+    """Also finds, before any image is opened, the mistakes that names alone show."""
+    if settings.partition != "site":
+        labs = settings.labs or DEFAULT_LABS
+        _check_enough(labs, len({record.patient or record.name for record in records}), records)
+        return [f"lab {number}" for number in range(1, labs + 1)]
+    site_of: dict[str, str] = {}
+    for record in records:
+        if record.site is None:
+            raise UserError(
+                f"partition=site, but {record.name} has no lab. "
+                "Use LAB/CLASS/ folders, or a `lab` column in the manifest."
+            )
+        if record.patient and site_of.setdefault(record.patient, record.site) != record.site:
+            raise UserError(
+                f"Patient {record.patient} is at both {site_of[record.patient]} and {record.site}. Keep each "
+                "patient at one lab or, if these are two people, add data.ids_per_lab=true."
+            )
+    names = sorted({str(record.site) for record in records})
+    if settings.labs not in (None, len(names)):
+        raise UserError(f"labs={settings.labs}, but the data has {len(names)} sites ({some(names)}). Drop labs=.")
+    return names
+
+
+def _check_enough(labs: int, available: int, records: Sequence[Record], which: str = "") -> None:
+    if labs > available:
+        unit = "patients" if records[0].patient else "images"
+        raise UserError(f"{labs} labs need at least as many {unit}{which}, but there are {available}. Lower labs.")
+
+
+def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -> Allocation:
+    names, labels, group = lab_names(settings, inventory.records), inventory.labels(classes), inventory.groups
+    counts = class_counts(group, labels, len(classes))
+    test = _test_groups(settings, inventory, counts)
+    if settings.partition == "site":
+        lab_of = _sites(inventory, names)
+    else:
+        _check_enough(len(names), int((~test).sum()), inventory.records, " outside the test split")
+        stains = np.zeros((len(counts), 3))
+        np.add.at(stains, group, inventory.stains)
+        groups = Groups(counts, stains / counts.sum(axis=1, keepdims=True), test)
+        lab_of = PARTITIONERS[settings.partition](groups, len(names), settings.alpha, stream(settings.seed, "labs"))
+
+    split_of = np.where(test, TEST, TRAIN)
+    share = settings.data.validation_share / (1 - settings.data.test_share)
+    for lab in range(len(names)):
+        own = np.flatnonzero((lab_of == lab) & ~test)
+        split_of[own[hold_out(counts[own], share, stream(settings.seed, "validation", lab))]] = VALIDATION
+
+    if not (split_of == VALIDATION).any() or not test.any():
+        raise UserError("There are too few patients to keep some for validation and test. Lower labs, or add data.")
+    if untrained := [classes[index] for index in np.flatnonzero(counts[split_of == TRAIN].sum(axis=0) == 0)]:
+        raise UserError(
+            f"No image of {some(untrained)} is left for training. Add more, or ignore it in data.class_map."
+        )
+    return Allocation(names, lab_of[group], split_of[group])
+
+
+def _test_groups(settings: Settings, inventory: Inventory, counts: np.ndarray) -> np.ndarray:
+    """From the seed and the data alone, so that every partition is scored on the same patients."""
+    first_images = np.unique(inventory.groups, return_index=True)[1]
+    sites = np.array([inventory.records[image].site or "" for image in first_images])
+    test = np.zeros(len(counts), dtype=bool)
+    for site in np.unique(sites):
+        own = sites == site
+        test[own] = hold_out(counts[own], settings.data.test_share, stream(settings.seed, "test", str(site)))
+    return test
+
+
+def _sites(inventory: Inventory, names: list[str]) -> np.ndarray:
+    for kept, copy in inventory.copies:
+        if kept.site != copy.site:
+            raise UserError(f"{kept.name} and {copy.name} are the same image at two labs. Remove one of them.")
+    lab_of = np.empty(inventory.groups.max() + 1, dtype=int)
+    lab_of[inventory.groups] = [names.index(str(record.site)) for record in inventory.records]
+    return lab_of

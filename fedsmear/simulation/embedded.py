@@ -1,0 +1,96 @@
+"""The embedded runtime: a Flower grid whose nodes are threads of this process."""
+
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+import torch
+from flwr.app import Context, Message, RecordDict
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedsmear.client.app import client_app
+from fedsmear.client.gate import Gate
+from fedsmear.machine import usable_cores
+from fedsmear.server.app import app as server_app
+
+RUN_ID = 1
+COORDINATOR = 1
+FIRST_NODE = 2
+
+
+def _context(node: int, **run_config: str) -> Context:
+    return Context(RUN_ID, node, node_config={}, state=RecordDict(), run_config=dict(run_config))
+
+
+class EmbeddedGrid(Grid):
+    """Labs work side by side, a core each: that is faster than one lab at a time on all cores."""
+
+    def __init__(self, gates: Sequence[Gate], side_by_side: bool = True) -> None:
+        TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = RUN_ID, RUN_ID, COORDINATOR
+        self._run = Run.create_empty(RUN_ID)
+        self._app = client_app(lambda context: gates[context.node_id - FIRST_NODE])
+        self._longest = dict.fromkeys(range(FIRST_NODE, FIRST_NODE + len(gates)), 0.0)
+        self._ids = count()
+        self._pending: dict[str, Future[Message]] = {}
+        self._threads_before = torch.get_num_threads()
+        workers = min(len(gates), usable_cores()) if side_by_side else 1
+        self._pool = ThreadPoolExecutor(workers, "lab", _use_threads, (usable_cores() // workers,))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._threads_before)
+
+    def run_study(self, run: Path) -> None:
+        server_app(self, _context(COORDINATOR, run=str(run)))
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self._longest)
+
+    def create_message(
+        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, group_id=group_id, ttl=ttl)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        numbered = {str(next(self._ids)): message for message in messages}
+        # The slowest labs go first, so that no core waits for one of them at the end of a round.
+        for key, message in sorted(numbered.items(), key=lambda item: -self._longest[item[1].metadata.dst_node_id]):
+            message.metadata.__dict__["_message_id"] = key  # a SuperLink's job, so it has no setter
+            self._pending[key] = self._pool.submit(self._deliver, message)
+        return list(numbered)
+
+    def _deliver(self, message: Message) -> Message:
+        node, started = message.metadata.dst_node_id, time.monotonic()
+        reply = self._app(message, _context(node))
+        self._longest[node] = max(0.9 * self._longest[node], time.monotonic() - started)
+        return reply
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        asked = {key: self._pending[key] for key in message_ids if key in self._pending}
+        wait(asked.values(), timeout=0.2, return_when=FIRST_COMPLETED)
+        return [self._pending.pop(key).result() for key, future in asked.items() if future.done()]
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        keys = list(self.push_messages(messages))
+        wait([self._pending[key] for key in keys], timeout)
+        return self.pull_messages(keys)
+
+
+def _use_threads(threads: int) -> None:
+    torch.get_num_threads()  # a thread's first call resets its count, so get that over with
+    torch.set_num_threads(threads)

@@ -1,0 +1,124 @@
+"""Starting, resuming and re-fusing a simulated study."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from fedsmear.client.gate import Gate
+from fedsmear.configs import compose
+from fedsmear.configs.schema import Settings
+from fedsmear.data.cache import PixelCache
+from fedsmear.errors import UserError
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.compute import choose_device
+from fedsmear.models.members import Backbone
+from fedsmear.report.publish import read_results
+from fedsmear.runfolder import RunFolder, default_out
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.federation import StudyFailed
+from fedsmear.server.planning import Opening, open_study
+from fedsmear.simulation.embedded import EmbeddedGrid
+from fedsmear.simulation.world import Survey, World, survey
+
+MAY_CHANGE_IN_FUSE = {"fusion", "validation", "device", "out"}
+
+
+def simulate(*overrides: str) -> dict[str, Any]:
+    """Runs a study on simulated labs, and returns what its metrics.json holds."""
+    return start(compose.settings(*overrides))
+
+
+def start(settings: Settings) -> dict[str, Any]:
+    return _start(settings, lambda found: open_study(settings.study(), found.classes, found.positive, found.subgroups))
+
+
+def resume(run: str | Path) -> dict[str, Any]:
+    """Goes on with a stopped run from its last round. A finished run is left as it is."""
+    folder = RunFolder(Path(run).resolve())
+    if folder.facts()["finished"]:
+        return read_results(folder.path)
+    settings = compose.settings(f"config={folder.config}")
+    with folder.locked(), closing(PixelCache(settings.image.size, folder.path)) as cache:
+        world = World(settings, survey(settings), cache)
+        _check_same_data(folder, world)
+        return _run(folder, world)
+
+
+def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
+    """Repeats validation and test with other fusion settings, as a new run, without retraining."""
+    earlier = RunFolder(Path(run).resolve())
+    if not earlier.facts()["finished"]:
+        raise UserError(f"{earlier.path} is not finished. Run `fedsmear resume {earlier.path}` first.")
+    before = compose.settings(f"config={earlier.config}", "out=null")
+    settings = compose.settings(*overrides, base=before)
+    if changed := [
+        name for name, value in settings if value != getattr(before, name) and name not in MAY_CHANGE_IN_FUSE
+    ]:
+        raise UserError(f"Changing {changed[0]} needs a new run. `fuse` takes fusion.*, validation, device and out.")
+    members = Bundle.load(earlier.path / "model", choose_device("cpu")).model.members
+
+    def reopen(found: Survey) -> Opening:
+        networks = [cast(Backbone, member).network for member in members]
+        opening = open_study(settings.study(), found.classes, found.positive, found.subgroups, networks)
+        return replace(
+            opening, notes=opening.notes | {"fused_again": True}, training=read_results(earlier.path)["training"]
+        )
+
+    return _start(settings, reopen, earlier)
+
+
+def _start(
+    settings: Settings, open_with: Callable[[Survey], Opening], same_data_as: RunFolder | None = None
+) -> dict[str, Any]:
+    """Nothing is written until the data, the weights and the partition have all proved usable."""
+    folder = RunFolder(settings.out or default_out())
+    folder.check_free()
+    found = survey(settings)
+    _check_outside_data(folder.path, settings, found)
+    opening = open_with(found)
+    nearest = next(parent for parent in folder.path.parents if parent.exists())
+    with closing(PixelCache(settings.image.size, nearest)) as cache:
+        world = World(settings, found, cache)
+        if same_data_as:
+            _check_same_data(same_data_as, world)
+        config = settings.model_dump(mode="json", exclude={"out"})
+        with folder.creating(
+            config, data=world.inventory.fingerprint(), splits=world.allocation.fingerprint()
+        ) as draft:
+            world.allocation.write(draft / "splits.csv", world.inventory.records)
+            replace(opening, notes=world.notes() | opening.notes).keep(Checkpoint(draft))
+        del opening
+        with folder.locked():
+            return _run(folder, world)
+
+
+def _run(folder: RunFolder, world: World) -> dict[str, Any]:
+    stores = folder.path / "labs"
+    labs = [world.lab(number, stores) for number in range(len(world.allocation.names))]
+    with EmbeddedGrid([Gate(lab) for lab in labs], side_by_side=labs[0].device.type == "cpu") as grid:
+        try:
+            grid.run_study(folder.path)
+        except StudyFailed as failure:
+            raise StudyFailed(
+                f"{failure}\nIf training diverged, lower train.lr. The labs' files are in {stores}."
+            ) from failure
+    folder.finish()
+    return read_results(folder.path)
+
+
+def _check_same_data(folder: RunFolder, world: World) -> None:
+    facts = folder.facts()
+    if (facts["data"], facts["splits"]) != (world.inventory.fingerprint(), world.allocation.fingerprint()):
+        raise UserError(
+            f"The images, labels or splits have changed since {folder.path} began. Restore them, or start a new run."
+        )
+
+
+def _check_outside_data(out: Path, settings: Settings, found: Survey) -> None:
+    """A manifest may lie in a working folder, so there only the images' own folders count."""
+    by_manifest = settings.data.manifest or not (settings.data.root and settings.data.root.is_dir())
+    folders = {record.path.parent for record in found.listing.records} if by_manifest else {found.listing.root}
+    if inside := [folder for folder in folders if out.is_relative_to(folder.resolve())]:
+        raise UserError(f"{out} lies in the image folder {inside[0]}, which is never written to. Choose another out=.")

@@ -1,0 +1,49 @@
+"""Drawn red cells, for the demo and tests. They say nothing about real smears."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fedsmear.data.listing import SYNTHETIC_MARKER
+from fedsmear.errors import UserError
+from fedsmear.seeds import stream
+
+STAINS = np.array([[215, 145, 140], [175, 160, 200], [200, 165, 130], [165, 170, 175], [205, 125, 160]])
+CHROMATIN = np.array([0.75, 0.3, 0.65])  # the share of red, green and blue that a parasite lets through
+
+
+def draw_cell(stain: np.ndarray, infected: bool, size: int, rng: np.random.Generator) -> np.ndarray:
+    y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
+    radius, angle = np.hypot(x, y), np.arctan2(y, x)
+    outline = 0.88 + 0.06 * np.sin(rng.integers(2, 5) * angle + rng.uniform(0, 2 * np.pi))
+    pixels = stain * (1 + rng.uniform(0, 0.12) * np.exp(-8 * radius**2))[..., None]
+
+    def distance_from_a_spot() -> np.ndarray:
+        return np.hypot(x - rng.uniform(-0.45, 0.45), y - rng.uniform(-0.45, 0.45))[..., None]
+
+    if rng.random() < 0.3:  # dust, which darkens all colours alike
+        pixels = pixels * (1 - rng.uniform(0.1, 0.3) * np.exp(-((distance_from_a_spot() / 0.1) ** 2)))
+    if infected:
+        ring = np.exp(-(((distance_from_a_spot() - rng.uniform(0.05, 0.2)) / 0.06) ** 2))
+        pixels = pixels * CHROMATIN ** (rng.uniform(0.1, 1) * ring)
+    pixels = pixels + rng.normal(0, 3, pixels.shape)
+    return (pixels * (radius < outline)[..., None]).clip(0, 255).astype(np.uint8)
+
+
+def write_smears(folder: Path, patients: int = 60, cells: int = 24, size: int = 48, seed: int = 0) -> int:
+    """Class folders with NIH-style names. Returns the number of images."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists and is not empty. Name a new folder.")
+    for label in ("Parasitized", "Uninfected"):
+        (folder / label).mkdir(parents=True)
+    (folder / SYNTHETIC_MARKER).write_text("These images are synthetic. fedsmear drew them; no patient is real.\n")
+    for patient in range(patients):
+        rng = stream(seed, "patient", patient)
+        stain = STAINS[patient % len(STAINS)] + rng.normal(0, 4, 3)
+        prevalence = rng.uniform(0.2, 0.8)
+        for cell in range(cells):
+            infected = bool(rng.random() < prevalence)
+            file = folder / ("Parasitized" if infected else "Uninfected") / f"C{patient}_synthetic_cell_{cell}.png"
+            Image.fromarray(draw_cell(stain, infected, size, rng)).save(file)
+    return patients * cells

@@ -1,0 +1,1 @@
+"""Aggregation, one algorithm a file."""
