@@ -70,6 +70,8 @@ def _class_index(folders: set[tuple[str, ...]], known_names: Collection[str], by
     if depths == {shared + 1} or depths == {1}:
         return -1
     known = DISEASED | HEALTHY | {fold(name) for name in known_names}
+    if len(depths) > 1 and all(fold(folder[-1]) in known for folder in folders):
+        return -1  # such as a second copy of the class folders, nested in the first
     levels: dict[tuple[str, ...], int] = {}
     for index in (*range(min(depths)), -1):
         names = tuple(fold(folder[index]) for folder in folders)

@@ -21,9 +21,13 @@ def starting_network(backbone: BackboneSettings, study: StudySettings, classes: 
             raise UserError(f"The weights file {backbone.weights} does not exist.")
         options["pretrained_cfg_overlay"] = {"file": str(backbone.weights), "custom_load": False}
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(derive_seed(study.seed, "start", backbone.label))
+        seed = derive_seed(study.seed, "start", backbone.label)
+        torch.manual_seed(seed)
         try:
             model = create_backbone(name, study.image.size, **options)
+            if backbone.weights:
+                torch.manual_seed(seed)
+                _check_all_loaded(model, create_backbone(name, study.image.size))
         except Exception as error:  # the hub, safetensors and torch each raise their own kinds
             raise UserError(_no_weights(backbone, name, error)) from error
         colours = timm.data.resolve_model_data_config(model)
@@ -36,6 +40,13 @@ def starting_network(backbone: BackboneSettings, study: StudySettings, classes: 
             std=colours["std"],
         )
         return Network(architecture, model)
+
+
+def _check_all_loaded(model: torch.nn.Module, unloaded: torch.nn.Module) -> None:
+    """timm leaves a layer that the file lacks at its random start, and says nothing."""
+    for (name, value), start in zip(model.named_parameters(), unloaded.parameters(), strict=True):
+        if value.ndim > 1 and value.min() < value.max() and torch.equal(value, start):
+            raise ValueError(f"it has no {name}")
 
 
 def _no_weights(backbone: BackboneSettings, name: str, error: Exception) -> str:

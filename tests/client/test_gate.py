@@ -1,0 +1,45 @@
+from dataclasses import replace
+
+import pytest
+
+from fedsmear.client.gate import TASKS, Gate
+from fedsmear.client.policy import Policy
+from fedsmear.protocol.messages import Ask, Join, pack, unpack
+from fedsmear.protocol.requests import Census, ValidationRows
+from fedsmear.report.publish import read_results
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.federation import Federation, StudyFailed
+from fedsmear.simulation.embedded import EmbeddedGrid
+from tests.helpers import opened_study
+
+
+def test_a_study_completes_when_a_lab_gives_only_sums(smears, tmp_path):
+    with opened_study(smears, tmp_path, "backbones=[test_resnet@4,test_resnet@2]") as (opening, world, gates):
+        gates[1] = Gate(replace(world.lab(1, tmp_path), policy=Policy()))
+        opening.keep(Checkpoint(tmp_path))
+        with EmbeddedGrid(gates) as grid:
+            grid.run_study(tmp_path)
+    results = read_results(tmp_path)
+    assert results["fusion"]["validation"] == "counts"
+    assert [scores is None for scores in results["test"]["labs"].values()] == [False, True, False]
+    assert (tmp_path / "report.html").read_text().count(">withheld<") == 2
+
+
+def test_rows_cannot_be_had_by_calling_them_a_sum(smears, tmp_path):
+    with opened_study(smears, tmp_path) as (opening, _, gates):
+        gates[0].handle(pack(Join(plan=opening.plan)))
+        ask = Ask(study=opening.plan.study, request=ValidationRows(), cohort=("lab 1", "lab 2", "lab 3"))
+        text, arrays = unpack(gates[0].handle(pack(ask)))
+    assert "not a sum" in text and not arrays
+
+
+def test_exception_text_stays_at_the_lab(smears, tmp_path, monkeypatch):
+    def broken(*_):
+        raise OSError("patient-4711.png")
+
+    monkeypatch.setitem(TASKS, Census, broken)
+    with opened_study(smears, tmp_path, "labs=1") as (opening, _, gates), EmbeddedGrid(gates) as grid:
+        with pytest.raises(StudyFailed, match="lab 1") as failure:
+            Federation(grid, opening.plan).ask_sum(Census())
+    assert "4711" not in str(failure.value)
+    assert "4711" in next(tmp_path.rglob("errors.log")).read_text()

@@ -1,0 +1,58 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from fedsmear import UserError, settings
+from fedsmear.configs.compose import PRESETS, known_keys, sweep
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_printed_settings_read_back_the_same(preset, tmp_path):
+    chosen = settings(f"preset={preset}", "seed=3")
+    (tmp_path / "config.yaml").write_text(chosen.model_dump_json())
+    assert settings("preset=demo", f"config={tmp_path / 'config.yaml'}") == chosen
+
+
+def test_text_is_taken_as_typed(tmp_path):
+    folder = tmp_path / "frottis é (2), a=b ${HOME}"
+    chosen = settings(f"data.root={folder}", r"data.patient_pattern=^(\d{2,3})_", "data.positive=01", "augment=false")
+    assert (chosen.data.root, chosen.data.patient_pattern, chosen.data.positive) == (folder, r"^(\d{2,3})_", "01")
+    assert not chosen.augment.enabled
+
+
+def test_backbones_in_short_and_in_full():
+    first, second = settings("backbones=[resnet18@8,{name:VGG16,weights:/w.pth,lr_scale:0.5}]").backbones
+    assert (first.name, first.stride, second.weights, second.lr_scale) == ("resnet18", 8, Path("/w.pth"), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("train.round=3", "no setting train.round. Did you mean train.rounds?"),
+        ("trian.rounds=3", "no setting trian.rounds. Did you mean train.rounds?"),
+        ("labs=0", "labs=0"),
+        ("partition=colour", "'stain'"),
+        ("preset=nope", "Choose from"),
+        ("seed=1,2", "--multirun"),
+        ("labs", "key=value"),
+        ("train.lr=nan", "finite"),
+        ("backbones=[a,a]", "twice"),
+        ("backbones=[a", "Cannot read"),
+        ("data.patient_pattern=(", "regular expression"),
+    ],
+)
+def test_mistakes_are_explained(word, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        settings(word)
+
+
+def test_sweep_is_the_product_of_choices():
+    runs = dict(sweep(["seed=range(2)", "partition=iid,stain", "data.root=a,b", "backbones=[x,y]"]))
+    assert list(runs) == [f"seed={seed}+partition={name}" for seed in (0, 1) for name in ("iid", "stain")]
+    assert runs["seed=1+partition=iid"] == ["seed=1", "partition=iid", "data.root=a,b", "backbones=[x,y]"]
+
+
+def test_every_setting_is_documented():
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    assert [key for key in known_keys() if f"`{key}`" not in page] == []

@@ -1,0 +1,30 @@
+import pytest
+from hypothesis import settings
+
+import fedsmear  # sets the offline switches before any test imports Flower
+from fedsmear.simulation.synthetic import write_smears
+from tests.helpers import TINY
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def smears(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "smears é"
+    write_smears(folder, patients=30, cells=12, size=32)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def run(smears, tmp_path_factory):
+    """A finished study of three backbones on three labs. Tests must not change it."""
+    out = tmp_path_factory.mktemp("runs") / "run"
+    fedsmear.simulate(
+        *TINY,
+        "backbones=[resnet10t@2,mobilenetv2_050@4,test_efficientnet@4]",
+        "train.rounds=5",
+        f"data.root={smears}",
+        f"out={out}",
+    )
+    return out

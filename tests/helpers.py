@@ -1,0 +1,68 @@
+import csv
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scipy.special import softmax
+
+import fedsmear
+from fedsmear.client.gate import Gate
+from fedsmear.data.cache import PixelCache
+from fedsmear.server.planning import open_study
+from fedsmear.simulation.world import World, survey
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+TINY = (
+    "preset=demo",
+    "backbones=[test_resnet@4]",
+    "image.size=24",
+    "labs=3",
+    "train.rounds=2",
+    "train.min_steps=6",
+    "train.batch_size=16",
+    "train.lr=0.01",
+    "fusion.search.whales=64",
+    "fusion.search.population=64",
+    "fusion.search.generations=10",
+)
+
+
+def read_csv(file):
+    with Path(file).open(encoding="utf-8", newline="") as rows:
+        return list(csv.DictReader(rows))
+
+
+def write_images(root, names):
+    """A different image under each name."""
+    for number, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(number).integers(80, 255, (20, 20, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(root / name)
+    return root
+
+
+def noisy_models(seed, rows=2000, members=2, classes=2):
+    """Probabilities (rows, members, classes) of models whose errors are partly shared, and the labels."""
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(classes, size=rows)
+    shared = rng.normal(size=(rows, 1, classes))
+    own = rng.normal(size=(rows, members, classes)) * rng.uniform(0.4, 1.5, (members, 1))
+    return softmax(
+        (3 * np.eye(classes)[labels, None] + shared + own) * rng.uniform(0.5, 2, (members, 1)), axis=2
+    ), labels
+
+
+@contextmanager
+def opened_study(root, folder, *overrides):
+    """The parts of a simulation, before anything is asked: (opening, world, gates)."""
+    settings = fedsmear.settings(*TINY, f"data.root={root}", *overrides)
+    found = survey(settings)
+    opening = open_study(settings.study(), found.classes, found.positive, found.subgroups)
+    with closing(PixelCache(settings.image.size)) as cache:
+        world = World(settings, found, cache)
+        yield opening, world, [Gate(world.lab(number, folder)) for number in range(len(world.allocation.names))]
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+from flwr.app import ArrayRecord, MetricRecord, RecordDict
+from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
+
+from fedsmear.client.tasks import train as training_task
+from fedsmear.client.tasks.train import batches
+from fedsmear.models.network import Network
+from fedsmear.protocol.requests import Train
+from fedsmear.seeds import derive_seed
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.federation import Federation, StudyFailed
+from fedsmear.server.training import train_backbones
+from fedsmear.simulation.embedded import EmbeddedGrid
+from fedsmear.strategies import fedavg
+from tests.helpers import opened_study
+
+
+def train(opening, gates, folder, all_images=250):
+    opening.keep(Checkpoint(folder))
+    with EmbeddedGrid(gates) as grid:
+        train_backbones(Federation(grid, opening.plan), Checkpoint(folder), all_images)
+    return Checkpoint(folder).progress(0)
+
+
+def test_one_lab_with_everything_equals_plain_training(smears, tmp_path):
+    overrides = ("labs=1", "augment=false", "train.rounds=3", "train.mixed_precision=false", "train.lr=0.001")
+    with opened_study(smears, tmp_path, *overrides) as (opening, world, gates):
+        images = world.splits(0)["train"]
+        federated = train(opening, gates, tmp_path, len(images)).current
+
+        network = Network(opening.plan.backbones[0].architecture).train()
+        network.load_weights(opening.weights[0])
+        optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.01)
+        order = batches(len(images), 16, derive_seed(0, "lab 1", "test_resnet@4"))
+        for done, batch in zip((np.arange(18) + 0.5) / 18, order, strict=False):
+            optimiser.param_groups[0]["lr"] = 0.001 * min(done / 0.08, np.cos(np.pi * done / 2) ** 2)
+            optimiser.zero_grad()
+            logits = network(network.standardise(images.pixels(batch)))
+            torch.nn.functional.cross_entropy(logits, torch.as_tensor(images.labels[batch])).backward()
+            torch.nn.utils.clip_grad_norm_(network.parameters(), 1)
+            optimiser.step()
+    for kind, plain in network.weights().items():
+        assert np.linalg.norm(federated[kind] - plain) < 2e-3 * np.linalg.norm(plain - opening.weights[0][kind])
+
+
+def test_aggregation_equals_flowers_fedavg():
+    rng, sizes = np.random.default_rng(0), [5, 40, 300]
+    start, *trained = [{"parameters": rng.normal(size=9).astype(np.float32)} for _ in range(4)]
+    replies = [
+        RecordDict({"a": ArrayRecord([weights["parameters"]]), "m": MetricRecord({"n": size})})
+        for weights, size in zip(trained, sizes, strict=True)
+    ]
+    shares = np.array(sizes) / 1000  # the other labs did not answer
+    parts = [
+        fedavg.contribution(start, weights, share)["parameters"] for weights, share in zip(trained, shares, strict=True)
+    ]
+    ours = fedavg.update(start, {"parameters": sum(parts), "share": shares.sum()})
+    assert ours["parameters"] == pytest.approx(aggregate_arrayrecords(replies, "n").to_numpy_ndarrays()[0], abs=1e-6)
+
+
+def test_batches_cover_each_epoch_and_can_start_anywhere():
+    drawn = [batch for batch, _ in zip(batches(10, 4, seed=1), range(10), strict=False)]
+    assert (np.sort(np.reshape(drawn, (4, 10))) == np.arange(10)).all()
+    assert np.array_equal(next(batches(10, 4, seed=1, first=7)), drawn[7])
+
+
+def test_training_stops_early_and_keeps_the_best_round(smears, tmp_path, monkeypatch):
+    from fedsmear.client.gate import TASKS
+    from fedsmear.protocol.requests import Validate
+
+    seen = {}
+
+    def scripted(work, request, weights):
+        seen[request.round] = weights["parameters"].copy()
+        return training_task.validate(work, request, weights) | {"loss": np.array(abs(request.round - 2.0))}
+
+    monkeypatch.setitem(TASKS, Validate, scripted)
+    with opened_study(smears, tmp_path, "train.rounds=9", "train.patience=2") as (opening, _, gates):
+        progress = train(opening, gates, tmp_path)
+    assert (progress.best_round, len(progress.history)) == (2, 4)
+    assert np.array_equal(progress.best["parameters"], seen[2]) and not np.array_equal(seen[2], seen[4])
+
+
+def test_a_round_asked_twice_gives_the_same_answer(smears, tmp_path):
+    with opened_study(smears, tmp_path) as (opening, _, gates), EmbeddedGrid(gates) as grid:
+        federation = Federation(grid, opening.plan)
+        sums = [
+            federation.ask_sum(Train(member=0, round=number, all_images=250), opening.weights[0])
+            for number in (1, 2, 2)
+        ]
+    assert np.array_equal(sums[1]["parameters"], sums[2]["parameters"])
+
+
+def test_weights_that_are_not_finite_stop_the_study(smears, tmp_path):
+    with opened_study(smears, tmp_path) as (opening, _, gates):
+        opening.weights[0]["parameters"][0] = np.nan
+        with pytest.raises(StudyFailed, match=r"lab \d.*not finite"):
+            train(opening, gates, tmp_path)
