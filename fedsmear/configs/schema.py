@@ -92,14 +92,14 @@ class AugmentSettings(Frozen):
 
 
 class TrainSettings(Frozen):
-    rounds: Count = 20
-    local_epochs: Positive = 0.25
+    rounds: Count = 16
+    local_epochs: Positive = 0.2
     min_steps: Count = 8
     batch_size: Count = 32
     lr: Positive = 3e-4
     weight_decay: float = Field(0.01, ge=0)
     warmup: float = Field(0.08, ge=0, lt=1)
-    patience: Count | None = 10
+    patience: Count | None = 8
     freeze_batch_norm: bool = True
     mixed_precision: bool = True
 

@@ -83,7 +83,8 @@ def _class_index(folders: set[tuple[str, ...]], known_names: Collection[str], by
         return varied[0]
     if by_site and min(depths) > 1:
         return 1
+    deepest = max(sorted(folders), key=len)
     raise UserError(
-        f"Which folder in {'/'.join(max(sorted(folders), key=len))} names the class? "
+        f"Which folder in {'/'.join(deepest)} names the class? "
         "Add data.class_level=1 for the first, 2 for the second, and so on."
     )

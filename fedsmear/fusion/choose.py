@@ -64,9 +64,10 @@ class _Chooser:
         searched = [name for name in candidates if name != "equal"]
         better = max(searched, key=lambda name: (candidates[name].cross_fitted, candidates[name].score))
         gain = candidates[better].cross_fitted - candidates["equal"].cross_fitted
+        error = np.subtract(candidates[better].by_fold, candidates["equal"].by_fold).std(ddof=1) / np.sqrt(FOLDS)
         if not self.settings.guard:
             better = max(searched, key=lambda name: candidates[name].score)
-        choice: Choice = "equal" if self.settings.guard and gain < 0 else better
+        choice: Choice = "equal" if self.settings.guard and gain <= error else better
         return {
             "weights": candidates[choice].weights,
             "choice": choice,
@@ -75,6 +76,7 @@ class _Chooser:
             "candidates": candidates,
             "pair_search": _describe(self.landscape(best_pairs[-1]), searches[-1][1]),
             "cross_fitted_gain": gain,
+            "gain_error": float(error),
         }
 
     def _search(self, chosen: tuple[int, ...], without_fold: int | None) -> tuple[np.ndarray, SearchResult]:
@@ -94,13 +96,14 @@ class _Chooser:
         folds = np.arange(FOLDS)
         held_out = Counts(
             counts.hits[folds, folds], counts.calls[folds, folds], counts.support[:, 0], counts.histogram[folds, folds]
-        ).pooled()
+        )
         pooled = counts.pooled()
         winner = next(index for index in self._order(pooled) if index >= FOLDS)
         return Candidate(
             **self._scored(weights, pooled)[winner].model_dump(),
             score=float(pooled.score(self.settings.fitness, self.evidence.positive)[winner]),
-            cross_fitted=float(held_out.score(self.settings.fitness, self.evidence.positive)),
+            cross_fitted=float(held_out.pooled().score(self.settings.fitness, self.evidence.positive)),
+            by_fold=held_out.score(self.settings.fitness, self.evidence.positive).tolist(),
         )
 
     def _order(self, counts: Counts) -> np.ndarray:

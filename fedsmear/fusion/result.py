@@ -17,6 +17,7 @@ class Scored(Frozen):
 class Candidate(Scored):
     score: float  # the chosen fitness, on the images that chose the weights
     cross_fitted: float  # the same on images that did not
+    by_fold: list[float]  # and on each fold of those
 
 
 class PairSearch(Frozen):
@@ -40,3 +41,4 @@ class Fusion(Frozen):
     candidates: dict[Choice, Candidate] = {}
     pair_search: PairSearch | None = None
     cross_fitted_gain: float | None = None  # of the better search over equal weights
+    gain_error: float | None = None  # its standard error over the folds

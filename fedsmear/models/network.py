@@ -32,14 +32,14 @@ class Network(nn.Module):
             elif isinstance(module, DropPath):
                 module.drop_prob = 0.0
             elif getattr(module, "drop_rate", 0):
-                module.drop_rate = 0.0
+                module.drop_rate = 0.0  # type: ignore[assignment]
         self.eval()
         width = self._feature_width()
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, architecture.classes)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def _cut(self, stride: int) -> int:
         name = self.architecture.backbone

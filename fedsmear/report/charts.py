@@ -8,6 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedsmear.report.metrics import EQUAL_PAIR, FUSED, TITLES
@@ -24,9 +25,7 @@ STYLE: Any = {
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
     # Okabe and Ito's colours, which colour-blind readers can tell apart.
-    "axes.prop_cycle": matplotlib.rcsetup.cycler(
-        color=["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"]
-    ),
+    "axes.prop_cycle": cycler(color=["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"]),
 }
 Results = Mapping[str, Any]
 

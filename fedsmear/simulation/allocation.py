@@ -93,7 +93,7 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
 
     if not (split_of == VALIDATION).any() or not test.any():
         raise UserError("There are too few patients to keep some for validation and test. Lower labs, or add data.")
-    if untrained := [classes[index] for index in np.flatnonzero(counts[split_of == TRAIN].sum(axis=0) == 0)]:
+    if untrained := [name for name, held in zip(classes, counts[split_of == TRAIN].T, strict=True) if not held.any()]:
         raise UserError(
             f"No image of {some(untrained)} is left for training. Add more, or ignore it in data.class_map."
         )

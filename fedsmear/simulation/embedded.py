@@ -15,7 +15,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedsmear.client.app import client_app
 from fedsmear.client.gate import Gate
-from fedsmear.machine import usable_cores
+from fedsmear.machine import reuse_freed_memory, usable_cores
 from fedsmear.server.app import app as server_app
 
 RUN_ID = 1
@@ -32,6 +32,7 @@ class EmbeddedGrid(Grid):
 
     def __init__(self, gates: Sequence[Gate], side_by_side: bool = True) -> None:
         TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = RUN_ID, RUN_ID, COORDINATOR
+        reuse_freed_memory()
         self._run = Run.create_empty(RUN_ID)
         self._app = client_app(lambda context: gates[context.node_id - FIRST_NODE])
         self._longest = dict.fromkeys(range(FIRST_NODE, FIRST_NODE + len(gates)), 0.0)

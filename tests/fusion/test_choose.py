@@ -73,7 +73,11 @@ def test_cross_fitting_sees_through_a_gain_that_is_only_noise():
         fusion = choose_fusion(rows, FusionSettings(search=QUICK), seed)
         flattering.append(fusion.candidates["pair"].score - fusion.candidates["equal"].score)
         honest.append(fusion.cross_fitted_gain)
-        assert (fusion.weights == [0.5, 0.5]) == (fusion.choice == "equal") == (fusion.cross_fitted_gain < 0)
+        assert (
+            (fusion.weights == [0.5, 0.5])
+            == (fusion.choice == "equal")
+            == (fusion.cross_fitted_gain <= fusion.gain_error)
+        )
     assert np.mean(flattering) > 0.03 and np.mean(honest) < np.mean(flattering) / 2 and min(honest) < 0
 
 
