@@ -1,4 +1,4 @@
-"""Mistakes that a user can mend."""
+"""Mistakes that a user can mend, and requests that a lab turns down."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class UserError(Exception):
     """The message names the cause and the mend. The command line shows it without a traceback."""
+
+
+class Refusal(Exception):
+    """The text is sent to the coordinator, so it must hold nothing from a lab's images or ids."""
 
 
 def some(items: Sequence[object], most: int = 5) -> str:

@@ -9,7 +9,13 @@ from scipy.special import softmax
 import fedsmear
 from fedsmear.client.gate import Gate
 from fedsmear.data.cache import PixelCache
+from fedsmear.protocol.messages import Reply, pack, unpack
+from fedsmear.server.attendance import Tolerance
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.federation import Federation
 from fedsmear.server.planning import open_study
+from fedsmear.server.post import Post
+from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.world import World, survey
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -58,10 +64,23 @@ def opened_study(root, folder, *overrides):
     """The parts of a simulation, before anything is asked: (opening, world, gates)."""
     settings = fedsmear.settings(*TINY, f"data.root={root}", *overrides)
     found = survey(settings)
-    opening = open_study(settings.study(), found.classes, found.positive, found.subgroups)
+    opening = open_study(settings.study(), found.outline)
     with closing(PixelCache(settings.image.size)) as cache:
         world = World(settings, found, cache)
-        yield opening, world, [Gate(world.lab(number, folder)) for number in range(len(world.allocation.names))]
+        opening.keep(Checkpoint(folder))
+        yield opening, world, [Gate(lab) for lab in world.labs(folder / "labs")]
+
+
+@contextmanager
+def federation_of(gates, folder):
+    with EmbeddedGrid(gates) as grid:
+        yield Federation(Post(grid, grid.nodes), Checkpoint(folder), Tolerance())
+
+
+def put(gate, letter, arrays=None):
+    """One letter straight to a gate: (reply, arrays)."""
+    text, answer = unpack(gate.handle(pack(letter, arrays)))
+    return Reply.model_validate_json(text), answer
 
 
 def files_in(folder):

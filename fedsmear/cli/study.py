@@ -11,8 +11,10 @@ from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.errors import UserError
 from fedsmear.report.metrics import FUSED
-from fedsmear.report.wording import cautions, gain_verdict, score_lines
+from fedsmear.report.wording import cautions, gain_verdict, noised_verdict, score_lines
 from fedsmear.runfolder import RunFolder, default_out
+
+HEADLINE = ("accuracy", "sensitivity", "specificity", "roc_auc")
 
 
 def simulate(arguments: Namespace) -> None:
@@ -52,14 +54,26 @@ def show_settings(arguments: Namespace) -> None:
 
 
 def show_results(results: dict[str, Any], run: Path) -> None:
-    overall = results["test"]["overall"]
-    patients = f" of {overall['patients']:,} unseen patients" if results["notes"]["split_by"] == "patient" else ""
-    lines = [
-        f"The fused model on {overall['images']:,} test images{patients}:",
-        *score_lines(overall["models"][FUSED], ("accuracy", "sensitivity", "specificity", "roc_auc")),
-        gain_verdict(results["test"]["gain"]),
-        *cautions(results),
-        f"Report: {run / 'report.html'}",
-        f"Model:  {run / 'model'}",
-    ]
+    lines = []
+    if results["privacy"]["differential_privacy"]:
+        lines += ["The fused model, from noised test counts (intervals cover the noise only):"]
+        lines += score_lines(results["test"]["overall"]["models"][FUSED], HEADLINE)
+        lines += [noised_verdict(results["test"]["overall"]["models"][FUSED]["accuracy"])]
+        if "exact" in results:
+            lines += _headline("Outside the guarantee, the exact scores", results["exact"]["overall"], results)
+        lines += [results["privacy"]["statement"]]
+    else:
+        lines += [
+            *_headline("The fused model", results["test"]["overall"], results),
+            gain_verdict(results["test"]["gain"]),
+        ]
+    lines += [*cautions(results), f"Report: {run / 'report.html'}", f"Model:  {run / 'model'}"]
     print("\n".join(filter(None, lines)))
+
+
+def _headline(subject: str, overall: dict[str, Any], results: dict[str, Any]) -> list[str]:
+    patients = f" of {overall['patients']:,} unseen patients" if results["notes"]["split_by"] == "patient" else ""
+    return [
+        f"{subject} on {overall['images']:,} test images{patients}:",
+        *score_lines(overall["models"][FUSED], HEADLINE),
+    ]

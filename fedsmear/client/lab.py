@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,7 +10,10 @@ import torch
 from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store, StudyStore
 from fedsmear.data.imageset import ImageSet
+from fedsmear.errors import Refusal
 from fedsmear.models.network import Network
+from fedsmear.privacy.ledger import Budget, Charge
+from fedsmear.privacy.secure_sum import Masker
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import Plan
 from fedsmear.seeds import stream
@@ -22,13 +25,40 @@ _workbench = threading.local()
 
 
 @dataclass(frozen=True)
+class Holdings:
+    """A lab's images for one study."""
+
+    splits: Splits
+    has_patient_ids: bool
+
+
+@dataclass(frozen=True)
 class Lab:
-    name: str
     policy: Policy
     store: Store
-    load_splits: Callable[[Plan], Splits]
+    masker: Masker
+    load: Callable[[Plan], Holdings]
     secret: bytes  # behind row shuffles and bootstrap weights, which the coordinator must not know
     device: torch.device
+
+    @property
+    def name(self) -> str:
+        return self.masker.name
+
+    def take_up(self, plan: Plan) -> "Work":
+        """Refuses a study that the policy or the ledger does not allow."""
+        self.policy.check(plan)
+        privacy, holdings = plan.settings.privacy, self.load(plan)
+        if plan.private and privacy.unit == "patient" and not holdings.has_patient_ids:
+            raise Refusal("it has no patient ids, so it cannot protect patients")
+        work = Work(self, plan, holdings.splits)
+        if plan.private and privacy.skip_spent:
+            able = list(self.store.ledger.affording(work.charge, work.patients, self.policy.cap))
+            work = Work(
+                self, plan, {name: split.subset(np.isin(split.owners, able)) for name, split in work.splits.items()}
+            )
+        self.store.ledger.check(work.charge, work.patients, self.policy.cap)
+        return work
 
 
 @dataclass(frozen=True)
@@ -38,6 +68,25 @@ class Work:
     lab: Lab
     plan: Plan
     splits: Splits
+    self_tested: set[int] = field(default_factory=set)
+
+    @property
+    def patients(self) -> set[str]:
+        return {str(owner) for split in self.splits.values() for owner in split.owners}
+
+    @property
+    def charge(self) -> Charge:
+        privacy = self.plan.settings.privacy
+        if privacy.epsilon is None:
+            return Charge(self.plan.study, self.plan.digest())
+        return Charge(self.plan.study, self.plan.digest(), privacy.unit, Budget(privacy.epsilon, privacy.delta))
+
+    def units(self, split: str) -> np.ndarray:
+        """For each image, the number from 0 of the unit that differential privacy protects."""
+        images = self.splits[split]
+        if self.plan.settings.privacy.unit == "image":
+            return np.arange(len(images))
+        return np.unique(images.owners, return_inverse=True)[1]
 
     @property
     def store(self) -> StudyStore:

@@ -1,7 +1,36 @@
 """What a lab is willing to release."""
 
+from typing import Literal
+
+from pydantic import Field, PositiveFloat
+
 from fedsmear.configs.schema import Frozen
+from fedsmear.errors import Refusal
+from fedsmear.privacy.ledger import Budget
+from fedsmear.protocol.plan import Plan
+
+DEFAULT_CAP = Budget(10, 1e-4)
 
 
 class Policy(Frozen):
+    require_dp: bool = False
+    unit: Literal["patient", "image"] = "patient"  # the weakest that is accepted
+    cap_epsilon: PositiveFloat = DEFAULT_CAP.epsilon
+    cap_delta: PositiveFloat = DEFAULT_CAP.delta
+    secure_sums: bool = True
+    min_cohort: int = Field(3, ge=2)
     answers_alone: bool = False  # answers that are not summed with other labs'
+
+    @property
+    def cap(self) -> Budget:
+        return Budget(self.cap_epsilon, self.cap_delta)
+
+    def check(self, plan: Plan) -> None:
+        if self.require_dp and not plan.private:
+            raise Refusal("its policy requires differential privacy")
+        if plan.private and plan.settings.privacy.unit == "image" and self.unit == "patient":
+            raise Refusal("its policy requires privacy.unit=patient")
+        if self.secure_sums and not plan.secure_sums:
+            raise Refusal("its policy requires secure sums")
+        if plan.secure_sums and len(plan.labs) < self.min_cohort:
+            raise Refusal(f"its policy requires at least {self.min_cohort} labs in a sum")

@@ -8,6 +8,8 @@ import numpy as np
 import safetensors.numpy
 
 from fedsmear.files import write_atomically
+from fedsmear.privacy.attempts import Attempts
+from fedsmear.privacy.ledger import Ledger
 from fedsmear.protocol.plan import Plan
 
 
@@ -15,6 +17,8 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.ledger = Ledger(folder / "ledger.sqlite")
+        self.attempts = Attempts(folder / "attempts.sqlite")
 
     def study(self, study: str) -> "StudyStore":
         return StudyStore(self.folder / "studies" / study)
@@ -36,9 +40,17 @@ class StudyStore:
     def keep(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
         write_atomically(self._folder / f"{name}.safetensors", safetensors.numpy.save(dict(arrays)))
 
-    def recall(self, name: str) -> dict[str, np.ndarray] | None:
-        file = self._folder / f"{name}.safetensors"
-        return safetensors.numpy.load_file(file) if file.exists() else None
+    def has(self, name: str) -> bool:
+        return (self._folder / f"{name}.safetensors").exists()
+
+    def recall(self, name: str) -> dict[str, np.ndarray]:
+        return safetensors.numpy.load_file(self._folder / f"{name}.safetensors")
+
+    def forget_draws(self, release: str, before: int) -> None:
+        """Whole gradients are large, and a study that resumes asks again only for the latest."""
+        for file in (self._folder / "draws" / release).glob("[0-9]*.safetensors"):
+            if int(file.name.partition("-")[0]) < before:
+                file.unlink(missing_ok=True)
 
     def state_before(self, name: str, round_number: int) -> dict[str, np.ndarray] | None:
         """Being asked for a round commits the one before it. A round that is asked again starts afresh."""

@@ -20,7 +20,7 @@ from fedsmear.errors import UserError, did_you_mean
 FOLDER = Path(__file__).parent
 PRESETS = sorted(path.stem for path in (FOLDER / "preset").glob("*.yaml"))
 # Taken as typed: Hydra's grammar has no room for accents, brackets or backslashes.
-TEXT_KEYS = {"out", "config", "data.root", "data.manifest", "data.positive", "data.patient_pattern"}
+TEXT_KEYS = {"out", "config", "lab.stores", "data.root", "data.manifest", "data.positive", "data.patient_pattern"}
 CLASS_MAP = "data.class_map"
 
 
@@ -37,9 +37,18 @@ def settings(*overrides: str, base: Settings | None = None) -> Settings:
             value = {part: value}
         _merge(tree, value)
     try:
-        return Settings.model_validate(tree)
+        chosen = Settings.model_validate(tree)
     except ValidationError as error:
         raise UserError(_explain(error)) from error
+    _check_effect(chosen, changes)
+    return chosen
+
+
+def _check_effect(chosen: Settings, changes: dict[str, Any]) -> None:
+    """Someone who types a privacy setting must not get a run without privacy."""
+    for key in changes if chosen.privacy.epsilon is None else ():
+        if key.startswith("privacy.") and key not in ("privacy.epsilon", "privacy.secure_sums"):
+            raise UserError(f"{key} does nothing without a budget. Add privacy.epsilon, such as privacy.epsilon=8.")
 
 
 def sweep(overrides: Sequence[str]) -> list[tuple[str, list[str]]]:

@@ -124,6 +124,31 @@ class FusionSettings(Frozen):
     search: SearchSettings = SearchSettings()
 
 
+class PrivacySettings(Frozen):
+    epsilon: float | None = Field(None, ge=0.01, le=50)
+    delta: float = Field(1e-5, ge=1e-10, le=0.01)
+    unit: Literal["patient", "image"] = "patient"
+    secure_sums: bool | None = None
+    skip_spent: bool = False
+    head_rounds: Count = 40
+    head_lr: Positive = 0.25
+    finetune_rounds: int = Field(0, ge=0)
+    finetune_lr: Positive = 0.02
+    sample_rate: float = Field(0.25, gt=0, le=1)
+    images_a_patient: Count = 16
+    clip: Positive = 0.05
+
+
+class SimulatedLabSettings(Frozen):
+    """What real labs would each set in their policy."""
+
+    stores: AbsolutePath | None = None
+    cap_epsilon: Positive | None = None
+    cap_delta: Positive | None = None
+    min_cohort: int = Field(3, ge=2)
+    exact_scores: bool = True
+
+
 class StudySettings(Frozen):
     """What the coordinator needs, wherever the labs are."""
 
@@ -133,8 +158,9 @@ class StudySettings(Frozen):
     pretrained: bool = True
     train: TrainSettings = TrainSettings()
     augment: AugmentSettings = AugmentSettings()
-    validation: Literal["probabilities", "counts"] = "probabilities"
+    validation: Literal["probabilities", "counts"] | None = None
     fusion: FusionSettings = FusionSettings()
+    privacy: PrivacySettings = PrivacySettings()
 
     @field_validator("backbones", mode="before")
     @classmethod
@@ -148,6 +174,14 @@ class StudySettings(Frozen):
             raise ValueError("a backbone is listed twice")
         return backbones
 
+    @model_validator(mode="after")
+    def _fits_the_guarantee(self) -> Self:
+        if self.privacy.epsilon is not None and self.validation == "probabilities":
+            raise ValueError("Rows of probabilities cannot be made private. Drop validation=probabilities")
+        if self.privacy.epsilon is not None and self.fusion.fitness != "accuracy":
+            raise ValueError("A private study can fuse by accuracy only. Drop fusion.fitness")
+        return self
+
 
 class Settings(StudySettings):
     """A study on simulated labs."""
@@ -156,6 +190,7 @@ class Settings(StudySettings):
     labs: Count | None = None
     partition: Literal["iid", "label", "quantity", "stain", "site"] = "iid"
     alpha: Positive = 0.5
+    lab: SimulatedLabSettings = SimulatedLabSettings()
     device: Literal["auto", "cpu", "cuda"] = "auto"
     out: AbsolutePath | None = None
 

@@ -1,11 +1,12 @@
 """A lab's images of one split."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from fedsmear.data.cache import PixelCache
+from fedsmear.data.inventory import Inventory
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,16 @@ class ImageSet:
     rows: np.ndarray
     labels: np.ndarray
     patients: np.ndarray  # equal for images that are not independent of each other
+    owners: np.ndarray  # the name in the ledger: a patient's id or, where there is none, the file's digest
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, inventory: Inventory, cache: PixelCache, classes: Sequence[str]) -> "ImageSet":
+        """All of an inventory, whose pixels were appended to `cache`."""
+        records = inventory.records
+        columns = {name: np.array([record.columns[name] for record in records]) for name in records[0].columns}
+        labels = inventory.labels(classes)
+        return cls(cache, np.arange(len(records)), labels, inventory.groups, inventory.owners(), columns)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -28,4 +38,6 @@ class ImageSet:
 
     def subset(self, chosen: np.ndarray) -> "ImageSet":
         columns = {name: values[chosen] for name, values in self.columns.items()}
-        return ImageSet(self.cache, self.rows[chosen], self.labels[chosen], self.patients[chosen], columns)
+        parts = (self.rows, self.labels, self.patients, self.owners)
+        rows, labels, patients, owners = (part[chosen] for part in parts)
+        return ImageSet(self.cache, rows, labels, patients, owners, columns)

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from fedsmear.configs.schema import ImageSettings
 from fedsmear.data.cache import decode_all
-from fedsmear.data.records import Record
+from fedsmear.data.records import Record, fold
 from fedsmear.errors import UserError
 
 
@@ -31,6 +31,19 @@ class Inventory:
     def labels(self, classes: Sequence[str]) -> np.ndarray:
         index = {name: number for number, name in enumerate(classes)}
         return np.array([index[record.label] for record in self.records])
+
+    def owners(self) -> np.ndarray:
+        pairs = zip(self.records, self.digests, strict=True)
+        return np.array([fold(record.patient) if record.patient else digest.hex() for record, digest in pairs])
+
+    def check_no_shared_images(self) -> None:
+        """Under DP, joining two patients would let one of them move the other."""
+        for kept, copy in self.copies:
+            if kept.patient != copy.patient:
+                raise UserError(
+                    f"{kept.name} and {copy.name} are the same image under two patients. "
+                    "Remove one of them before a private study."
+                )
 
     def fingerprint(self) -> str:
         total = hashlib.sha256()

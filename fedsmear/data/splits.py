@@ -1,4 +1,6 @@
-"""Stratified choices of whole patients."""
+"""Splitting by whole patients."""
+
+import hmac
 
 import numpy as np
 
@@ -24,3 +26,10 @@ def hold_out(counts: np.ndarray, share: float, rng: np.random.Generator) -> np.n
     edges = np.linspace(0, total, np.clip(round(share * total), 1, total - 1) + 1).round().astype(int)
     chosen[line[rng.integers(edges[:-1], edges[1:])]] = True
     return chosen
+
+
+def split_by_hash(key: bytes, owners: np.ndarray, validation_share: float, test_share: float) -> np.ndarray:
+    """0, 1 or 2 for training, validation or test, from each id alone: no patient's presence moves another."""
+    names, owner = np.unique(owners, return_inverse=True)
+    places = np.array([int.from_bytes(hmac.digest(key, name.encode(), "sha256")[:6]) / 2**48 for name in names])
+    return np.searchsorted([1 - test_share - validation_share, 1 - test_share], places)[owner]

@@ -1,9 +1,10 @@
 """Temperature scaling (Guo et al. 2017), fitted from losses that add up over labs."""
 
 import numpy as np
-from scipy.special import log_softmax, softmax
+from scipy.special import expit, log_softmax, logit, softmax
 
-FLOOR = 1e-12
+from fedsmear.fusion.histograms import FLOOR, lower_edges
+
 TEMPERATURES = 2.0 ** np.linspace(-2, 3, 81)
 # The cost, in nats, of moving a temperature by a factor of e. Without it a small validation set that is
 # classified perfectly would drive the temperature to its lowest value.
@@ -24,3 +25,18 @@ def temperature_losses(probabilities: np.ndarray, labels: np.ndarray) -> np.ndar
 
 def best_temperatures(losses: np.ndarray) -> np.ndarray:
     return TEMPERATURES[np.argmin(losses + PRIOR_STRENGTH * np.log(TEMPERATURES) ** 2, axis=1)]
+
+
+def temperature_from_counts(counts: np.ndarray, margin: float) -> float:
+    """From noised counts (wrong and right, confidence bins); 1 unless the gain passes `margin` a count.
+
+    It minimises the Brier score of the top class. Unlike log loss that is bounded, so noise in the bin of
+    confident mistakes cannot decide the fit.
+    """
+    bins = counts.shape[1]
+    middles = lower_edges(2 * bins)[1::2]
+    confidence = expit(logit(middles) / TEMPERATURES[:, None])
+    gains = np.hstack([middles**2 - confidence**2, (1 - middles) ** 2 - (1 - confidence) ** 2])
+    gain = gains @ counts.ravel()
+    clear = gain > margin * np.linalg.norm(gains, axis=1) + 1e-9
+    return float(TEMPERATURES[np.where(clear, gain, -np.inf).argmax()]) if clear.any() else 1.0

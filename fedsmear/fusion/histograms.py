@@ -6,8 +6,7 @@ A histogram has the shape (..., 2, bins): images of other classes, then of the c
 import numpy as np
 from scipy.special import expit
 
-from fedsmear.fusion.calibration import FLOOR
-
+FLOOR = 1e-12  # no probability counts as nearer than this to 0 or 1
 # Bins are even in asinh(logit): fine around one half, and still apart near 0 and 1, where most scores lie.
 REACH = float(np.arcsinh(-np.log(FLOOR)))
 

@@ -37,7 +37,7 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
     records = [replace(record, label=known[fold(record.label)]) for record in records]
     with closing(PixelCache(bundle.image.size)) as cache:
         inventory = take_inventory(records, bundle.image, cache.append)
-        images = ImageSet(cache, np.arange(len(inventory.records)), inventory.labels(bundle.classes), inventory.groups)
+        images = ImageSet.of(inventory, cache, bundle.classes)
         batches = images.batches(inference_batch(bundle.image.size))
         probabilities = np.concatenate([bundle.model.predict(pixels) for pixels in batches])
 
@@ -56,7 +56,6 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
             "patients": summary["patients"] if inventory.has_patients else None,
         } | summary["models"][FUSED]
 
-    columns = {name: np.array([record.columns[name] for record in inventory.records]) for name in chosen.data.group_by}
     return {
         "classes": list(bundle.classes),
         "positive": None if bundle.positive is None else bundle.classes[bundle.positive],
@@ -64,6 +63,6 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
         **scores(images.rows),
         "subgroups": {
             name: {str(value): scores(values == value) for value in np.unique(values)}
-            for name, values in columns.items()
+            for name, values in images.columns.items()
         },
     }

@@ -54,14 +54,17 @@ class Network(nn.Module):
         size = self.architecture.image.size
         try:
             with torch.no_grad():
-                return self.pool(self.feature_map(torch.zeros(1, 3, size, size))).shape[1]
+                return self.pool(self.feature_map(self.blank_image())).shape[1]
         except (RuntimeError, AssertionError) as error:
             name = self.architecture.backbone
             raise UserError(f"{name} cannot run on images of {size} pixels. Raise image.size.") from error
 
     @property
     def device(self) -> torch.device:
-        return self.head.weight.device
+        return next(self.parameters()).device
+
+    def blank_image(self) -> torch.Tensor:
+        return torch.zeros(1, 3, self.architecture.image.size, self.architecture.image.size, device=self.device)
 
     def standardise(self, pixels: np.ndarray) -> torch.Tensor:
         """From uint8 pixels (batch, height, width, 3)."""
@@ -92,6 +95,21 @@ class Network(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.classify(self.pool(self.feature_map(images)))
+
+    @torch.no_grad()
+    def embed(self, pixels: np.ndarray) -> np.ndarray:
+        """What the head sees."""
+        return self.norm(self.pool(self.feature_map(self.standardise(pixels)))).cpu().numpy()
+
+    def head_matrix(self) -> np.ndarray:
+        """(classes, features + 1), with the bias last."""
+        return torch.column_stack([self.head.weight, self.head.bias]).detach().cpu().numpy()
+
+    def head_places(self) -> np.ndarray:
+        """Where the entries of `head_matrix` lie among the flat parameters, which end with the head."""
+        classes, size = self.head.out_features, sum(parameter.numel() for parameter in self.parameters())
+        weights = np.arange(size - classes - self.head.weight.numel(), size - classes).reshape(classes, -1)
+        return np.column_stack([weights, np.arange(size - classes, size)])
 
     def _tensors(self) -> dict[str, list[torch.Tensor]]:
         stored = self.state_dict().keys()

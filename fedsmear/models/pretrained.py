@@ -4,6 +4,7 @@ from typing import Any
 
 import timm
 import torch
+from torch.nn import functional
 
 from fedsmear.configs.schema import BackboneSettings, StudySettings
 from fedsmear.errors import UserError
@@ -11,6 +12,8 @@ from fedsmear.models.architecture import Architecture
 from fedsmear.models.names import timm_name
 from fedsmear.models.network import Network, create_backbone
 from fedsmear.seeds import derive_seed
+
+FEATURE_LENGTH = 5.0  # against the 1 that feeds the bias
 
 
 def starting_network(backbone: BackboneSettings, study: StudySettings, classes: int) -> Network:
@@ -40,6 +43,25 @@ def starting_network(backbone: BackboneSettings, study: StudySettings, classes: 
             std=colours["std"],
         )
         return Network(architecture, model)
+
+
+@torch.no_grad()
+def centre_features(network: Network) -> None:
+    """Readies the head's inputs for private training, at no cost in privacy.
+
+    Pooled features share one large common part, which would use up every clipped gradient. Made-up images of
+    faint blotches show that part well enough to take it out.
+    """
+    generator, size = torch.Generator().manual_seed(0), network.architecture.image.size
+    side = max(2, size // 8)
+    coarse = sum(
+        weight * torch.randn(32, channels, side, side, generator=generator) for channels, weight in ((1, 0.8), (3, 0.5))
+    )
+    blotches = 0.15 * functional.interpolate(coarse, size, mode="bicubic") ** 3
+    common = network.norm(network.pool(network.feature_map(blotches))).mean(0)
+    scale = FEATURE_LENGTH / len(common) ** 0.5
+    network.norm.weight.fill_(scale)
+    network.norm.bias.copy_(-scale * common)
 
 
 def _check_all_loaded(model: torch.nn.Module, unloaded: torch.nn.Module) -> None:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedsmear.errors import Refusal
+
 ANY_LENGTH = -1
 
 
-class UnfitAnswer(ValueError):
-    """The text names only the field and the rule, never a value, so it may leave a lab."""
+class UnfitAnswer(Refusal):
+    """The text names only the field and the rule, never a value."""
 
 
 @dataclass(frozen=True)
@@ -37,20 +39,23 @@ def check_shapes(arrays: Arrays, layout: Layout) -> None:
         raise UnfitAnswer("its answer does not have the shape that was asked for")
 
 
-def encode(values: Arrays, layout: Layout, cohort: int) -> dict[str, np.ndarray]:
+def check_range(integers: Arrays, layout: Layout, cohort: int) -> None:
     """Refuses, and never clips, a value with which the sum over `cohort` labs could overflow."""
-    check_shapes(values, layout)
-    encoded = {}
     for name, field in layout.items():
-        scaled = np.asarray(values[name] * 2.0**field.fraction_bits)
-        np.rint(scaled, out=scaled)
-        extremes = np.array([scaled.min(initial=0), scaled.max(initial=0)], dtype=np.float64)
+        extremes = np.array([integers[name].min(initial=0), integers[name].max(initial=0)], dtype=np.float64)
         if not np.isfinite(extremes).all():
             raise UnfitAnswer(f"its {name} are not finite")
         if np.abs(extremes).max() >= 2 ** (field.bits - 1) // cohort:
             raise UnfitAnswer(f"its {name} are too large to be summed")
-        encoded[name] = scaled.astype(field.dtype)
-    return encoded
+
+
+def encode(values: Arrays, layout: Layout, cohort: int) -> dict[str, np.ndarray]:
+    check_shapes(values, layout)
+    scaled = {name: np.asarray(values[name] * 2.0**field.fraction_bits) for name, field in layout.items()}
+    for array in scaled.values():
+        np.rint(array, out=array)
+    check_range(scaled, layout, cohort)
+    return {name: scaled[name].astype(field.dtype, order="C") for name, field in layout.items()}
 
 
 def decode(integers: Arrays, layout: Layout) -> dict[str, np.ndarray]:

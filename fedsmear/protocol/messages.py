@@ -7,13 +7,34 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import Field, TypeAdapter
 
 from fedsmear.configs.schema import Frozen
+from fedsmear.protocol import noised, requests
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.requests import AnyRequest
 
 MESSAGE_TYPE = "query"
 DTYPES = {"<f4", "<f8", "<i4", "<i8", "|u1"}
 StudyId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2}){16,64}$")]
+AnyRequest = Annotated[
+    requests.Census
+    | requests.Train
+    | requests.Validate
+    | requests.Predict
+    | requests.Extract
+    | requests.ValidationRows
+    | requests.TemperatureLosses
+    | requests.BlendCounts
+    | requests.TestTally
+    | noised.Census
+    | noised.HeadGradient
+    | noised.NetworkGradient
+    | noised.Accuracy
+    | noised.Reliability
+    | noised.Blends
+    | noised.Positives
+    | noised.TestCounts,
+    Field(discriminator="kind"),
+]
 
 
 class Join(Frozen):
@@ -28,6 +49,16 @@ class Ask(Frozen):
     study: StudyId
     request: AnyRequest
     cohort: tuple[str, ...] | None
+    attempt: Hex | None = None  # of a secure sum
+
+
+class Open(Frozen):
+    """Every reply of an attempt has arrived. These are the envelopes that the peers sealed for this lab."""
+
+    step: Literal["open"] = "open"
+    study: StudyId
+    attempt: Hex
+    envelopes: dict[str, Hex]
 
 
 class Close(Frozen):
@@ -38,12 +69,13 @@ class Close(Frozen):
 
 
 class Reply(Frozen):
-    lab: str
     outcome: Literal["done", "withheld", "refused", "failed"] = "done"
-    reason: str = ""
+    reason: str = Field("", max_length=1000)
+    envelopes: dict[str, Hex] = {}  # by recipient
+    seeds: dict[str, Hex] = {}  # by owner
 
 
-Letter = Join | Ask | Close
+Letter = Join | Ask | Open | Close
 LETTER: TypeAdapter[Letter] = TypeAdapter(Annotated[Letter, Field(discriminator="step")])
 
 

@@ -1,5 +1,7 @@
 """The whole study, fixed before it starts. Every lab holds a copy, and requests only point into it."""
 
+import hashlib
+
 from pydantic import Field
 
 from fedsmear.configs.schema import Frozen, StudySettings
@@ -14,6 +16,7 @@ class PlannedBackbone(Frozen):
     architecture: Architecture
     parameters: int
     buffers: int
+    features: int
     lr: float
     freeze_batch_norm: bool
 
@@ -21,12 +24,21 @@ class PlannedBackbone(Frozen):
 class Plan(Frozen):
     format: int = FORMAT
     study: str = Field(pattern=r"^[0-9a-f]{16}$")
+    labs: tuple[str, ...]
     classes: tuple[str, ...]
     positive: int | None
     backbones: tuple[PlannedBackbone, ...]
     subgroups: dict[str, tuple[str, ...]] = {}  # manifest columns, and their values, to report scores for
+    secure_sums: bool
     settings: StudySettings
 
     @property
     def members(self) -> list[str]:
         return [backbone.name for backbone in self.backbones]
+
+    @property
+    def private(self) -> bool:
+        return self.settings.privacy.epsilon is not None
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()

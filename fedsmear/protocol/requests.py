@@ -1,8 +1,7 @@
 """The questions a coordinator can ask. Each declares the shape and scale of its answer from public values."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
-import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedsmear.configs.schema import Frozen
@@ -23,6 +22,10 @@ class Request(Frozen):
     def layout(self, plan: Plan) -> Layout:
         raise NotImplementedError
 
+    def question(self) -> str:
+        """Requests with the same question must be summed over the same labs, or their difference would show one."""
+        return self.model_dump_json()
+
 
 class Census(Request):
     """Images by split and class, and patients by split."""
@@ -40,6 +43,9 @@ class Train(Request):
     member: NonNegativeInt
     round: PositiveInt
     all_images: PositiveInt
+
+    def question(self) -> str:
+        return f"train {self.member} {self.round}"
 
     def layout(self, plan: Plan) -> Layout:
         backbone = plan.backbones[self.member]
@@ -73,6 +79,16 @@ class Predict(Request):
         return {}
 
 
+class Extract(Request):
+    """The lab runs the weights attached on its training images and keeps the features. Nothing comes back."""
+
+    kind: Literal["extract"] = "extract"
+    member: NonNegativeInt
+
+    def layout(self, plan: Plan) -> Layout:
+        return {}
+
+
 class ValidationRows(Request):
     """Each validation image's probabilities and label, shuffled."""
 
@@ -92,6 +108,9 @@ class TemperatureLosses(Request):
     def layout(self, plan: Plan) -> Layout:
         return {"losses": Field((len(plan.members), len(TEMPERATURES)), REAL)}
 
+    def question(self) -> str:
+        return "fusion"
+
 
 class BlendCounts(Request):
     """Validation counts for each row of the fusion weights attached."""
@@ -110,6 +129,9 @@ class BlendCounts(Request):
             "support": Field((FOLDS, 1, classes), bits=32),
             "histogram": Field((FOLDS, self.blends, scored, 2, self.bins), bits=32),
         }
+
+    def question(self) -> str:
+        return "fusion"
 
 
 class TestedModel(Frozen):
@@ -133,8 +155,5 @@ class TestTally(Request):
             for name, shape in shapes.items()
         }
 
-
-AnyRequest = Annotated[
-    Census | Train | Validate | Predict | ValidationRows | TemperatureLosses | BlendCounts | TestTally,
-    pydantic.Field(discriminator="kind"),
-]
+    def question(self) -> str:
+        return "test"

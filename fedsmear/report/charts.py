@@ -32,7 +32,9 @@ Results = Mapping[str, Any]
 
 def draw_all(results: Results) -> dict[str, str]:
     with matplotlib.rc_context(STYLE):
-        charts = {"learning": _svg(2, _learning, results), "curves": _svg(3, _curves, results)}
+        if results["privacy"]["differential_privacy"]:
+            return {"curves": _svg(3, _curves, results["exact"]["overall"])} if "exact" in results else {}
+        charts = {"learning": _svg(2, _learning, results), "curves": _svg(3, _curves, results["test"]["overall"])}
         if results["fusion"]["pair_search"]:
             charts["search"] = _svg(2, _search, results)
         return charts
@@ -83,9 +85,9 @@ def _search(axes: Sequence[Axes], results: Results) -> None:
     steps.set(xlabel="Iteration", ylabel=weight, ylim=(-0.04, 1.04), title="The search's path (dashed: the optimum)")
 
 
-def _curves(axes: Sequence[Axes], results: Results) -> None:
+def _curves(axes: Sequence[Axes], summary: Results) -> None:
     roc, precision, reliability = axes
-    for name, scores in results["test"]["overall"]["models"].items():
+    for name, scores in summary["models"].items():
         style: dict[str, Any] = {"color": "black", "linewidth": 1.8} if name == FUSED else {"linewidth": 1}
         for panel, curve in zip(axes, ("roc", "pr", "reliability"), strict=True):
             points = np.array(scores["curves"][curve])

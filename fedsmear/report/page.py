@@ -23,6 +23,7 @@ TEMPLATES.filters |= {"thousands": "{:,}".format, "entry": operator.getitem}
 
 
 def render(results: Mapping[str, Any]) -> str:
-    return TEMPLATES.get_template("report.html").render(
+    template = "private.html" if results["privacy"]["differential_privacy"] else "report.html"
+    return TEMPLATES.get_template(template).render(
         results, cautions=wording.cautions(results), charts=draw_all(results)
     )

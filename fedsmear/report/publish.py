@@ -9,12 +9,13 @@ from fedsmear.report.metrics import TITLES
 from fedsmear.report.page import render
 
 FORMAT = 1
+OUTSIDE = "exact, outside the guarantee"
 COLUMNS = ("scope", "group", "model", "metric", "value", "low", "high", "images", "patients")
 
 
 def publish(run: Path, results: dict[str, Any]) -> None:
     write_json(run / "metrics.json", {"format": FORMAT} | results)
-    write_csv(run / "metrics.csv", COLUMNS, _tidy(results["test"]))
+    write_csv(run / "metrics.csv", COLUMNS, _tidy(results))
     write_atomically(run / "report.html", render(read_results(run)).encode(errors="replace"))
 
 
@@ -22,8 +23,11 @@ def read_results(run: Path) -> dict[str, Any]:
     return read_versioned(run / "metrics.json", FORMAT)
 
 
-def _tidy(test: dict[str, Any]) -> Iterator[tuple[object, ...]]:
+def _tidy(results: dict[str, Any]) -> Iterator[tuple[object, ...]]:
+    test = results["test"]
     scopes = [("overall", {"all": test["overall"]}), ("lab", test["labs"]), *test["subgroups"].items()]
+    if exact := results.get("exact"):
+        scopes += [(f"{OUTSIDE}: overall", {"all": exact["overall"]}), (f"{OUTSIDE}: lab", exact["labs"])]
     for scope, groups in scopes:
         for group, summary in groups.items():
             for model, scores in summary["models"].items() if summary else ():

@@ -44,6 +44,14 @@ def gain_verdict(gain: Estimate | None) -> str:
     return f"Fusion's gain is within noise: {change} ({span})."
 
 
+def noised_verdict(accuracy: Estimate) -> str:
+    if accuracy["value"] is None:
+        return "The test counts were all noise, and say nothing of its accuracy."
+    if accuracy["high"] - accuracy["low"] > 0.1:
+        return f"The test counts were mostly noise: they put its accuracy anywhere from {interval(accuracy)}."
+    return f"By noised counts it was right on about {figure(accuracy['value'])} of test images."
+
+
 def cautions(results: Mapping[str, Any]) -> list[str]:
     notes, found = results["notes"], []
     if notes.get("synthetic"):
@@ -58,4 +66,6 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
             "This run fused an earlier run's models again, and scored the same test patients. "
             "Choose between such runs by their validation figures."
         )
+    if results["fusion"].get("threshold_missing"):
+        found.append("No threshold was set for the target sensitivity: the validation counts were mostly noise.")
     return found + notes.get("stand_ins", [])

@@ -1,12 +1,15 @@
-"""The Flower ServerApp. Its run config names a run folder in which a study has been opened."""
+"""The Flower ServerApp. Its run config names a run folder in which a study has been opened, and the labs' nodes."""
 
+import json
 from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedsmear.server.attendance import Tolerance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
+from fedsmear.server.post import Post
 from fedsmear.server.study import run_study
 
 app = ServerApp()
@@ -14,5 +17,8 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    run = Path(str(context.run_config["run"]))
-    run_study(Federation(grid, Checkpoint(run).plan()), run)
+    config = json.loads(str(context.run_config["study"]))  # Flower's run config is flat
+    run = Path(config["run"])
+    checkpoint = Checkpoint(run)
+    federation = Federation(Post(grid, config["nodes"]), checkpoint, Tolerance(**config.get("tolerance", {})))
+    run_study(federation, checkpoint, run)

@@ -1,8 +1,10 @@
 """What a study has done so far, so that a killed one goes on to the same result."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,10 @@ from safetensors import safe_open
 
 from fedsmear.files import read_versioned, write_atomically, write_json
 from fedsmear.models.network import Weights
+from fedsmear.progress import say
 from fedsmear.protocol.plan import FORMAT, Plan
+
+KEPT_WEIGHTS = ("current", "best", "average")
 
 
 @dataclass
@@ -22,6 +27,10 @@ class Progress:
     best: Weights
     best_round: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
+    average: Weights = field(default_factory=dict)  # of recent rounds, in private training
+
+    def summary(self, parameters: int) -> dict[str, Any]:
+        return {"parameters": parameters, "best_round": self.best_round, "history": self.history}
 
 
 class Checkpoint:
@@ -41,20 +50,39 @@ class Checkpoint:
             write_json(file, run())
         return json.loads(file.read_bytes())
 
+    def cohort_of(self, question: str) -> tuple[str, ...]:
+        """The labs over which a secure sum was opened, if it was."""
+        file = self._cohort_file(question)
+        return tuple(json.loads(file.read_bytes())) if file.exists() else ()
+
+    def keep_cohort(self, question: str, cohort: tuple[str, ...]) -> None:
+        write_json(self._cohort_file(question), cohort)
+
+    def _cohort_file(self, question: str) -> Path:
+        return self.folder / "cohorts" / hashlib.sha256(question.encode()).hexdigest()
+
+    def events(self) -> list[dict[str, str]]:
+        file = self.folder / "events.json"
+        return json.loads(file.read_bytes()) if file.exists() else []
+
+    def record(self, event: str) -> None:
+        """Tells the user now, and the report later."""
+        say(event)
+        entry = {"at": datetime.now(UTC).isoformat(timespec="seconds"), "event": event}
+        write_json(self.folder / "events.json", [*self.events(), entry])
+
     def progress(self, member: int) -> Progress:
         with safe_open(self._file(member), "numpy") as file:
-            current, best = (
-                {kind: file.get_tensor(f"{which}.{kind}") for kind in ("parameters", "buffers")}
-                for which in ("current", "best")
-            )
-            return Progress(current, best, **json.loads(file.metadata()["progress"]))
+            weights: dict[str, Any] = {which: {} for which in KEPT_WEIGHTS}
+            for name in file.offset_keys():
+                which, kind = name.split(".")
+                weights[which][kind] = file.get_tensor(name)
+            return Progress(**weights, **json.loads(file.metadata()["progress"]))
 
     def keep_progress(self, member: int, progress: Progress) -> None:
         """Weights and history share one file, so that they can never disagree."""
         arrays = {
-            f"{which}.{kind}": vector
-            for which in ("current", "best")
-            for kind, vector in getattr(progress, which).items()
+            f"{which}.{kind}": vector for which in KEPT_WEIGHTS for kind, vector in getattr(progress, which).items()
         }
         facts = json.dumps({"best_round": progress.best_round, "history": progress.history})
         write_atomically(self._file(member), safetensors.numpy.save(arrays, {"progress": facts}))

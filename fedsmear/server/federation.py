@@ -1,79 +1,113 @@
-"""The coordinator's two verbs, over any Flower grid."""
+"""The coordinator's two verbs."""
 
+import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-from flwr.app import Message
-from flwr.serverapp import Grid
 
-from fedsmear.errors import UserError
-from fedsmear.protocol.fixed_point import Arrays, Layout, UnfitAnswer, check_shapes, decode
-from fedsmear.protocol.messages import MESSAGE_TYPE, Ask, Close, Join, Letter, Reply, pack, unpack
-from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.requests import AnyRequest
+from fedsmear.privacy.secure_sum import unmask
+from fedsmear.protocol.fixed_point import Arrays, Layout, decode
+from fedsmear.protocol.messages import AnyRequest, Ask, Close, Open, Reply, pack
+from fedsmear.server.attendance import Attendance, StudyFailed, Tolerance
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.post import Post
 
-POLL_SECONDS = 0.001
-
-
-class StudyFailed(UserError):
-    """A lab could not, or would not, do its part."""
+Sums = dict[str, np.ndarray]
 
 
 class Federation:
-    def __init__(self, grid: Grid, plan: Plan) -> None:
-        self.plan = plan
-        self._grid = grid
-        self._labs = {node: f"Node {node}" for node in sorted(grid.get_node_ids())}
-        for node, reply, _ in self._exchange(Join(plan=plan)):
-            self._labs[node] = reply.lab
+    def __init__(self, post: Post, checkpoint: Checkpoint, tolerance: Tolerance) -> None:
+        self.plan = checkpoint.plan()
+        self._post, self._checkpoint, self._tolerance = post, checkpoint, tolerance
+        self._attendance = Attendance(post, self.plan, tolerance, checkpoint.record)
 
-    @property
-    def labs(self) -> tuple[str, ...]:
-        return tuple(self._labs.values())
-
-    def ask_sum(self, request: AnyRequest, attached: Arrays | None = None) -> dict[str, np.ndarray]:
-        """The sum of all labs' answers. Each is folded in as it arrives, and then forgotten."""
-        layout = request.layout(self.plan)
-        total = {name: np.zeros(field.shape, field.dtype) for name, field in layout.items()}
-        for node, _, answer in self._exchange(Ask(study=self.plan.study, request=request, cohort=self.labs), attached):
-            self._check(node, answer, layout)
-            for name, part in answer.items():
-                total[name] += part
-        return decode(total, layout)
+    def ask_sum(self, request: AnyRequest, attached: Arrays | None = None) -> Sums:
+        """The sum of the labs' answers. If one is missing the attempt is dropped, and the others are asked anew."""
+        layout, failed, since = request.layout(self.plan), set[str](), None
+        while True:
+            earlier = self._checkpoint.cohort_of(request.question())
+            cohort = self._attendance.cohort(since or time.monotonic(), failed, exactly=earlier)
+            attempt = secrets.token_hex(16) if self.plan.secure_sums else None
+            total = {name: np.zeros(field.shape, field.dtype) for name, field in layout.items()}
+            envelopes = {}
+            ask = Ask(study=self.plan.study, request=request, cohort=cohort, attempt=attempt)
+            for lab, reply, answer in self._answers(ask, attached, cohort, layout):
+                envelopes[lab] = reply.envelopes
+                for name, part in answer.items():
+                    total[name] += part
+            if len(envelopes) == len(cohort):
+                if attempt:
+                    # From here on the sum may become known, so the question stays with this cohort for good.
+                    self._checkpoint.keep_cohort(request.question(), cohort)
+                    unmask(total, self._seeds(attempt, envelopes))
+                return decode(total, layout)
+            failed |= set(cohort) - set(envelopes)
+            since = since or time.monotonic()
 
     def ask_each(self, request: AnyRequest, attached: Arrays | None = None) -> dict[str, Arrays | None]:
-        """Each lab's own answer, or None where it was withheld."""
+        """Each lab's own answer, or None where it was withheld or the lab is out."""
         layout = request.layout(self.plan)
-        answers: dict[str, Arrays | None] = dict.fromkeys(self.labs)
-        for node, reply, answer in self._exchange(Ask(study=self.plan.study, request=request, cohort=None), attached):
-            if reply.outcome == "done":
-                self._check(node, answer, layout)
-                answers[self._labs[node]] = decode(answer, layout)
+        answers: dict[str, Arrays | None] = dict.fromkeys(self.plan.labs)
+        ask = Ask(study=self.plan.study, request=request, cohort=None)
+        for lab, _, answer in self._answers(ask, attached, self._attendance.cohort(time.monotonic()), layout):
+            answers[lab] = decode(answer, layout)
         return answers
 
+    def brief(self, request: AnyRequest, attached: Arrays) -> None:
+        """Has labs prepare something that later questions use. A lab that comes back is briefed first."""
+        ask = Ask(study=self.plan.study, request=request, cohort=None)
+        list(self._answers(ask, attached, self._attendance.cohort(time.monotonic()), {}))
+        if self._tolerance.quorum is not None:
+            self._attendance.briefing.append(pack(ask, attached))
+
     def close(self) -> None:
-        list(self._exchange(Close(study=self.plan.study)))
+        present = [lab for lab in self.plan.labs if lab not in self._attendance.absent]
+        list(self._post.exchange(dict.fromkeys(present, pack(Close(study=self.plan.study))), self._tolerance.deadline))
 
-    def _check(self, node: int, answer: Arrays, layout: Layout) -> None:
-        try:
-            check_shapes(answer, layout)
-            if any(answer[name].dtype != field.dtype for name, field in layout.items()):
-                raise UnfitAnswer("its answer is not in the agreed fixed point")
-        except UnfitAnswer as error:
-            raise StudyFailed(f"{self._labs[node]} stopped the study: {error}.") from error
+    def _answers(
+        self, ask: Ask, attached: Arrays | None, labs: tuple[str, ...], layout: Layout
+    ) -> Iterator[tuple[str, Reply, Arrays]]:
+        """The usable answers, as they arrive. A lab that gives none is left out."""
+        for lab, reply, answer in self._post.exchange(
+            dict.fromkeys(labs, pack(ask, attached)), self._tolerance.deadline
+        ):
+            if reply.outcome == "withheld" and ask.cohort is None:
+                continue
+            if reply.outcome != "done":
+                self._attendance.leave_out(lab, reply.reason)
+            elif not _fits(answer, layout) or (ask.attempt and reply.envelopes.keys() != set(labs) - {lab}):
+                self._attendance.leave_out(lab, "its answer has the wrong shape")
+            else:
+                yield lab, reply, answer
 
-    def _exchange(self, letter: Letter, attached: Arrays | None = None) -> Iterator[tuple[int, Reply, Arrays]]:
-        content = pack(letter, attached)
-        messages = [Message(content, node, MESSAGE_TYPE) for node in self._labs]
-        waiting = dict(zip(self._grid.push_messages(messages), self._labs, strict=True))
-        while waiting:
-            for message in self._grid.pull_messages(list(waiting)):
-                node = waiting.pop(message.metadata.reply_to_message_id)
-                text, answer = unpack(message.content)
-                reply = Reply.model_validate_json(text)
-                if reply.outcome in ("refused", "failed"):
-                    raise StudyFailed(f"{reply.lab} stopped the study: {reply.reason}.")
-                yield node, reply, answer
-            if waiting:
-                time.sleep(POLL_SECONDS)
+    def _seeds(self, attempt: str, envelopes: Mapping[str, Mapping[str, str]]) -> list[bytes]:
+        """Any two labs can open all the seeds between them, so a lab that dies now does not spoil the sum."""
+        seeds: dict[str, str] = {}
+        labs, since = tuple(envelopes), time.monotonic()
+        while True:
+            letters = {
+                lab: pack(
+                    Open(
+                        study=self.plan.study,
+                        attempt=attempt,
+                        envelopes={peer: sealed[lab] for peer, sealed in envelopes.items() if peer != lab},
+                    )
+                )
+                for lab in labs
+            }
+            for lab, reply, _ in self._post.exchange(letters, self._tolerance.deadline):
+                if reply.outcome != "done":
+                    self._attendance.leave_out(lab, reply.reason)
+                for owner, seed in reply.seeds.items():
+                    if seeds.setdefault(owner, seed) != seed:
+                        raise StudyFailed(f"The labs disagree about {owner}'s mask, so the sum cannot be trusted.")
+            if seeds.keys() >= envelopes.keys():
+                return [bytes.fromhex(seeds[lab]) for lab in envelopes]
+            self._attendance.cohort(since, avoiding=labs, exactly=labs)
+
+
+def _fits(answer: Arrays, layout: Layout) -> bool:
+    return answer.keys() == layout.keys() and all(
+        field.fits(answer[name].shape) and answer[name].dtype == field.dtype for name, field in layout.items()
+    )

@@ -1,7 +1,7 @@
 """Fixing a study's plan and starting weights."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,21 @@ from fedsmear.configs.schema import StudySettings
 from fedsmear.errors import UserError
 from fedsmear.models.names import stand_in_note
 from fedsmear.models.network import Network, Weights
-from fedsmear.models.pretrained import starting_network
+from fedsmear.models.pretrained import centre_features, starting_network
 from fedsmear.progress import say
 from fedsmear.protocol.plan import Plan, PlannedBackbone
 from fedsmear.server.checkpoint import Checkpoint, Progress
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a plan needs besides the settings."""
+
+    labs: tuple[str, ...]
+    classes: tuple[str, ...]
+    positive: int | None
+    subgroups: dict[str, tuple[str, ...]]
+    secure_sums: bool
 
 
 @dataclass(frozen=True)
@@ -33,19 +44,18 @@ class Opening:
         checkpoint.keep_plan(self.plan)
 
 
-def open_study(
-    settings: StudySettings,
-    classes: Sequence[str],
-    positive: int | None,
-    subgroups: Mapping[str, tuple[str, ...]],
-    networks: Sequence[Network] | None = None,
-) -> Opening:
+def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Network] | None = None) -> Opening:
     """`networks` replace the backbones' usual starting points."""
-    if settings.fusion.target_sensitivity is not None and positive is None:
+    if settings.fusion.target_sensitivity is not None and outline.positive is None:
         raise UserError("fusion.target_sensitivity needs exactly two classes. Drop it, or merge classes.")
+    private = settings.privacy.epsilon is not None
+    if private and outline.subgroups:
+        raise UserError("Scores by column have no private mechanism. Drop data.group_by.")
     planned, weights, stand_ins = [], [], []
     for member, backbone in enumerate(settings.backbones):
-        network = networks[member] if networks else starting_network(backbone, settings, len(classes))
+        network = networks[member] if networks else starting_network(backbone, settings, len(outline.classes))
+        if private and not networks:
+            centre_features(network)
         weights.append(network.weights())
         if note := stand_in_note(backbone.name):
             say(note)
@@ -58,6 +68,7 @@ def open_study(
                 architecture=network.architecture,
                 parameters=len(weights[-1]["parameters"]),
                 buffers=len(weights[-1]["buffers"]),
+                features=network.head.in_features,
                 lr=settings.train.lr * backbone.lr_scale,
                 # Random weights come with no statistics worth keeping.
                 freeze_batch_norm=settings.train.freeze_batch_norm and (settings.pretrained or bool(backbone.weights)),
@@ -66,10 +77,8 @@ def open_study(
     without_paths = tuple(backbone.model_copy(update={"weights": None}) for backbone in settings.backbones)
     plan = Plan(
         study=secrets.token_hex(8),
-        classes=tuple(classes),
-        positive=positive,
+        **vars(outline),
         backbones=tuple(planned),
-        subgroups=dict(subgroups),
         settings=settings.model_copy(update={"backbones": without_paths}),
     )
     return Opening(plan, weights, {"stand_ins": stand_ins})

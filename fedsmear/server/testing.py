@@ -8,7 +8,9 @@ from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.requests import TestedModel, TestTally
 from fedsmear.report.metrics import EQUAL_PAIR, FUSED, accuracy_gain, summarise
+from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
+from fedsmear.server.predictions import have_labs_predict
 
 
 def models_to_test(plan: Plan, fusion: dict[str, Any]) -> tuple[TestedModel, ...]:
@@ -19,7 +21,8 @@ def models_to_test(plan: Plan, fusion: dict[str, Any]) -> tuple[TestedModel, ...
     return (*models, TestedModel(name=FUSED, weights=fusion["weights"], threshold=fusion["threshold"]))
 
 
-def run_test(federation: Federation, fusion: dict[str, Any]) -> dict[str, Any]:
+def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, Any]) -> dict[str, Any]:
+    have_labs_predict(federation, checkpoint, "test")
     plan = federation.plan
     request = TestTally(temperatures=fusion["temperatures"], models=models_to_test(plan, fusion))
     names = [model.name for model in request.models]

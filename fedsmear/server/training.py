@@ -10,7 +10,8 @@ from fedsmear.server.federation import Federation
 from fedsmear.strategies import fedavg
 
 
-def train_backbones(federation: Federation, checkpoint: Checkpoint, all_images: int) -> dict[str, Any]:
+def train_backbones(federation: Federation, checkpoint: Checkpoint, census: dict[str, Any]) -> dict[str, Any]:
+    all_images = sum(census["overall"]["train"]["images"].values())
     plan, results = federation.plan, {}
     rounds = plan.settings.train.rounds
     with progress_bar("Training", rounds * len(plan.backbones), "rounds") as bar:
@@ -21,11 +22,7 @@ def train_backbones(federation: Federation, checkpoint: Checkpoint, all_images: 
                 checkpoint.keep_progress(member, progress)
                 bar.set_postfix_str(f"{backbone.name} at {latest['validation_accuracy']:.1%}", refresh=False)
                 bar.update()
-            results[backbone.name] = {
-                "parameters": backbone.parameters,
-                "best_round": progress.best_round,
-                "history": progress.history,
-            }
+            results[backbone.name] = progress.summary(backbone.parameters)
         bar.n = bar.total
     return results
 

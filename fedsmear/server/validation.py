@@ -10,7 +10,9 @@ from fedsmear.fusion.counts import Counts
 from fedsmear.fusion.landscapes import Evidence
 from fedsmear.fusion.rows import Rows, folds_by_position
 from fedsmear.protocol.requests import BlendCounts, TemperatureLosses, ValidationRows
+from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
+from fedsmear.server.predictions import have_labs_predict
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class SummedEvidence:
 def _rows(federation: Federation) -> Rows | None:
     """None if any lab withholds its rows: weights chosen on the others alone would not suit it."""
     answers = [answer for answer in federation.ask_each(ValidationRows()).values() if answer]
-    if len(answers) < len(federation.labs):
+    if len(answers) < len(federation.plan.labs):
         return None
     return Rows(
         probabilities=np.concatenate([answer["probabilities"] for answer in answers]),
@@ -52,9 +54,10 @@ def _rows(federation: Federation) -> Rows | None:
     )
 
 
-def validate_and_fuse(federation: Federation) -> dict[str, Any]:
+def validate_and_fuse(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
+    have_labs_predict(federation, checkpoint, "validation")
     settings = federation.plan.settings
-    rows = _rows(federation) if settings.validation == "probabilities" else None
+    rows = _rows(federation) if settings.validation != "counts" else None
     evidence: Evidence = rows or SummedEvidence(federation)
     fusion = choose_fusion(evidence, settings.fusion, settings.seed)
     return {"validation": "probabilities" if rows else "counts"} | fusion.model_dump(mode="json")

@@ -10,7 +10,7 @@ import numpy as np
 from fedsmear.configs.schema import Settings
 from fedsmear.data.inventory import Inventory
 from fedsmear.data.records import Record
-from fedsmear.data.splits import class_counts, hold_out
+from fedsmear.data.splits import class_counts, hold_out, split_by_hash
 from fedsmear.errors import UserError, some
 from fedsmear.files import write_csv
 from fedsmear.protocol.plan import SPLITS
@@ -75,7 +75,15 @@ def _check_enough(labs: int, available: int, records: Sequence[Record], which: s
 def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -> Allocation:
     names, labels, group = lab_names(settings, inventory.records), inventory.labels(classes), inventory.groups
     counts = class_counts(group, labels, len(classes))
-    test = _test_groups(settings, inventory, counts)
+    private = settings.privacy.epsilon is not None
+    if private:
+        inventory.check_no_shared_images()
+        split_of = np.empty(len(counts), dtype=int)
+        shares = (settings.data.validation_share, settings.data.test_share)
+        split_of[group] = split_by_hash(str(settings.seed).encode(), inventory.owners(), *shares)
+    else:
+        split_of = np.where(_test_groups(settings, inventory, counts), TEST, TRAIN)
+    test = split_of == TEST
     if settings.partition == "site":
         lab_of = _sites(inventory, names)
     else:
@@ -84,8 +92,9 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
         np.add.at(stains, group, inventory.stains)
         groups = Groups(counts, stains / counts.sum(axis=1, keepdims=True), test)
         lab_of = PARTITIONERS[settings.partition](groups, len(names), settings.alpha, stream(settings.seed, "labs"))
+    if private:  # whether a split is empty depends on the data, so it cannot be an error
+        return Allocation(names, lab_of[group], split_of[group])
 
-    split_of = np.where(test, TEST, TRAIN)
     share = settings.data.validation_share / (1 - settings.data.test_share)
     for lab in range(len(names)):
         own = np.flatnonzero((lab_of == lab) & ~test)

@@ -1,5 +1,6 @@
 """The embedded runtime: a Flower grid whose nodes are threads of this process."""
 
+import json
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -35,7 +36,8 @@ class EmbeddedGrid(Grid):
         reuse_freed_memory()
         self._run = Run.create_empty(RUN_ID)
         self._app = client_app(lambda context: gates[context.node_id - FIRST_NODE])
-        self._longest = dict.fromkeys(range(FIRST_NODE, FIRST_NODE + len(gates)), 0.0)
+        self.nodes = {gate.lab.name: node for node, gate in enumerate(gates, FIRST_NODE)}
+        self._longest = dict.fromkeys(self.nodes.values(), 0.0)
         self._ids = count()
         self._pending: dict[str, Future[Message]] = {}
         self._threads_before = torch.get_num_threads()
@@ -50,7 +52,7 @@ class EmbeddedGrid(Grid):
         torch.set_num_threads(self._threads_before)
 
     def run_study(self, run: Path) -> None:
-        server_app(self, _context(COORDINATOR, run=str(run)))
+        server_app(self, _context(COORDINATOR, study=json.dumps({"run": str(run), "nodes": self.nodes})))
 
     def set_run(self, run: Run) -> None:
         self._run = run

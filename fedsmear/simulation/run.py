@@ -1,5 +1,6 @@
 """Starting, resuming and re-fusing a simulated study."""
 
+import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -10,16 +11,20 @@ from fedsmear.client.gate import Gate
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
-from fedsmear.errors import UserError
+from fedsmear.errors import Refusal, UserError
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
 from fedsmear.models.members import Backbone
-from fedsmear.report.publish import read_results
+from fedsmear.progress import say
+from fedsmear.protocol.plan import Plan
+from fedsmear.report.publish import publish, read_results
 from fedsmear.runfolder import RunFolder, default_out
+from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
-from fedsmear.server.federation import StudyFailed
 from fedsmear.server.planning import Opening, open_study
+from fedsmear.server.private import describe
 from fedsmear.simulation.embedded import EmbeddedGrid
+from fedsmear.simulation.exact import exact_scores
 from fedsmear.simulation.world import Survey, World, survey
 
 MAY_CHANGE_IN_FUSE = {"fusion", "validation", "device", "out"}
@@ -31,7 +36,7 @@ def simulate(*overrides: str) -> dict[str, Any]:
 
 
 def start(settings: Settings) -> dict[str, Any]:
-    return _start(settings, lambda found: open_study(settings.study(), found.classes, found.positive, found.subgroups))
+    return _start(settings, lambda found: open_study(settings.study(), found.outline))
 
 
 def resume(run: str | Path) -> dict[str, Any]:
@@ -52,6 +57,8 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
     if not earlier.facts()["finished"]:
         raise UserError(f"{earlier.path} is not finished. Run `fedsmear resume {earlier.path}` first.")
     before = compose.settings(f"config={earlier.config}", "out=null")
+    if before.privacy.epsilon is not None:
+        raise UserError("A private run cannot be fused again: its budget is spent. Start a new study.")
     settings = compose.settings(*overrides, base=before)
     if changed := [
         name for name, value in settings if value != getattr(before, name) and name not in MAY_CHANGE_IN_FUSE
@@ -61,7 +68,7 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
 
     def reopen(found: Survey) -> Opening:
         networks = [cast(Backbone, member).network for member in members]
-        opening = open_study(settings.study(), found.classes, found.positive, found.subgroups, networks)
+        opening = open_study(settings.study(), found.outline, networks)
         return replace(
             opening, notes=opening.notes | {"fused_again": True}, training=read_results(earlier.path)["training"]
         )
@@ -76,13 +83,17 @@ def _start(
     folder = RunFolder(settings.out or default_out())
     folder.check_free()
     found = survey(settings)
-    _check_outside_data(folder.path, settings, found)
+    for written in filter(None, (folder.path, settings.lab.stores)):
+        _check_outside_data(written, settings, found)
     opening = open_with(found)
+    if opening.plan.private:
+        say(describe(opening.plan))
     nearest = next(parent for parent in folder.path.parents if parent.exists())
     with closing(PixelCache(settings.image.size, nearest)) as cache:
         world = World(settings, found, cache)
         if same_data_as:
             _check_same_data(same_data_as, world)
+        _check_budgets(world, opening.plan)
         config = settings.model_dump(mode="json", exclude={"out"})
         with folder.creating(
             config, data=world.inventory.fingerprint(), splits=world.allocation.fingerprint()
@@ -94,9 +105,23 @@ def _start(
             return _run(folder, world)
 
 
+def _check_budgets(world: World, plan: Plan) -> None:
+    """The labs will check for themselves. Asking first means that a refusal leaves no run folder behind."""
+    with tempfile.TemporaryDirectory() as empty:
+        for lab in world.labs(world.settings.lab.stores or Path(empty)) if plan.private else ():
+            try:
+                lab.take_up(plan)
+            except Refusal as refusal:
+                raise UserError(
+                    f"{lab.name} refuses: {refusal}.\n"
+                    "Ask for less, or leave such patients out with privacy.skip_spent=true."
+                ) from refusal
+
+
 def _run(folder: RunFolder, world: World) -> dict[str, Any]:
-    stores = folder.path / "labs"
-    labs = [world.lab(number, stores) for number in range(len(world.allocation.names))]
+    settings = world.settings
+    stores = settings.lab.stores or folder.path / "labs"
+    labs = world.labs(stores)
     with EmbeddedGrid([Gate(lab) for lab in labs], side_by_side=labs[0].device.type == "cpu") as grid:
         try:
             grid.run_study(folder.path)
@@ -104,6 +129,8 @@ def _run(folder: RunFolder, world: World) -> dict[str, Any]:
             raise StudyFailed(
                 f"{failure}\nIf training diverged, lower train.lr. The labs' files are in {stores}."
             ) from failure
+    if settings.privacy.epsilon is not None and settings.lab.exact_scores:
+        publish(folder.path, read_results(folder.path) | {"exact": exact_scores(folder.path / "model", world)})
     folder.finish()
     return read_results(folder.path)
 
@@ -121,4 +148,4 @@ def _check_outside_data(out: Path, settings: Settings, found: Survey) -> None:
     by_manifest = settings.data.manifest or not (settings.data.root and settings.data.root.is_dir())
     folders = {record.path.parent for record in found.listing.records} if by_manifest else {found.listing.root}
     if inside := [folder for folder in folders if out.is_relative_to(folder.resolve())]:
-        raise UserError(f"{out} lies in the image folder {inside[0]}, which is never written to. Choose another out=.")
+        raise UserError(f"{out} lies in the image folder {inside[0]}, which is never written to. Choose another place.")

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from fedsmear.client.lab import Lab, Splits
-from fedsmear.client.policy import Policy
+from fedsmear.client.lab import Holdings, Lab, Splits
+from fedsmear.client.policy import DEFAULT_CAP, Policy
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
@@ -17,7 +18,9 @@ from fedsmear.data.inventory import Inventory, take_inventory
 from fedsmear.data.listing import Listing, list_images
 from fedsmear.errors import UserError
 from fedsmear.models.compute import choose_device
+from fedsmear.privacy.secure_sum import Masker
 from fedsmear.protocol.plan import SPLITS
+from fedsmear.server.planning import Outline
 from fedsmear.simulation.allocation import Allocation, allocate, lab_names
 
 MAX_SUBGROUPS = 50
@@ -28,15 +31,12 @@ class Survey:
     """What names and labels show, before the slow work of opening images."""
 
     listing: Listing
-    classes: tuple[str, ...]
-    positive: int | None
-    subgroups: dict[str, tuple[str, ...]]
+    outline: Outline
 
 
 def survey(settings: Settings) -> Survey:
     listing = list_images(settings.data, by_site=settings.partition == "site")
-    classes = study_classes(listing.records)
-    lab_names(settings, listing.records)
+    classes, labs = study_classes(listing.records), lab_names(settings, listing.records)
     choose_device(settings.device)
     subgroups = {
         column: tuple(sorted({record.columns[column] for record in listing.records}))
@@ -45,40 +45,70 @@ def survey(settings: Settings) -> Survey:
     for column, values in subgroups.items():
         if len(values) > MAX_SUBGROUPS:
             raise UserError(f"The column {column} has {len(values)} values; data.group_by allows {MAX_SUBGROUPS}.")
-    return Survey(listing, classes, positive_class(classes, settings.data.positive), subgroups)
+    privacy = settings.privacy
+    if privacy.epsilon is not None and privacy.unit == "patient" and listing.records[0].patient is None:
+        raise UserError(
+            "privacy.unit=patient needs patient ids, and none were found. Give a manifest or "
+            "data.patient_pattern, or protect single images with privacy.unit=image."
+        )
+    if _secure_sums(settings) and len(labs) < settings.lab.min_cohort:
+        raise UserError(
+            f"Secure sums need at least {settings.lab.min_cohort} labs. Add labs, or set privacy.secure_sums=false."
+            + (" Two labs can each work out the other's part; lab.min_cohort=2 accepts that." * (len(labs) == 2))
+        )
+    positive = positive_class(classes, settings.data.positive)
+    return Survey(listing, Outline(tuple(labs), classes, positive, subgroups, _secure_sums(settings)))
+
+
+def _secure_sums(settings: Settings) -> bool:
+    privacy = settings.privacy
+    return privacy.epsilon is not None if privacy.secure_sums is None else privacy.secure_sums
 
 
 class World:
     def __init__(self, settings: Settings, found: Survey, cache: PixelCache) -> None:
         self.settings, self._found = settings, found
         self.inventory: Inventory = take_inventory(found.listing.records, settings.image, cache.append)
-        self.allocation: Allocation = allocate(settings, self.inventory, found.classes)
-        records = self.inventory.records
-        columns = {name: np.array([record.columns[name] for record in records]) for name in found.subgroups}
-        labels = self.inventory.labels(found.classes)
-        self.images = ImageSet(cache, np.arange(len(records)), labels, self.inventory.groups, columns)
+        self.allocation: Allocation = allocate(settings, self.inventory, found.outline.classes)
+        self.images = ImageSet.of(self.inventory, cache, found.outline.classes)
 
     def notes(self) -> dict[str, Any]:
-        return {
+        notes = {
             "simulated": True,
             "synthetic": self._found.listing.synthetic,
             "partition": self.settings.partition,
             "split_by": "patient" if self.inventory.has_patients else "image",
-            "copies": len(self.inventory.copies),
-            "other_files": len(self._found.listing.other_files),
         }
+        exact_counts = {"copies": len(self.inventory.copies), "other_files": len(self._found.listing.other_files)}
+        return notes | exact_counts if self.settings.privacy.epsilon is None else notes
 
     def splits(self, lab: int) -> Splits:
         own = self.allocation.labs == lab
         return {name: self.images.subset(own & (self.allocation.splits == index)) for index, name in enumerate(SPLITS)}
 
-    def lab(self, number: int, stores: Path) -> Lab:
-        name = self.allocation.names[number]
+    def labs(self, stores: Path) -> list[Lab]:
+        keys = {name: X25519PrivateKey.generate() for name in self.allocation.names}
+        roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
+        return [self._lab(number, Masker(name, key, roster), stores) for number, (name, key) in enumerate(keys.items())]
+
+    def _lab(self, number: int, masker: Masker, stores: Path) -> Lab:
+        privacy, rules = self.settings.privacy, self.settings.lab
+        # Labs that last only for this run have no lifetime to guard, so the study itself is their cap.
+        own_cap = privacy.epsilon is not None and not rules.stores
+        policy = Policy(
+            require_dp=privacy.epsilon is not None,
+            unit=privacy.unit,
+            cap_epsilon=rules.cap_epsilon or (own_cap and privacy.epsilon) or DEFAULT_CAP.epsilon,
+            cap_delta=rules.cap_delta or (own_cap and privacy.delta) or DEFAULT_CAP.delta,
+            secure_sums=_secure_sums(self.settings),
+            min_cohort=rules.min_cohort,
+            answers_alone=privacy.epsilon is None,
+        )
         return Lab(
-            name=name,
-            policy=Policy(answers_alone=True),
-            store=Store(stores / str(number + 1)),
-            load_splits=lambda _: self.splits(number),
+            policy=policy,
+            store=Store(stores / quote(masker.name, safe=" ").replace(".", "%2E")),
+            masker=masker,
+            load=lambda _: Holdings(self.splits(number), self.inventory.has_patients),
             secret=f"{self.settings.seed} {number}".encode(),  # no secret here: the run must repeat
             device=choose_device(self.settings.device),
         )

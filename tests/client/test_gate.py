@@ -2,21 +2,20 @@ from dataclasses import replace
 
 import pytest
 
-from fedsmear.client.gate import TASKS, Gate
+from fedsmear.client.gate import Gate
 from fedsmear.client.policy import Policy
+from fedsmear.client.tasks import TASKS
 from fedsmear.protocol.messages import Ask, Join, pack, unpack
 from fedsmear.protocol.requests import Census, ValidationRows
 from fedsmear.report.publish import read_results
-from fedsmear.server.checkpoint import Checkpoint
-from fedsmear.server.federation import Federation, StudyFailed
+from fedsmear.server.attendance import StudyFailed
 from fedsmear.simulation.embedded import EmbeddedGrid
-from tests.helpers import opened_study
+from tests.helpers import federation_of, opened_study
 
 
 def test_a_study_completes_when_a_lab_gives_only_sums(smears, tmp_path):
-    with opened_study(smears, tmp_path, "backbones=[test_resnet@4,test_resnet@2]") as (opening, world, gates):
-        gates[1] = Gate(replace(world.lab(1, tmp_path), policy=Policy()))
-        opening.keep(Checkpoint(tmp_path))
+    with opened_study(smears, tmp_path, "backbones=[test_resnet@4,test_resnet@2]") as (_, _, gates):
+        gates[1] = Gate(replace(gates[1].lab, policy=Policy(secure_sums=False)))
         with EmbeddedGrid(gates) as grid:
             grid.run_study(tmp_path)
     results = read_results(tmp_path)
@@ -38,8 +37,8 @@ def test_exception_text_stays_at_the_lab(smears, tmp_path, monkeypatch):
         raise OSError("patient-4711.png")
 
     monkeypatch.setitem(TASKS, Census, broken)
-    with opened_study(smears, tmp_path, "labs=1") as (opening, _, gates), EmbeddedGrid(gates) as grid:
+    with opened_study(smears, tmp_path, "labs=1") as (_, _, gates), federation_of(gates, tmp_path) as federation:
         with pytest.raises(StudyFailed, match="lab 1") as failure:
-            Federation(grid, opening.plan).ask_sum(Census())
+            federation.ask_sum(Census())
     assert "4711" not in str(failure.value)
     assert "4711" in next(tmp_path.rglob("errors.log")).read_text()

@@ -4,23 +4,23 @@ import torch
 from flwr.app import ArrayRecord, MetricRecord, RecordDict
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
+from fedsmear.client.tasks import TASKS
 from fedsmear.client.tasks import train as training_task
 from fedsmear.client.tasks.train import batches
 from fedsmear.models.network import Network
-from fedsmear.protocol.requests import Train
+from fedsmear.protocol.requests import Train, Validate
 from fedsmear.seeds import derive_seed
+from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
-from fedsmear.server.federation import Federation, StudyFailed
 from fedsmear.server.training import train_backbones
-from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.strategies import fedavg
-from tests.helpers import opened_study
+from tests.helpers import federation_of, opened_study
 
 
 def train(opening, gates, folder, all_images=250):
     opening.keep(Checkpoint(folder))
-    with EmbeddedGrid(gates) as grid:
-        train_backbones(Federation(grid, opening.plan), Checkpoint(folder), all_images)
+    with federation_of(gates, folder) as federation:
+        train_backbones(federation, Checkpoint(folder), {"overall": {"train": {"images": {"any": all_images}}}})
     return Checkpoint(folder).progress(0)
 
 
@@ -67,9 +67,6 @@ def test_batches_cover_each_epoch_and_can_start_anywhere():
 
 
 def test_training_stops_early_and_keeps_the_best_round(smears, tmp_path, monkeypatch):
-    from fedsmear.client.gate import TASKS
-    from fedsmear.protocol.requests import Validate
-
     seen = {}
 
     def scripted(work, request, weights):
@@ -84,8 +81,7 @@ def test_training_stops_early_and_keeps_the_best_round(smears, tmp_path, monkeyp
 
 
 def test_a_round_asked_twice_gives_the_same_answer(smears, tmp_path):
-    with opened_study(smears, tmp_path) as (opening, _, gates), EmbeddedGrid(gates) as grid:
-        federation = Federation(grid, opening.plan)
+    with opened_study(smears, tmp_path) as (opening, _, gates), federation_of(gates, tmp_path) as federation:
         sums = [
             federation.ask_sum(Train(member=0, round=number, all_images=250), opening.weights[0])
             for number in (1, 2, 2)

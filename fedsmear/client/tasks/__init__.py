@@ -1,1 +1,33 @@
 """What a lab computes. Only the gate calls these, and only it turns a result into a reply."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fedsmear.client.lab import Work
+from fedsmear.client.tasks import census, noised_counts, noised_gradients, score, train
+from fedsmear.privacy.mechanism import Query
+from fedsmear.protocol import noised, requests
+from fedsmear.protocol.fixed_point import Arrays
+
+TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Arrays]] = {
+    requests.Census: census.census,
+    requests.Train: train.train,
+    requests.Validate: train.validate,
+    requests.Predict: score.predict,
+    requests.Extract: noised_gradients.extract,
+    requests.ValidationRows: score.validation_rows,
+    requests.TemperatureLosses: score.temperature_losses,
+    requests.BlendCounts: score.blend_counts,
+    requests.TestTally: score.tally_test,
+}
+# These give no answer, only a query for `private_sum`.
+NOISED_TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Query]] = {
+    noised.Census: noised_counts.census,
+    noised.HeadGradient: noised_gradients.head_gradient,
+    noised.NetworkGradient: noised_gradients.network_gradient,
+    noised.Accuracy: noised_counts.accuracy,
+    noised.Reliability: noised_counts.reliability,
+    noised.Blends: noised_counts.blends,
+    noised.Positives: noised_counts.positives,
+    noised.TestCounts: noised_counts.count_test,
+}

@@ -12,27 +12,33 @@ from fedsmear.protocol.requests import BlendCounts, Predict, TemperatureLosses, 
 from fedsmear.report.tally import tally
 
 
-def predict(work: Work, request: Predict, weights: Arrays) -> Arrays:
+def probabilities_of(work: Work, member: int, weights: Arrays, split: str) -> np.ndarray:
     settings = work.plan.settings
-    member = Backbone(work.plan.members[request.member], work.network(request.member, weights), tta=settings.fusion.tta)
-    parts = [
-        member.predict(pixels) for pixels in work.splits[request.split].batches(inference_batch(settings.image.size))
-    ]
-    probabilities = np.concatenate([np.empty((0, len(work.plan.classes))), *parts])
+    backbone = Backbone(work.plan.members[member], work.network(member, weights), tta=settings.fusion.tta)
+    parts = [backbone.predict(pixels) for pixels in work.splits[split].batches(inference_batch(settings.image.size))]
+    return np.concatenate([np.empty((0, len(work.plan.classes))), *parts])
+
+
+def predict(work: Work, request: Predict, weights: Arrays) -> Arrays:
+    probabilities = probabilities_of(work, request.member, weights, request.split)
     work.store.keep(f"{request.split}-{request.member}", {"probabilities": probabilities})
     return {}
 
 
-def _probabilities(work: Work, split: str) -> np.ndarray:
+def kept_probabilities(work: Work, split: str) -> np.ndarray:
     """(images, members, classes), as `predict` kept them."""
-    kept = [work.store.recall(f"{split}-{member}") or {} for member in range(len(work.plan.members))]
-    return np.stack([member["probabilities"] for member in kept], axis=1)
+    kept = [work.store.recall(f"{split}-{member}")["probabilities"] for member in range(len(work.plan.members))]
+    return np.stack(kept, axis=1)
+
+
+def calibrated_probabilities(work: Work, split: str, temperatures: tuple[float, ...]) -> np.ndarray:
+    return with_temperature(kept_probabilities(work, split), np.array(temperatures)[:, None])
 
 
 def _shuffled_rows(work: Work) -> Rows:
     labels = work.splits["validation"].labels
     order = work.secret_stream("shuffle").permutation(len(labels))
-    probabilities = _probabilities(work, "validation")
+    probabilities = kept_probabilities(work, "validation")
     return Rows(probabilities[order], labels[order], folds_by_position(len(order)), work.plan.positive)
 
 
@@ -52,7 +58,7 @@ def blend_counts(work: Work, request: BlendCounts, attached: Arrays) -> Arrays:
 
 def tally_test(work: Work, request: TestTally, attached: Arrays) -> Arrays:
     images = work.splits["test"]
-    members = with_temperature(_probabilities(work, "test"), np.array(request.temperatures)[:, None])
+    members = calibrated_probabilities(work, "test", request.temperatures)
     if request.subgroup:
         column, value = request.subgroup
         chosen = images.columns[column] == value

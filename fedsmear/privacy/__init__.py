@@ -1,0 +1,1 @@
+"""Mechanisms, accounting, the ledger and secure sums. Nothing here knows of Flower."""

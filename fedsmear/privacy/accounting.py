@@ -1,0 +1,81 @@
+"""How much noise a study needs, and what epsilon it then has.
+
+Every release is a Gaussian mechanism on contributions of length at most 1. A patient lies in exactly one split,
+chosen without looking at data, so releases compose within a split and the study's epsilon is the largest of them.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from scipy.optimize import brentq
+from scipy.special import log_ndtr, ndtr
+
+
+@dataclass(frozen=True)
+class Release:
+    """`count` noised sums of one kind."""
+
+    name: str
+    splits: tuple[str, ...]
+    count: int
+    share: float  # of its splits' budget, in mu squared
+    sample_rate: float = 1.0
+    noise: float = math.inf  # the standard deviation that each lab adds
+
+
+def gaussian_delta(mu: float, epsilon: float) -> float:
+    """Exact, for sensitivity over noise `mu` (Balle and Wang 2018, Theorem 8)."""
+    return float(ndtr(mu / 2 - epsilon / mu) - math.exp(epsilon + log_ndtr(-mu / 2 - epsilon / mu)))
+
+
+def gaussian_mu(epsilon: float, delta: float) -> float:
+    # Shaved, so that rounding in the root finder can only err towards more noise.
+    return float(brentq(lambda mu: gaussian_delta(mu, epsilon) - delta, 1e-9, 1e3, xtol=1e-14)) * (1 - 1e-9)
+
+
+def epsilon_of(releases: Sequence[Release], delta: float) -> float:
+    splits = {split for release in releases for split in release.splits}
+    return max(_composed([release for release in releases if split in release.splits], delta) for split in splits)
+
+
+def _composed(releases: Sequence[Release], delta: float) -> float:
+    # Unsampled Gaussian releases are together exactly one Gaussian release (Dong, Roth and Su 2022).
+    mu = math.sqrt(sum(release.count / release.noise**2 for release in releases if release.sample_rate == 1))
+    sampled = [(release.noise, release.sample_rate, release.count) for release in releases if release.sample_rate < 1]
+    if not sampled:
+        if not mu or gaussian_delta(mu, 0) <= delta:
+            return 0.0
+        return float(brentq(lambda epsilon: gaussian_delta(mu, epsilon) - delta, 0, mu * (mu + 20), xtol=1e-12))
+    from opacus.accountants import PRVAccountant
+
+    accountant = PRVAccountant()
+    accountant.history = sampled + ([(1 / mu, 1.0, 1)] if mu else [])
+    with warnings.catch_warnings(action="ignore"):  # it takes log(0) for an unsampled release, harmlessly
+        return float(accountant.get_epsilon(delta, eps_error=min(0.02, 0.02 * max(mu, 0.05))))
+
+
+@cache
+def with_noise(releases: tuple[Release, ...], epsilon: float, delta: float) -> tuple[Release, ...]:
+    """The least noise for which the releases together have this epsilon."""
+    mu = gaussian_mu(epsilon, delta)
+    unsampled = tuple(replace(release, noise=math.sqrt(release.count / release.share) / mu) for release in releases)
+
+    def scaled(factor: float) -> tuple[Release, ...]:
+        return tuple(replace(each, noise=each.noise * factor) if each.sample_rate < 1 else each for each in unsampled)
+
+    if all(release.sample_rate == 1 for release in releases):
+        return unsampled
+    # Sampling never weakens a release, so a factor of 1 is safe. Below a noise of 0.5 the accountant is unreliable.
+    sampled_splits = {split for release in releases if release.sample_rate < 1 for split in release.splits}
+    unsafe, safe = min(1, 0.5 / min(each.noise for each in unsampled if each.sample_rate < 1)), 1.0
+    while safe > 1.005 * unsafe:
+        middle = math.sqrt(safe * unsafe)
+        touched = [[each for each in scaled(middle) if split in each.splits] for split in sampled_splits]
+        if all(_composed(together, delta) <= epsilon for together in touched):
+            safe = middle
+        else:
+            unsafe = middle
+    return scaled(safe)

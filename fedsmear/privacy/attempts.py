@@ -1,0 +1,49 @@
+"""A lab's durable memory of secure-sum attempts, which keeps it from helping to isolate another lab."""
+
+import json
+import sqlite3
+from pathlib import Path
+
+from fedsmear.database import Database
+from fedsmear.errors import Refusal
+from fedsmear.privacy.secure_sum import Attempt
+
+FORMAT = 1
+TABLES = {
+    "attempts": "study TEXT NOT NULL, id TEXT NOT NULL, question TEXT NOT NULL, cohort TEXT NOT NULL, "
+    "state TEXT NOT NULL, PRIMARY KEY (study, id)"
+}
+
+
+class Attempts:
+    def __init__(self, file: Path) -> None:
+        self._database = Database(file, FORMAT, TABLES)
+
+    def begin(self, attempt: Attempt) -> None:
+        """Earlier attempts at the question that are still unopened are abandoned for good."""
+        question, cohort = (attempt.study, attempt.question), json.dumps(attempt.cohort)
+        with self._database.transaction() as sql:
+            opened = "SELECT 1 FROM attempts WHERE (study, question) = (?, ?) AND state = 'opened' AND cohort != ?"
+            if sql.execute(opened, (*question, cohort)).fetchone():
+                raise Refusal("this question was already summed over other labs, and two such sums give a lab away")
+            sql.execute(
+                "UPDATE attempts SET state = 'abandoned' WHERE (study, question) = (?, ?) AND state = 'sent'", question
+            )
+            try:
+                sql.execute(
+                    "INSERT INTO attempts VALUES (?, ?, ?, ?, 'sent')",
+                    (attempt.study, attempt.id, attempt.question, cohort),
+                )
+            except sqlite3.IntegrityError as error:
+                raise Refusal("this attempt's masks have been used") from error
+
+    def open(self, study: str, attempt_id: str) -> Attempt:
+        with self._database.transaction() as sql:
+            rows = sql.execute(
+                "UPDATE attempts SET state = 'opened' WHERE (study, id) = (?, ?) AND state != 'abandoned' "
+                "RETURNING question, cohort",
+                (study, attempt_id),
+            ).fetchall()
+        if not rows:
+            raise Refusal("this attempt is unknown, or was abandoned")
+        return Attempt(study, rows[0][0], tuple(json.loads(rows[0][1])), attempt_id)

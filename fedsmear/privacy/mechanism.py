@@ -1,0 +1,58 @@
+"""`private_sum`: under differential privacy, the only way from a lab's data to an answer."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from fedsmear.privacy.accounting import Release
+from fedsmear.privacy.randomness import KeyStream
+
+# Gradient lengths are computed in float32, so contributions are cut a little shorter than the bound.
+ROUNDING_MARGIN = 1.001
+
+
+class Contributions(Protocol):
+    """What several units add, each a vector that depends on that unit alone. They need not exist in memory."""
+
+    def lengths(self) -> np.ndarray: ...
+
+    def add_to(self, total: np.ndarray, factors: np.ndarray) -> None:
+        """Adds each vector times its factor. One with a factor of 0 adds nothing, even if it is not finite."""
+
+
+@dataclass(frozen=True)
+class Vectors:
+    rows: np.ndarray  # (units, size)
+
+    def lengths(self) -> np.ndarray:
+        return np.linalg.norm(self.rows.astype(np.float64), axis=1)
+
+    def add_to(self, total: np.ndarray, factors: np.ndarray) -> None:
+        total += factors[factors > 0] @ self.rows[factors > 0]
+
+
+@dataclass(frozen=True)
+class Query:
+    units: int
+    per_unit: Callable[[np.ndarray], Iterable[Contributions]]  # given the numbers of the sampled units
+    clip: float = 1.0
+
+
+def clipped_sum(contributions: Iterable[Contributions], clip: float, size: int) -> np.ndarray:
+    """In units of `clip`, so one unit more or less moves the sum by at most 1."""
+    total = np.zeros(size)
+    for batch in contributions:
+        lengths = batch.lengths()
+        batch.add_to(total, np.where(np.isfinite(lengths), 1 / np.maximum(lengths * ROUNDING_MARGIN, clip), 0))
+    return total
+
+
+def private_sum(query: Query, release: Release, size: int) -> np.ndarray:
+    """Poisson sampling, clipping and Gaussian noise. An empty sample gives noise alone."""
+    randomness = KeyStream()
+    sampled = np.flatnonzero(randomness.uniform(query.units) < release.sample_rate)
+    total = clipped_sum(query.per_unit(sampled), query.clip, size)
+    randomness.add_gaussian(total, release.noise)
+    return total

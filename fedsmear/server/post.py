@@ -1,0 +1,49 @@
+"""Letters to labs, and their replies, over any Flower grid."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.messages import MESSAGE_TYPE, Reply, unpack
+
+POLL_SECONDS = 0.001
+Received = tuple[str, Reply, Arrays]
+
+
+class Post:
+    def __init__(self, grid: Grid, nodes: Mapping[str, int]) -> None:
+        self._grid, self._nodes = grid, nodes
+
+    def send(self, letters: Mapping[str, RecordDict], deadline: float = math.inf) -> dict[str, str]:
+        """Returns the lab for each message id."""
+        ttl = None if math.isinf(deadline) else deadline
+        messages = [Message(content, self._nodes[lab], MESSAGE_TYPE, ttl=ttl) for lab, content in letters.items()]
+        return dict(zip(self._grid.push_messages(messages), letters, strict=True))
+
+    def arrived(self, waiting: dict[str, str]) -> Iterator[Received]:
+        """The replies that are in by now. They are removed from `waiting`."""
+        for message in self._grid.pull_messages(list(waiting)) if waiting else ():
+            yield waiting.pop(message.metadata.reply_to_message_id), *_read(message)
+
+    def exchange(self, letters: Mapping[str, RecordDict], deadline: float) -> Iterator[Received]:
+        """One reply for each lab, as they come. A reply that comes after the deadline is never read."""
+        waiting, end = self.send(letters, deadline), time.monotonic() + deadline
+        while waiting and time.monotonic() < end:
+            yield from self.arrived(waiting)
+            time.sleep(POLL_SECONDS if waiting else 0)
+        for lab in waiting.values():
+            yield lab, Reply(outcome="failed", reason=f"it did not answer within {deadline:g} s"), {}
+
+
+def _read(message: Message) -> tuple[Reply, Arrays]:
+    if message.has_error():
+        return Reply(outcome="failed", reason="it is not connected"), {}
+    try:
+        text, arrays = unpack(message.content)
+        return Reply.model_validate_json(text), arrays
+    except (ValueError, KeyError, TypeError):
+        return Reply(outcome="failed", reason="its reply could not be read"), {}

@@ -1,0 +1,15 @@
+"""Having the labs run the kept models, so that the questions that follow need carry no weights."""
+
+from typing import Literal
+
+from fedsmear.progress import progress_bar
+from fedsmear.protocol.requests import Predict
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.federation import Federation
+
+
+def have_labs_predict(federation: Federation, checkpoint: Checkpoint, split: Literal["validation", "test"]) -> None:
+    with progress_bar(split.capitalize(), len(federation.plan.members), "models") as bar:
+        for member in range(len(federation.plan.members)):
+            federation.brief(Predict(member=member, split=split), checkpoint.progress(member).best)
+            bar.update()

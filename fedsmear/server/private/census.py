@@ -1,0 +1,20 @@
+"""Roughly how many patients or images take part."""
+
+import math
+from typing import Any
+
+from fedsmear.protocol import noised
+from fedsmear.protocol.plan import SPLITS
+from fedsmear.server.federation import Federation
+from fedsmear.server.private.promise import summed_noise, units_needed_to_choose
+
+
+def take_census(federation: Federation) -> dict[str, Any]:
+    plan = federation.plan
+    units = dict(zip(SPLITS, federation.ask_sum(noised.Census())["sums"].sum(axis=1).tolist(), strict=True))
+    noise = summed_noise(plan, "census") * math.sqrt(len(plan.classes))
+    return {
+        "units": units,
+        "noise": noise,
+        "can_choose": units["validation"] - 2 * noise >= units_needed_to_choose(plan),
+    }

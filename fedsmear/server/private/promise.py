@@ -1,0 +1,72 @@
+"""A private study's plan and promise, in numbers and in words."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from fedsmear.protocol.budget import MEANINGS, releases
+from fedsmear.protocol.plan import Plan
+
+# Validation decides nothing unless its noise is below this share of the units that it counts.
+USABLE_NOISE = 0.02
+NO_GUARANTEE = {
+    "differential_privacy": False,
+    "statement": "No image left a lab. The model was trained without differential privacy, "
+    "so nothing bounds what it may reveal about a patient.",
+}
+
+
+def summed_noise(plan: Plan, release: str) -> float:
+    """The standard deviation of a sum to which every lab added its noise."""
+    return releases(plan)[release].noise * math.sqrt(len(plan.labs))
+
+
+def units_needed_to_choose(plan: Plan) -> int:
+    return math.ceil(summed_noise(plan, "accuracy") / USABLE_NOISE)
+
+
+def guarantee(plan: Plan) -> dict[str, Any]:
+    privacy = plan.settings.privacy
+    if privacy.epsilon is None:
+        return NO_GUARANTEE | {"secure_sums": plan.secure_sums}
+    protected = "any one patient, with all of their images," if privacy.unit == "patient" else "any one image"
+    return {
+        "differential_privacy": True,
+        "secure_sums": plan.secure_sums,
+        "unit": privacy.unit,
+        "epsilon": privacy.epsilon,
+        "delta": privacy.delta,
+        "labs": {lab: {"epsilon": privacy.epsilon, "delta": privacy.delta} for lab in plan.labs},
+        "statement": f"Differential privacy with epsilon {privacy.epsilon:g} and delta {privacy.delta:g}, at each lab: "
+        f"adding or removing {protected} makes no outcome of this study more than {math.exp(privacy.epsilon):,.1f} "
+        f"times as likely, give or take a probability of {privacy.delta:g}."
+        + (" A patient with many images is protected far less." if privacy.unit == "image" else ""),
+        "covers": "Everything that a lab sent in this study, and so the model and the noised scores.",
+        "trusts": "Each lab's own machine. Every lab adds its full noise, so neither the coordinator nor another "
+        "lab has to be trusted for this guarantee.",
+        "excludes": "Which lab a patient attends, the class names, other studies (a patient at two labs spends at "
+        "both), settings that were tuned on the same data, and a simulation's exact scores and split lists.",
+        "releases": [asdict(release) | {"meaning": MEANINGS[name]} for name, release in releases(plan).items()],
+        "units_needed_to_choose": units_needed_to_choose(plan),
+    }
+
+
+def describe(plan: Plan) -> str:
+    """Shown before anything is spent."""
+    promise, unit = guarantee(plan), plan.settings.privacy.unit
+    lines = [
+        f"Privacy plan. {promise['statement']}",
+        f"  {'release':<46}{'split':<12}{'times':>6}{'sampled':>9}{'noise':>8}",
+    ]
+    for name, release in releases(plan).items():
+        split = "each" if len(release.splits) > 1 else release.splits[0]
+        lines.append(
+            f"  {MEANINGS[name]:<46}{split:<12}{release.count:>6}{release.sample_rate:>9.0%}{release.noise:>8.2f}"
+        )
+    lines += [
+        f"Each lab adds that noise, as a standard deviation, to sums that one {unit} moves by at most 1.",
+        f"Validation counts carry noise of about {summed_noise(plan, 'accuracy'):.0f} {unit}s. With fewer than "
+        f"{units_needed_to_choose(plan):,} validation {unit}s they are mostly noise: the study then keeps the last "
+        "round and equal weights, with no calibration or threshold.",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,46 @@
+from contextlib import contextmanager
+
+from fedsmear.protocol.messages import LETTER, Reply, unpack
+from fedsmear.server.attendance import Tolerance
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.federation import Federation
+from fedsmear.server.post import Post
+from fedsmear.simulation.embedded import EmbeddedGrid
+
+
+class FlakyGrid(EmbeddedGrid):
+    """Answers at once. `faults` maps (lab, step) to "dies" (never hears it) or "late" (answers past any deadline)."""
+
+    def __init__(self, gates, faults=None):
+        super().__init__(gates)
+        self.faults = faults or {}
+        self.carried = []  # (lab, letter, reply, arrays), late replies included
+        self.contents = []
+        self._ready = {}
+
+    def push_messages(self, messages):
+        keys = []
+        for message in messages:
+            keys.append(str(next(self._ids)))
+            message.metadata.__dict__["_message_id"] = keys[-1]
+            lab = next(name for name, node in self.nodes.items() if node == message.metadata.dst_node_id)
+            letter = LETTER.validate_json(unpack(message.content)[0])
+            fault = self.faults.get((lab, letter.step))
+            if fault != "dies":
+                reply = self._deliver(message)
+                text, arrays = unpack(reply.content)
+                self.carried.append((lab, letter, Reply.model_validate_json(text), arrays))
+                self.contents.append(message.content)
+                if fault != "late":
+                    self._ready[keys[-1]] = reply
+        return keys
+
+    def pull_messages(self, message_ids):
+        return [self._ready.pop(key) for key in message_ids if key in self._ready]
+
+
+@contextmanager
+def flaky_federation(gates, folder, faults, patience=0.5, retry=60):
+    with FlakyGrid(gates, faults) as grid:
+        tolerance = Tolerance(quorum=3, deadline=0.2, patience=patience, retry=retry)
+        yield Federation(Post(grid, grid.nodes), Checkpoint(folder), tolerance), grid

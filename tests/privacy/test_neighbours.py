@@ -1,0 +1,94 @@
+"""From the folder to the wire: one patient more or less changes nothing but the noised sums, and those by at most 1."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedsmear.client.tasks import NOISED_TASKS
+from fedsmear.privacy import mechanism
+from fedsmear.protocol.messages import unpack
+from fedsmear.protocol.plan import SPLITS
+from fedsmear.server.private import census
+from tests.faults import FlakyGrid
+from tests.helpers import opened_study
+
+STUDY = (
+    "partition=site", "labs=null", "backbones=[test_resnet@2,test_resnet@4]", "augment=false",
+    "privacy.epsilon=8", "privacy.secure_sums=false", "privacy.head_rounds=2", "privacy.finetune_rounds=1",
+    "privacy.sample_rate=1", "privacy.images_a_patient=500", "fusion.target_sensitivity=0.9",
+    "data.validation_share=0.3",
+)  # fmt: skip
+
+
+@pytest.fixture
+def sums(monkeypatch):
+    """Each mechanism call's sum before its noise."""
+    seen, honest = [], mechanism.clipped_sum
+
+    def spy(*arguments):
+        seen.append(honest(*arguments))
+        return seen[-1].copy()
+
+    monkeypatch.setattr(mechanism, "clipped_sum", spy)
+    monkeypatch.setattr(census, "units_needed_to_choose", lambda _: -np.inf)  # so that every release is asked for
+    return seen
+
+
+def neighbours(world, unit, rng):
+    """Changes to the folder: for each split, one unit less, and one more that is as odd as can be."""
+    records, splits = world.inventory.records, world.allocation.splits
+    for split in range(len(SPLITS)):
+        record = records[rng.choice(np.flatnonzero(splits == split))]
+        gone = [each.name for each in records if each.patient == record.patient] if unit == "patient" else [record.name]
+        yield gone, []
+    for patient in (901, 902, 903):
+        count = int(rng.choice([1, 40, 150])) if unit == "patient" else 1
+        yield (
+            [],
+            [f"site/{rng.choice(['Parasitized', 'Uninfected'])}/C{patient}_cell_{cell}.png" for cell in range(count)],
+        )
+
+
+@pytest.mark.parametrize("unit", ["patient", "image"])
+def test_neighbouring_folders(unit, smears, tmp_path, sums):
+    rng, words = np.random.default_rng(0), (*STUDY, f"privacy.unit={unit}")
+    shutil.copytree(smears, tmp_path / "data/site")
+    with opened_study(tmp_path / "data", tmp_path / "run", *words) as (opening, world, gates), FlakyGrid(gates) as grid:
+        grid.run_study(tmp_path / "run")
+        changes = list(neighbours(world, unit, rng))
+    before = list(sums)
+    assert {type(getattr(letter, "request", None)) for _, letter, _, _ in grid.carried} >= set(NOISED_TASKS)
+
+    largest = 0
+    for number, (gone, added) in enumerate(changes):
+        root = shutil.copytree(tmp_path / "data", tmp_path / f"data-{number}")
+        for name in gone:
+            (root / name).unlink()
+        for name in added:
+            Image.fromarray(rng.integers(0, 255, (9, 9, 3), dtype=np.uint8)).save(root / name)
+        sums.clear()
+        with opened_study(root, tmp_path / f"run-{number}", *words) as (other, other_world, (gate,)):
+            assert other.plan.model_copy(update={"study": opening.plan.study}) == opening.plan
+            assert other_world.notes() == world.notes()
+            # The same letters hold the earlier outputs fixed.
+            for content, (_, _, reply, arrays) in zip(grid.contents, grid.carried, strict=True):
+                text, answer = unpack(gate.handle(content))
+                assert text == reply.model_dump_json()
+                assert {name: array.shape for name, array in answer.items()} == {
+                    name: array.shape for name, array in arrays.items()
+                }
+        assert len(sums) == len(before) == sum(bool(arrays) for *_, arrays in grid.carried)
+        moves = np.array([np.linalg.norm(one - two) for one, two in zip(before, sums, strict=True)])
+        assert moves.max() <= 1
+        largest = max(largest, moves.max())
+
+        # Parallel composition rests on this: besides the census, only one split's releases move.
+        kinds = np.array([letter.request.release for _, letter, _, arrays in grid.carried if arrays])
+        moved = set(kinds[moves > 1e-3]) - {"census"}
+        assert any(
+            moved <= group
+            for group in ({"head", "finetune"}, {"test"}, {"accuracy", "reliability", "blends", "positives"})
+        )
+    assert largest > 0.99
