@@ -17,7 +17,7 @@ demo: install
 	$(BIN)/fedsmear predict $(DEMO)/run/model $(DEMO)/smears --out $(DEMO)/cells.csv
 
 test: install
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -12,6 +12,10 @@ class Refusal(Exception):
     """The text is sent to the coordinator, so it must hold nothing from a lab's images or ids."""
 
 
+class NotYet(Refusal):
+    """A refusal that the lab expects to lift, so the coordinator waits."""
+
+
 def some(items: Sequence[object], most: int = 5) -> str:
     """A list short enough for an error message."""
     shown = ", ".join(str(item) for item in items[:most])

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from fedsmear import __version__
 from fedsmear.errors import UserError
-from fedsmear.files import read_versioned, write_atomically, write_json
+from fedsmear.files import check_unused, read_versioned, write_atomically, write_json
 
 FORMAT = 1
 
@@ -40,8 +40,7 @@ class RunFolder:
         if self.exists():
             mend = "" if self.facts()["finished"] else f", or go on with `fedsmear resume {self.path}`"
             raise UserError(f"{self.path} already holds a run, which is never overwritten. Choose another out={mend}.")
-        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
-            raise UserError(f"{self.path} exists and is not an empty folder. Choose another out=.")
+        check_unused(self.path, "Choose another out=.")
 
     @contextmanager
     def creating(self, config: dict[str, Any], **facts: Any) -> Iterator[Path]:

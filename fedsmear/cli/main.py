@@ -1,13 +1,16 @@
 """The command line's shape. Nothing heavy is imported until a command runs."""
 
 import argparse
+import sqlite3
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from fedsmear import __version__
+from fedsmear.cli.deployment_commands import add_coordinator_commands, add_lab_commands
+from fedsmear.cli.parsing import Parser, add_command, add_group, add_settings
 from fedsmear.errors import UserError
 
 EXAMPLE = """example:
@@ -15,22 +18,6 @@ EXAMPLE = """example:
   fedsmear predict run/model new-cells --out cells.csv
 
 Research software, not a medical device."""
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
-
-
-def add_command(commands: Any, name: str, handler: str, summary: str) -> Parser:
-    """`handler` is `module.function` within this package."""
-    parser: Parser = commands.add_parser(name, help=summary, description=summary)
-    parser.set_defaults(handler=handler)
-    return parser
-
-
-def add_settings(parser: Parser, example: str) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as {example}; see `fedsmear settings`")
 
 
 def build_parser() -> Parser:
@@ -44,11 +31,9 @@ def build_parser() -> Parser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_study_commands(commands)
     _add_model_commands(commands)
-    _add_data_commands(
-        commands.add_parser("data", help="check, fetch or generate images").add_subparsers(
-            required=True, metavar="COMMAND"
-        )
-    )
+    _add_data_commands(add_group(commands, "data", "check, fetch or generate images"))
+    add_coordinator_commands(commands)
+    add_lab_commands(commands)
     return parser
 
 
@@ -112,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     module, function = arguments.handler.split(".")
     try:
         getattr(import_module(f"fedsmear.cli.{module}"), function)(arguments)
-    except (UserError, OSError) as error:
+    except (UserError, OSError, sqlite3.Error) as error:
         print(f"fedsmear: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -55,7 +55,13 @@ def show_settings(arguments: Namespace) -> None:
 
 def show_results(results: dict[str, Any], run: Path) -> None:
     lines = []
-    if results["privacy"]["differential_privacy"]:
+    if results["task"] == "evaluate":
+        for name, summary in ({"All labs together": results["test"]["overall"]} | results["test"]["labs"]).items():
+            lines += (
+                [f"{name}:", *score_lines(summary["models"][FUSED], HEADLINE)] if summary else [f"{name}: withheld"]
+            )
+        lines.append("Each lab has the model and its own scores in its results folder.")
+    elif results["privacy"]["differential_privacy"]:
         lines += ["The fused model, from noised test counts (intervals cover the noise only):"]
         lines += score_lines(results["test"]["overall"]["models"][FUSED], HEADLINE)
         lines += [noised_verdict(results["test"]["overall"]["models"][FUSED]["accuracy"])]

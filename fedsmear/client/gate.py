@@ -1,82 +1,144 @@
-"""The one place where an answer leaves a lab: policy, budget, task, fixed point, mask."""
+"""The one place where an answer leaves a lab: policy, budget, task, fixed point, mask, release log."""
 
+import hashlib
+import json
 import math
 import secrets
+import sqlite3
 import traceback
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
 
 from flwr.app import RecordDict
 
+from fedsmear import __version__
 from fedsmear.client.lab import Lab, Work
 from fedsmear.client.tasks import NOISED_TASKS, TASKS
-from fedsmear.errors import Refusal
+from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.privacy.mechanism import private_sum
 from fedsmear.privacy.secure_sum import Attempt
 from fedsmear.protocol.budget import releases
-from fedsmear.protocol.fixed_point import Arrays, UnfitAnswer, check_range, encode
-from fedsmear.protocol.messages import LETTER, Ask, Close, Join, Open, Reply, pack, unpack
+from fedsmear.protocol.fixed_point import Arrays, check_range, encode
+from fedsmear.protocol.messages import LETTER, Ask, Close, Join, Letter, Open, Reply, pack, unpack
 from fedsmear.protocol.noised import Noised
 from fedsmear.protocol.plan import Plan
 
+FAILED = Reply(outcome="failed", reason="it met an error, which is in its errors.log")
+
 
 class Gate:
+    """Handles one message at a time."""
+
     def __init__(self, lab: Lab) -> None:
         self.lab = lab
         self._work: Work | None = None
-        self._reserved = False
 
     def handle(self, content: RecordDict) -> RecordDict:
+        letter = None
         try:
-            return pack(*self._reply_to(content))
-        except Refusal as refusal:
-            return pack(Reply(outcome="refused", reason=str(refusal)))
-        except Exception:
-            # An exception's text can hold a file name or a patient id, so it stays here.
-            with (self.lab.store.folder / "errors.log").open("a", errors="backslashreplace") as log:
-                traceback.print_exc(file=log)
-            return pack(Reply(outcome="failed", reason="it met an error, which is in its errors.log"))
+            letter, attached = _read(content)
+            reply, answer = self._reply_to(letter, attached)
+        except Exception as error:
+            reply, answer = self._notice_of(error), {}
+        return self._release(letter, reply, answer)
 
-    def _reply_to(self, content: RecordDict) -> tuple[Reply, Arrays]:
-        text, attached = unpack(content)
-        match LETTER.validate_json(text):
-            case Join(plan=plan):
-                self._join(plan)
-            case Ask() as ask:
-                return self._answer(ask, attached)
-            case Open() as opening:
-                return self._open(opening), {}
-            case Close(study=study):
-                self.lab.store.study(study).drop()
+    def turn_down(self, refusal: Refusal) -> RecordDict:
+        """For a message that never got as far as the gate."""
+        return self._release(None, self._notice_of(refusal), {})
+
+    def _notice_of(self, error: Exception) -> Reply:
+        """An exception's text can hold a file name or a patient id, so it stays here. Only a Refusal's leaves."""
+        cause = error.__cause__ if isinstance(error, Refusal) else error
+        if cause:
+            text = f"{cause}\n" if isinstance(cause, UserError) else "".join(traceback.format_exception(cause))
+            with suppress(OSError), self.lab.store.errors.open("a", errors="backslashreplace") as log:
+                log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}")
+        if isinstance(error, Refusal):
+            return Reply(outcome="waiting" if isinstance(error, NotYet) else "refused", reason=str(error))
+        if isinstance(error, UserError):
+            return Reply(outcome="refused", reason="its data needs mending, as its errors.log says")
+        return FAILED
+
+    def _release(self, letter: Letter | None, reply: Reply, answer: Arrays) -> RecordDict:
+        """What is not in the log does not leave."""
+        try:
+            receipt = self.lab.store.releases.add(self._log_entry(letter, reply, answer))
+        except (OSError, sqlite3.Error):
+            return pack(Reply(outcome="failed", reason="it cannot write its release log; its disk may be full"))
+        return pack(reply.model_copy(update={"receipt": receipt}), answer)
+
+    def _log_entry(self, letter: Letter | None, reply: Reply, answer: Arrays) -> dict[str, Any]:
+        parts: list[Any] = [
+            reply.model_dump_json().encode(),
+            *(answer[name].reshape(-1).view("u1").data for name in sorted(answer)),
+        ]
+        digest = hashlib.sha256()
+        for part in parts:
+            digest.update(part)
+        entry: dict[str, Any] = {
+            "study": letter.study if letter else None,
+            "kind": letter.request.kind if isinstance(letter, Ask) else letter.step if letter else "unread",
+            "outcome": reply.outcome,
+            "reason": reply.reason,
+            "bytes": sum(len(part) for part in parts),
+            "sha256": digest.hexdigest(),
+            "data": bool(answer),
+            "masked": bool(reply.envelopes),
+            "epsilon": None,
+        }
+        if answer and self._work and isinstance(letter, Ask) and isinstance(letter.request, Noised):
+            plan, request = self._work.plan, letter.request
+            entry |= plan.settings.privacy.model_dump(include={"epsilon", "delta", "unit"})
+            release = releases(plan)[request.release]
+            entry["draw"] = {"release": release.name, "number": request.number(plan), "splits": list(release.splits)}
+            entry["draw"] |= {"noise": release.noise, "sample_rate": release.sample_rate}
+        return entry
+
+    def _reply_to(self, letter: Letter, attached: Arrays) -> tuple[Reply, Arrays]:
+        match letter:
+            case Join():
+                return self._join(letter.plan), {}
+            case Ask():
+                return self._answer(letter, attached)
+            case Open():
+                return self._open(letter), {}
+            case Close():
+                self.lab.store.study(letter.study).drop()
                 self._work = None
-        return Reply(), {}
+                return Reply(), {}
 
-    def _join(self, plan: Plan) -> None:
+    def _join(self, plan: Plan) -> Reply:
         """Joining costs nothing, so one lab's refusal does not spend the others' budgets."""
-        store = self.lab.store.study(plan.study)
+        store, policy = self.lab.store.study(plan.study), self.lab.policy
         if store.plan() not in (None, plan):
             raise Refusal("it already joined this study with another plan")
         self._take_up(plan)
         store.keep_plan(plan)
+        return Reply(hides_among=0 if policy.answers_alone else policy.min_cohort)
 
     def _take_up(self, plan: Plan) -> Work:
-        if self._work is None or self._work.plan != plan:
-            self._work, self._reserved = None, False
-            self._work = self.lab.take_up(plan)
-        return self._work
+        work = self._work
+        if work is None or work.plan != plan:
+            self._work = work = None  # frees the earlier study's pixels first
+            self._work = work = self.lab.take_up(plan)
+        return work
 
     def _answer(self, ask: Ask, attached: Arrays) -> tuple[Reply, Arrays]:
         lab, request = self.lab, ask.request
         plan = lab.store.study(ask.study).plan()
         if plan is None:
             raise Refusal("it has not joined this study")
-        work, layout = self._take_up(plan), request.layout(plan)
+        work = self._take_up(plan)
+        request.check(plan, attached)
+        layout = request.layout(plan)
         if layout and plan.private != isinstance(request, Noised):
             raise Refusal("this question is not in the plan")
-        if layout and ask.cohort is None and not lab.policy.answers_alone:
+        if layout and (ask.cohort is None or request.singles_out()) and not lab.policy.answers_alone:
             return Reply(outcome="withheld"), {}
         attempt = self._admit(ask, plan)
-        if not self._reserved:
-            lab.store.ledger.reserve(work.charge, work.patients, lab.policy.cap)
-            self._reserved = True
+        if layout:
+            work.reserve()
 
         cohort = len(ask.cohort) if ask.cohort else 1
         if isinstance(request, Noised):
@@ -99,7 +161,7 @@ class Gate:
         if ask.attempt is None:
             raise Refusal("it never answers a sum unmasked")
         cohort = tuple(sorted(set(ask.cohort)))
-        if lab.name not in cohort or not set(cohort) <= lab.masker.roster.keys() & set(plan.labs):
+        if lab.name not in cohort or not set(cohort) <= set(plan.labs):
             raise Refusal("the cohort does not match its roster")
         if len(cohort) < lab.policy.min_cohort:
             raise Refusal(f"its policy requires at least {lab.policy.min_cohort} labs in a sum")
@@ -118,18 +180,31 @@ class Gate:
         release, number = releases(plan).get(request.release), request.number(plan)
         if release is None or number >= release.count:
             raise Refusal("this question is not in the plan")
-        kept_as = ledger.drawn(plan.study, release.name, number)
+        draw = f"{self.lab.name}/{release.name}/{number}"
+        kept_as = ledger.drawn(plan.study, draw)
         if kept_as is None:
-            shape, name = request.shape(plan), f"draws/{release.name}/{number}-{secrets.token_hex(8)}"
-            sums = private_sum(NOISED_TASKS[type(request)](work, request, attached), release, math.prod(shape))
+            query, shape = NOISED_TASKS[type(request)](work, request, attached), request.shape(plan)
+            name = f"draws/{release.name}/{number}-{secrets.token_hex(8)}"
             try:
-                work.store.keep(name, encode({"sums": sums.reshape(shape)}, request.layout(plan), cohort=1))
-            except UnfitAnswer:  # saying so tells of the draw, so it counts too
-                ledger.drawn(plan.study, release.name, number, name)
+                sums = private_sum(query, release, math.prod(shape)).reshape(shape)
+                work.store.keep(name, encode({"sums": sums}, request.layout(plan), cohort=1))
+            except Exception:  # the failure will be told, so it must not be had twice
+                ledger.drawn(plan.study, draw, name)
                 raise
-            kept_as = ledger.drawn(plan.study, release.name, number, name)
+            kept_as = ledger.drawn(plan.study, draw, name)
             if release.name == "finetune":
                 work.store.forget_draws(release.name, before=number - 1)
         if not work.store.has(str(kept_as)):
             raise Refusal("it has already answered this question, and no longer holds the answer")
         return work.store.recall(str(kept_as))
+
+
+def _read(content: RecordDict) -> tuple[Letter, Arrays]:
+    try:
+        text, attached = unpack(content)
+        # Before the rest, whose shape another version may have changed.
+        if json.loads(text).get("version", __version__) != __version__:
+            raise Refusal(f"it runs fedsmear {__version__}, which is not the coordinator's version")
+        return LETTER.validate_json(text), attached
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Refusal("this is not a request that fedsmear knows") from error

@@ -1,8 +1,10 @@
 """A lab, and its part in one study."""
 
+import hashlib
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -40,6 +42,8 @@ class Lab:
     load: Callable[[Plan], Holdings]
     secret: bytes  # behind row shuffles and bootstrap weights, which the coordinator must not know
     device: torch.device
+    check_approval: Callable[[Plan], None] | None = None
+    results: Path | None = None  # where it keeps final models and its own reports
 
     @property
     def name(self) -> str:
@@ -48,27 +52,54 @@ class Lab:
     def take_up(self, plan: Plan) -> "Work":
         """Refuses a study that the policy or the ledger does not allow."""
         self.policy.check(plan)
+        if self.name not in plan.labs or not set(plan.labs) <= self.masker.roster.keys():
+            raise Refusal("the study's labs are not all in its roster; it must join the current federation file")
+        if self.check_approval:
+            self.check_approval(plan)
+        if plan.private:
+            _check_declared_sizes(plan)
         privacy, holdings = plan.settings.privacy, self.load(plan)
         if plan.private and privacy.unit == "patient" and not holdings.has_patient_ids:
             raise Refusal("it has no patient ids, so it cannot protect patients")
-        work = Work(self, plan, holdings.splits)
+        work = Work(self, plan, holdings.splits, holdings.has_patient_ids)
         if plan.private and privacy.skip_spent:
             able = list(self.store.ledger.affording(work.charge, work.patients, self.policy.cap))
-            work = Work(
-                self, plan, {name: split.subset(np.isin(split.owners, able)) for name, split in work.splits.items()}
-            )
+            work.splits = {name: split.subset(np.isin(split.owners, able)) for name, split in work.splits.items()}
         self.store.ledger.check(work.charge, work.patients, self.policy.cap)
         return work
 
 
-@dataclass(frozen=True)
+def _check_declared_sizes(plan: Plan) -> None:
+    """With a false size, a step would fail or not according to the data, and that would be a release."""
+    for backbone in plan.backbones:
+        network = Network(backbone.architecture)
+        shapes = {kind: vector.shape for kind, vector in network.weights().items()}
+        real = (shapes, network.head.weight.shape, backbone.architecture.image)
+        if real != (backbone.shapes(), (len(plan.classes), backbone.features), plan.settings.image):
+            raise Refusal("the plan's sizes do not fit its models")
+
+
+@dataclass
 class Work:
     """All that a task may use."""
 
     lab: Lab
     plan: Plan
     splits: Splits
+    has_patient_ids: bool = True
     self_tested: set[int] = field(default_factory=set)
+    _reserved: bool = False
+
+    def reserve(self) -> None:
+        if not self._reserved:
+            self.lab.store.ledger.reserve(self.charge, self.patients, self.lab.policy.cap)
+            self._reserved = True
+
+    def kept_name(self, what: str, split: str, member: int) -> str:
+        """Kept rows match images by position, so those of a data set that has since changed must not be found."""
+        images = self.splits[split]
+        digest = hashlib.sha256(images.owners.tobytes() + images.labels.tobytes()).hexdigest()
+        return f"{what}-{split}-{member}-{digest[:32]}"
 
     @property
     def patients(self) -> set[str]:

@@ -1,5 +1,6 @@
 """What a lab is willing to release."""
 
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from pydantic import Field, PositiveFloat
@@ -20,17 +21,26 @@ class Policy(Frozen):
     secure_sums: bool = True
     min_cohort: int = Field(3, ge=2)
     answers_alone: bool = False  # answers that are not summed with other labs'
+    tasks: tuple[Literal["train", "evaluate"], ...] = ("train", "evaluate")
+    models: tuple[str, ...] = ("*",)
+    approval: bool = True
+    max_message_mb: int = Field(2000, ge=1)
 
     @property
     def cap(self) -> Budget:
         return Budget(self.cap_epsilon, self.cap_delta)
 
     def check(self, plan: Plan) -> None:
+        if plan.task not in self.tasks:
+            raise Refusal(f"its policy does not accept the task {plan.task}")
+        for name in (backbone.architecture.backbone for backbone in plan.backbones):
+            if not any(fnmatchcase(name, pattern) for pattern in self.models):
+                raise Refusal(f"its policy does not accept the model {name[:100]}")
         if self.require_dp and not plan.private:
             raise Refusal("its policy requires differential privacy")
         if plan.private and plan.settings.privacy.unit == "image" and self.unit == "patient":
             raise Refusal("its policy requires privacy.unit=patient")
         if self.secure_sums and not plan.secure_sums:
             raise Refusal("its policy requires secure sums")
-        if plan.secure_sums and len(plan.labs) < self.min_cohort:
+        if plan.task == "train" and plan.secure_sums and len(plan.labs) < self.min_cohort:
             raise Refusal(f"its policy requires at least {self.min_cohort} labs in a sum")

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from fedsmear.client.patients import Patients
+from fedsmear.client.releases import ReleaseLog
 from fedsmear.files import write_atomically
 from fedsmear.privacy.attempts import Attempts
 from fedsmear.privacy.ledger import Ledger
@@ -14,14 +16,16 @@ from fedsmear.protocol.plan import Plan
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, ledger: Ledger | None = None) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.ledger = Ledger(folder / "ledger.sqlite")
+        self.cache, self.errors = folder / "cache", folder / "errors.log"
+        self.ledger = ledger or Ledger(folder / "ledger.sqlite")
         self.attempts = Attempts(folder / "attempts.sqlite")
+        self.releases = ReleaseLog(folder / "releases.sqlite")
+        self.patients = Patients(folder / "patients.sqlite")
 
     def study(self, study: str) -> "StudyStore":
-        return StudyStore(self.folder / "studies" / study)
+        return StudyStore(self.cache / study)
 
 
 class StudyStore:

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -14,37 +14,65 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from pydantic import BaseModel, ValidationError
 
-from fedsmear.configs.schema import Settings
+from fedsmear.configs.schema import DeployedSettings, Settings, StudySettings
 from fedsmear.errors import UserError, did_you_mean
 
 FOLDER = Path(__file__).parent
 PRESETS = sorted(path.stem for path in (FOLDER / "preset").glob("*.yaml"))
 # Taken as typed: Hydra's grammar has no room for accents, brackets or backslashes.
-TEXT_KEYS = {"out", "config", "lab.stores", "data.root", "data.manifest", "data.positive", "data.patient_pattern"}
+TEXT_KEYS = {
+    "out",
+    "config",
+    "start_from",
+    "positive",
+    "lab.stores",
+    "data.root",
+    "data.manifest",
+    "data.positive",
+    "data.patient_pattern",
+}
 CLASS_MAP = "data.class_map"
+Model = TypeVar("Model", bound=BaseModel)
+Study = TypeVar("Study", bound=StudySettings)
 
 
 def settings(*overrides: str, base: Settings | None = None) -> Settings:
     """The preset (or `base`), then the `config=` file, then each override."""
+    return _compose(Settings, overrides, base)
+
+
+def deployed_settings(*overrides: str) -> DeployedSettings:
+    return _compose(DeployedSettings, overrides)
+
+
+def validated(schema: type[Model], tree: dict[str, Any], file: Path | None = None) -> Model:
+    try:
+        return schema.model_validate(tree)
+    except ValidationError as error:
+        raise UserError((f"{file}: " if file else "") + _explain(error, schema)) from error
+
+
+def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None = None) -> Study:
     changes = dict(_parse(override) for override in overrides)
     preset = changes.pop("preset", "malaria")
-    tree = base.model_dump(mode="json") if base else _preset(preset)
+    tree = (
+        base.model_dump(mode="json")
+        if base
+        else {key: value for key, value in _preset(preset).items() if key in schema.model_fields}
+    )
     if file := changes.pop("config", None):
-        _merge(tree, _read_file(Path(file)))
+        _merge(tree, read_file(Path(file)))
     for key, value in changes.items():
         parts = key.split(".", 2) if key.startswith(CLASS_MAP) else key.split(".")
         for part in reversed(parts):
             value = {part: value}
         _merge(tree, value)
-    try:
-        chosen = Settings.model_validate(tree)
-    except ValidationError as error:
-        raise UserError(_explain(error)) from error
+    chosen = validated(schema, tree)
     _check_effect(chosen, changes)
     return chosen
 
 
-def _check_effect(chosen: Settings, changes: dict[str, Any]) -> None:
+def _check_effect(chosen: StudySettings, changes: dict[str, Any]) -> None:
     """Someone who types a privacy setting must not get a run without privacy."""
     for key in changes if chosen.privacy.epsilon is None else ():
         if key.startswith("privacy.") and key not in ("privacy.epsilon", "privacy.secure_sums"):
@@ -109,7 +137,7 @@ def _preset(name: Any) -> dict[str, Any]:
     return dict(tree)
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_file(path: Path) -> dict[str, Any]:
     try:
         tree = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
@@ -129,20 +157,20 @@ def _merge(tree: dict[str, Any], changes: dict[str, Any]) -> None:
 
 def known_keys(model: type[BaseModel] = Settings) -> Iterator[str]:
     for name, field in model.model_fields.items():
-        if isinstance(field.default, BaseModel):
-            yield from (f"{name}.{key}" for key in known_keys(type(field.default)))
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from (f"{name}.{key}" for key in known_keys(field.annotation))
         else:
             yield name
 
 
-def _explain(error: ValidationError) -> str:
+def _explain(error: ValidationError, schema: type[BaseModel]) -> str:
     first = error.errors()[0]
     key, value = ".".join(str(part) for part in first["loc"]), first["input"]
     if first["type"] == "extra_forbidden":
         while isinstance(value, dict) and value:
             part, value = next(iter(value.items()))
             key = f"{key}.{part}"
-        return f"There is no setting {key}.{did_you_mean(key, known_keys())} `fedsmear settings` lists them."
+        return f"There is no setting {key}.{did_you_mean(key, known_keys(schema))}"
     reason = first["msg"].removeprefix("Value error, ")
     setting = key if isinstance(value, dict | list) else f"{key}={value}"
     return f"{setting}: {reason}." if key else f"{reason}."

@@ -136,7 +136,7 @@ class PrivacySettings(Frozen):
     finetune_lr: Positive = 0.02
     sample_rate: float = Field(0.25, gt=0, le=1)
     images_a_patient: Count = 16
-    clip: Positive = 0.05
+    clip: float = Field(0.05, ge=1e-3, le=1e3)  # far smaller, and a length could underflow unclipped
 
 
 class SimulatedLabSettings(Frozen):
@@ -174,6 +174,10 @@ class StudySettings(Frozen):
             raise ValueError("a backbone is listed twice")
         return backbones
 
+    def study(self) -> "StudySettings":
+        """Without what a subclass adds."""
+        return StudySettings(**{name: getattr(self, name) for name in StudySettings.model_fields})
+
     @model_validator(mode="after")
     def _fits_the_guarantee(self) -> Self:
         if self.privacy.epsilon is not None and self.validation == "probabilities":
@@ -194,5 +198,22 @@ class Settings(StudySettings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     out: AbsolutePath | None = None
 
-    def study(self) -> StudySettings:
-        return StudySettings(**{name: getattr(self, name) for name in StudySettings.model_fields})
+
+class DeployedSettings(StudySettings):
+    """A study on real labs."""
+
+    labs: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    positive: str | None = None
+    start_from: AbsolutePath | None = None
+    evaluate_only: bool = False
+    quorum: Count | None = None
+    deadline: Positive = 3600
+    patience: Positive = 86400
+    out: AbsolutePath | None = None
+
+    @model_validator(mode="after")
+    def _has_a_model(self) -> Self:
+        if self.evaluate_only and not self.start_from:
+            raise ValueError("evaluate_only needs a model. Add start_from=RUN/model")
+        return self

@@ -2,6 +2,7 @@
 
 import tempfile
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -51,6 +52,7 @@ class PixelCache:
         self._shape = (size, size, 3)
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives until `close`)
         self._lock = threading.Lock()
+        self.close = weakref.finalize(self, self._file.close)
 
     def append(self, pixels: np.ndarray) -> None:
         with self._lock:
@@ -64,6 +66,3 @@ class PixelCache:
                 self._file.seek(int(row) * image.nbytes)
                 self._file.readinto(image.data)
         return batch
-
-    def close(self) -> None:
-        self._file.close()

@@ -30,6 +30,17 @@ def map_classes(records: Sequence[Record], class_map: Mapping[str, str | None]) 
     return [replace(record, label=usual[label]) for record, label in zip(kept, labels, strict=True)]
 
 
+def match_classes(records: Sequence[Record], classes: Sequence[str], owner: str) -> list[Record]:
+    """Gives labels the spelling of a model's or a study's classes."""
+    known = {fold(name): name for name in classes}
+    if strange := sorted({record.label for record in records if fold(record.label) not in known}):
+        raise UserError(
+            f"The {owner}'s classes are {some(classes)}, not {some(strange)}. "
+            f"Translate with data.class_map='{{{strange[0]}:{classes[0]}}}'."
+        )
+    return [replace(record, label=known[fold(record.label)]) for record in records]
+
+
 def study_classes(records: Sequence[Record]) -> tuple[str, ...]:
     classes = tuple(sorted({record.label for record in records}, key=fold))
     if len(classes) < 2:
@@ -39,18 +50,18 @@ def study_classes(records: Sequence[Record]) -> tuple[str, ...]:
     return classes
 
 
-def positive_class(classes: Sequence[str], named: str | None) -> int | None:
+def positive_class(classes: Sequence[str], named: str | None, setting: str = "data.positive") -> int | None:
     """The diseased class of two. With more classes there is none, and scores are macro averages."""
     folded = [fold(name) for name in classes]
     if named is not None:
         if fold(named) not in folded:
-            raise UserError(f"data.positive={named} is not one of the classes: {some(classes)}.")
+            raise UserError(f"{setting}={named} is not one of the classes: {some(classes)}.")
         if len(classes) > 2:
-            raise UserError("data.positive needs exactly two classes. Drop it, or merge with data.class_map.")
+            raise UserError(f"{setting} needs exactly two classes. Drop it, or merge with data.class_map.")
         return folded.index(fold(named))
     if len(classes) > 2:
         return None
     votes = {i for i in (0, 1) if folded[i] in DISEASED or folded[1 - i] in HEALTHY}
     if len(votes) != 1:
-        raise UserError(f"Which class is the diseased one, {classes[0]} or {classes[1]}? Add data.positive=NAME.")
+        raise UserError(f"Which class is the diseased one, {classes[0]} or {classes[1]}? Add {setting}=NAME.")
     return votes.pop()

@@ -9,6 +9,7 @@ from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 
 from fedsmear.errors import UserError
+from fedsmear.files import check_unused
 from fedsmear.progress import progress_bar
 
 MEGABYTE = 10**6
@@ -34,8 +35,7 @@ PUBLIC_SETS = {
 
 def fetch(source: PublicSet, folder: Path, mirror: str | None = None) -> int:
     """Downloads, verifies and unpacks into class folders. Returns the number of images."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists and is not empty. Name a new folder.")
+    check_unused(folder)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".fetch-") as scratch:

@@ -1,7 +1,6 @@
 """Scoring a bundle on labelled images."""
 
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,11 @@ import numpy as np
 
 from fedsmear.configs.compose import settings
 from fedsmear.data.cache import PixelCache
+from fedsmear.data.classes import match_classes
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
 from fedsmear.data.listing import list_images
-from fedsmear.data.records import fold
-from fedsmear.errors import UserError, some
+from fedsmear.errors import UserError
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device, inference_batch
 from fedsmear.report.metrics import FUSED, summarise
@@ -27,34 +26,16 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
         raise UserError(f"{unused[0]} does not apply to a saved model. `evaluate` takes data.*, seed and device.")
     chosen = settings(f"data.root={source}", *overrides)
     bundle = Bundle.load(Path(model), choose_device(chosen.device))
-    records = list_images(chosen.data, known_classes=bundle.classes).records
-    known = {fold(name): name for name in bundle.classes}
-    if strange := sorted({record.label for record in records if fold(record.label) not in known}):
-        raise UserError(
-            f"The model's classes are {some(bundle.classes)}, not {some(strange)}. "
-            f"Translate with data.class_map='{{{strange[0]}:{bundle.classes[0]}}}'."
-        )
-    records = [replace(record, label=known[fold(record.label)]) for record in records]
+    records = match_classes(list_images(chosen.data, known_classes=bundle.classes).records, bundle.classes, "model")
     with closing(PixelCache(bundle.image.size)) as cache:
         inventory = take_inventory(records, bundle.image, cache.append)
         images = ImageSet.of(inventory, cache, bundle.classes)
-        batches = images.batches(inference_batch(bundle.image.size))
-        probabilities = np.concatenate([bundle.model.predict(pixels) for pixels in batches])
+        probabilities = predict_set(bundle, images)
 
-    def scores(rows: np.ndarray) -> dict[str, Any]:
-        sums = tally(
-            probabilities[rows, None],
-            [bundle.threshold],
-            images.labels[rows],
-            images.patients[rows],
-            bundle.positive,
-            stream(chosen.seed, "bootstrap"),
-        )
-        summary = summarise(sums, [FUSED], bundle.classes, bundle.positive)
-        return {
-            "images": summary["images"],
-            "patients": summary["patients"] if inventory.has_patients else None,
-        } | summary["models"][FUSED]
+    def scores(chosen_rows: np.ndarray) -> dict[str, Any]:
+        summary = score_set(bundle, images.subset(chosen_rows), probabilities[chosen_rows], stream(chosen.seed))
+        patients = summary["patients"] if inventory.has_patients else None
+        return {"images": summary["images"], "patients": patients} | summary["models"][FUSED]
 
     return {
         "classes": list(bundle.classes),
@@ -66,3 +47,15 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
             for name, values in images.columns.items()
         },
     }
+
+
+def predict_set(bundle: Bundle, images: ImageSet) -> np.ndarray:
+    parts = [bundle.model.predict(pixels) for pixels in images.batches(inference_batch(bundle.image.size))]
+    return np.concatenate([np.empty((0, len(bundle.classes))), *parts])
+
+
+def score_set(
+    bundle: Bundle, images: ImageSet, probabilities: np.ndarray, rng: np.random.Generator, curves: bool = False
+) -> dict[str, Any]:
+    sums = tally(probabilities[:, None], [bundle.threshold], images.labels, images.patients, bundle.positive, rng)
+    return summarise(sums, [FUSED], bundle.classes, bundle.positive, curves)

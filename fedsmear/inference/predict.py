@@ -10,7 +10,7 @@ import numpy as np
 from fedsmear.data.cache import decode_all
 from fedsmear.data.folders import find_files
 from fedsmear.errors import UserError
-from fedsmear.files import write_csv
+from fedsmear.files import check_unused, write_csv
 from fedsmear.fusion.threshold import decide
 from fedsmear.inference.explain import write_overlays
 from fedsmear.models.bundle import Bundle
@@ -61,7 +61,6 @@ def _batches(bundle: Bundle, paths: Sequence[Path]) -> Iterator[np.ndarray]:
 
 
 def _check_overlay_folder(folder: Path, sources: Sequence[Path]) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists and is not empty. Give --explain a new folder.")
+    check_unused(folder, "Give --explain a new folder.")
     if any(folder.resolve().is_relative_to(source.resolve()) for source in sources):
         raise UserError(f"Overlays in {folder} would lie among your images. Give --explain a folder elsewhere.")

@@ -54,10 +54,8 @@ def centre_features(network: Network) -> None:
     """
     generator, size = torch.Generator().manual_seed(0), network.architecture.image.size
     side = max(2, size // 8)
-    coarse = sum(
-        weight * torch.randn(32, channels, side, side, generator=generator) for channels, weight in ((1, 0.8), (3, 0.5))
-    )
-    blotches = 0.15 * functional.interpolate(coarse, size, mode="bicubic") ** 3
+    grey, tint = (torch.randn(32, channels, side, side, generator=generator) for channels in (1, 3))
+    blotches = 0.15 * functional.interpolate(0.8 * grey + 0.5 * tint, size, mode="bicubic") ** 3
     common = network.norm(network.pool(network.feature_map(blotches))).mean(0)
     scale = FEATURE_LENGTH / len(common) ** 0.5
     network.norm.weight.fill_(scale)

@@ -58,6 +58,13 @@ class _Call:
             return compute_linear_norm_sample(as_linear, [inputs], backprop)[self.weight].square()
         return compute_linear_grad_sample(as_linear, [inputs], backprop)[self.weight].square().sum((1, 2))
 
+    def rounding_allowance(self, backprop: Tensor, count: int) -> Tensor:
+        """Crafted weights could make large terms cancel, and leave a length that is only rounding error."""
+        sizes = [torch.linalg.vector_norm(part, dim=tuple(range(1, part.ndim))) for part in (self.input, backprop)]
+        inputs, backprops = (size.square().view(count, -1).sum(1) for size in sizes)
+        positions = backprop.numel() // (count * len(self.weight))
+        return inputs * backprops * (1e-6 if self._gram_is_cheaper(positions) else 1e-10)
+
     def _gram_is_cheaper(self, positions: int) -> bool:
         return positions * (len(self.weight) + self.weight[0].numel()) < self.weight.numel()
 
@@ -127,6 +134,7 @@ class ImageGradients:
     @torch.no_grad()
     def lengths(self) -> np.ndarray:
         squares = [call.weight_squares(backprop, self._count) for call, backprop in self._layers]
+        squares += [call.rounding_allowance(backprop, self._count) for call, backprop in self._layers]
         squares += [
             call.bias_gradients(backprop, self._count).square().sum(1)
             for call, backprop in self._layers

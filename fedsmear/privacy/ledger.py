@@ -18,8 +18,7 @@ FORMAT = 1
 TABLES = {
     "studies": "study TEXT PRIMARY KEY, plan TEXT NOT NULL, at TEXT NOT NULL, unit TEXT, epsilon REAL, delta REAL",
     "charges": "patient TEXT NOT NULL, study TEXT NOT NULL, PRIMARY KEY (patient, study)",
-    "draws": "study TEXT NOT NULL, release TEXT NOT NULL, number INTEGER NOT NULL, kept_as TEXT NOT NULL, "
-    "PRIMARY KEY (study, release, number)",
+    "draws": "study TEXT NOT NULL, draw TEXT NOT NULL, kept_as TEXT NOT NULL, PRIMARY KEY (study, draw)",
 }
 SLACK = 1 + 1e-9  # 0.1 + 0.2 must fit in 0.3
 
@@ -78,20 +77,21 @@ class Ledger:
         with self._database.transaction() as sql:
             return sql.execute(query, (patient,)).fetchall()
 
-    def drawn(self, study: str, release: str, number: int, kept_as: str | None = None) -> str | None:
-        """Where the one draw of this release is kept. Offering `kept_as` claims it, unless another came first."""
-        key = (study, release, number)
+    def drawn(self, study: str, draw: str, kept_as: str | None = None) -> str | None:
+        """Where a noised answer is kept. Offering `kept_as` claims it, unless another came first."""
+        key = (study, draw)
         with self._database.transaction() as sql:
             if kept_as:
-                sql.execute("INSERT OR IGNORE INTO draws VALUES (?, ?, ?, ?)", (*key, kept_as))
-            row = sql.execute("SELECT kept_as FROM draws WHERE (study, release, number) = (?, ?, ?)", key).fetchone()
+                sql.execute("INSERT OR IGNORE INTO draws VALUES (?, ?, ?)", (*key, kept_as))
+            row = sql.execute("SELECT kept_as FROM draws WHERE (study, draw) = (?, ?)", key).fetchone()
         return row[0] if row else None
 
 
 def _spent(sql: sqlite3.Connection, unit: str | None, besides: str = "") -> dict[str, Budget]:
+    """Leaves out patients who have already paid for the study `besides`: nothing later can take that from them."""
     rows = sql.execute(
         "SELECT patient, MAX(unit IS NULL OR unit IS NOT ?), TOTAL(epsilon), TOTAL(delta) "
-        "FROM charges JOIN studies USING (study) WHERE study != ? GROUP BY patient",
+        "FROM charges JOIN studies USING (study) GROUP BY patient HAVING MAX(study = ?) = 0",
         (unit, besides),
     )
     return {patient: UNBOUNDED if unbounded else Budget(epsilon, delta) for patient, unbounded, epsilon, delta in rows}

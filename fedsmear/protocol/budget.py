@@ -35,6 +35,8 @@ def releases(plan: Plan) -> dict[str, Release]:
         },
         "test": {"test": 1},
     }
+    if plan.task == "evaluate":
+        return {"test": with_noise((Release("test", ("test",), 1, 1.0),), privacy.epsilon, privacy.delta)[0]}
     wanted = [Release("census", SPLITS, 1, CENSUS_SHARE)]
     for split, kinds in counts.items():
         used = {name: count for name, count in kinds.items() if count}

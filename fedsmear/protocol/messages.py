@@ -6,6 +6,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import Field, TypeAdapter
 
+from fedsmear import __version__
 from fedsmear.configs.schema import Frozen
 from fedsmear.protocol import noised, requests
 from fedsmear.protocol.fixed_point import Arrays
@@ -25,6 +26,7 @@ AnyRequest = Annotated[
     | requests.TemperatureLosses
     | requests.BlendCounts
     | requests.TestTally
+    | requests.Deliver
     | noised.Census
     | noised.HeadGradient
     | noised.NetworkGradient
@@ -39,7 +41,12 @@ AnyRequest = Annotated[
 
 class Join(Frozen):
     step: Literal["join"] = "join"
+    version: str = __version__
     plan: Plan
+
+    @property
+    def study(self) -> str:
+        return self.plan.study
 
 
 class Ask(Frozen):
@@ -69,8 +76,10 @@ class Close(Frozen):
 
 
 class Reply(Frozen):
-    outcome: Literal["done", "withheld", "refused", "failed"] = "done"
-    reason: str = Field("", max_length=1000)
+    outcome: Literal["done", "withheld", "waiting", "refused", "failed"] = "done"
+    reason: str = Field("", max_length=1000, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")  # it is shown in a terminal
+    receipt: Hex | None = None  # the head of the lab's release log
+    hides_among: int = 0  # on joining: how many labs its answers must be summed with; 0 if it answers alone too
     envelopes: dict[str, Hex] = {}  # by recipient
     seeds: dict[str, Hex] = {}  # by owner
 

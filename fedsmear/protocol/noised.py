@@ -3,7 +3,7 @@
 from typing import ClassVar, Literal
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from fedsmear.errors import Refusal
 from fedsmear.fusion.histograms import scored_classes
@@ -11,7 +11,7 @@ from fedsmear.fusion.simplex import grid
 from fedsmear.protocol.budget import checkpoints
 from fedsmear.protocol.fixed_point import Field, Layout
 from fedsmear.protocol.plan import SPLITS, Plan
-from fedsmear.protocol.requests import Request, TestedModel
+from fedsmear.protocol.requests import Request, TestedModel, WithWeights
 
 GRID_BITS = 12  # noised sums are rounded to 1/4096 of one unit's greatest influence
 BINS = 16  # every bin gets its own noise, so there are few
@@ -23,6 +23,11 @@ CONFUSION_WEIGHT, HISTOGRAM_WEIGHT = 0.8, 0.6
 
 class Noised(Request):
     release: ClassVar[str]
+    bits: ClassVar[int] = 64
+
+    def question(self) -> str:
+        """Whatever else the request says, it gets the one stored draw."""
+        return self.release
 
     def shape(self, plan: Plan) -> tuple[int, ...]:
         raise NotImplementedError
@@ -32,7 +37,7 @@ class Noised(Request):
         return 0
 
     def layout(self, plan: Plan) -> Layout:
-        return {"sums": Field(self.shape(plan), GRID_BITS, bits=32)}
+        return {"sums": Field(self.shape(plan), GRID_BITS, self.bits)}
 
 
 class Census(Noised):
@@ -45,9 +50,11 @@ class Census(Noised):
         return (len(SPLITS), len(plan.classes))
 
 
-class _ByRound(Noised):
-    member: NonNegativeInt
+class _ByRound(Noised, WithWeights):
     round: PositiveInt
+
+    def question(self) -> str:
+        return f"{self.release} {self.member} {self.round}"
 
     def rounds(self, plan: Plan) -> list[int]:
         raise NotImplementedError
@@ -65,6 +72,9 @@ class HeadGradient(_ByRound):
     kind: Literal["head_gradient"] = "head_gradient"
     release: ClassVar[str] = "head"
 
+    def attachment(self, plan: Plan) -> dict[str, tuple[int, ...]]:
+        return {"head": self.shape(plan)}
+
     def rounds(self, plan: Plan) -> list[int]:
         return list(range(1, plan.settings.privacy.head_rounds + 1))
 
@@ -77,6 +87,7 @@ class NetworkGradient(_ByRound):
 
     kind: Literal["network_gradient"] = "network_gradient"
     release: ClassVar[str] = "finetune"
+    bits: ClassVar[int] = 32
 
     def rounds(self, plan: Plan) -> list[int]:
         privacy = plan.settings.privacy
@@ -137,6 +148,7 @@ class TestCounts(Noised):
 
     kind: Literal["noised_test"] = "noised_test"
     release: ClassVar[str] = "test"
+    evaluates: ClassVar[bool] = True
     temperatures: tuple[PositiveFloat, ...]
     models: tuple[TestedModel, ...]
 

@@ -1,6 +1,7 @@
 """The whole study, fixed before it starts. Every lab holds a copy, and requests only point into it."""
 
 import hashlib
+from typing import Literal
 
 from pydantic import Field
 
@@ -12,13 +13,16 @@ SPLITS = ("train", "validation", "test")
 
 
 class PlannedBackbone(Frozen):
-    name: str = Field(pattern=r"^\w[\w.@ -]*$")
+    name: str = Field(pattern=r"^\w[\w.@ -]*$", max_length=100)
     architecture: Architecture
     parameters: int
     buffers: int
     features: int
     lr: float
     freeze_batch_norm: bool
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"parameters": (self.parameters,), "buffers": (self.buffers,)}
 
 
 class Plan(Frozen):
@@ -30,6 +34,8 @@ class Plan(Frozen):
     backbones: tuple[PlannedBackbone, ...]
     subgroups: dict[str, tuple[str, ...]] = {}  # manifest columns, and their values, to report scores for
     secure_sums: bool
+    task: Literal["train", "evaluate"] = "train"
+    started_from: str | None = None  # the privacy statement of an earlier bundle
     settings: StudySettings
 
     @property

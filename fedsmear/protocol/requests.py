@@ -2,13 +2,15 @@
 
 from typing import ClassVar, Literal
 
+import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedsmear.configs.schema import Frozen
+from fedsmear.errors import Refusal
 from fedsmear.fusion.calibration import TEMPERATURES
 from fedsmear.fusion.counts import FOLDS
 from fedsmear.fusion.histograms import scored_classes
-from fedsmear.protocol.fixed_point import ANY_LENGTH, Field, Layout
+from fedsmear.protocol.fixed_point import ANY_LENGTH, Arrays, Field, Layout
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.report.tally import REPLICATES, tally_shapes
 
@@ -18,6 +20,7 @@ REAL = 24  # fraction bits: a step of 6e-8
 class Request(Frozen):
     kind: str
     summable: ClassVar[bool] = True
+    evaluates: ClassVar[bool] = False  # allowed in a study that only evaluates
 
     def layout(self, plan: Plan) -> Layout:
         raise NotImplementedError
@@ -26,6 +29,39 @@ class Request(Frozen):
         """Requests with the same question must be summed over the same labs, or their difference would show one."""
         return self.model_dump_json()
 
+    def attachment(self, plan: Plan) -> dict[str, tuple[int, ...]]:
+        """The shapes of the arrays that come with the request."""
+        return {}
+
+    def singles_out(self) -> bool:
+        """Whether even the sum may be one lab's own answer."""
+        return False
+
+    def check(self, plan: Plan, attached: Arrays) -> None:
+        """Before any data is touched, so that a malformed request cannot fail in a way that depends on it."""
+        members = len(plan.members)
+        mixes = [getattr(self, "temperatures", None), getattr(self, "weights", None)]
+        mixes += [model.weights for model in getattr(self, "models", ())]
+        planned = (
+            (plan.task == "train" or self.evaluates)
+            and getattr(self, "member", 0) < members
+            and (plan.private or getattr(self, "round", 0) <= plan.settings.train.rounds)
+            and all(len(mix) == members for mix in mixes if mix is not None)
+        )
+        if not planned:
+            raise Refusal("this question is not in the plan")
+        if {name: array.shape for name, array in attached.items()} != self.attachment(plan):
+            raise Refusal("the arrays attached do not have the plan's shapes")
+
+
+class WithWeights(Request):
+    """Comes with one backbone's weights."""
+
+    member: NonNegativeInt
+
+    def attachment(self, plan: Plan) -> dict[str, tuple[int, ...]]:
+        return plan.backbones[self.member].shapes()
+
 
 class Census(Request):
     """Images by split and class, and patients by split."""
@@ -33,14 +69,17 @@ class Census(Request):
     kind: Literal["census"] = "census"
 
     def layout(self, plan: Plan) -> Layout:
-        return {"images": Field((len(SPLITS), len(plan.classes))), "patients": Field((len(SPLITS),))}
+        return {
+            "images": Field((len(SPLITS), len(plan.classes))),
+            "patients": Field((len(SPLITS),)),
+            "labs_without_ids": Field(()),
+        }
 
 
-class Train(Request):
+class Train(WithWeights):
     """One round from the weights attached. The answer is the change, times the lab's share of all images."""
 
     kind: Literal["train"] = "train"
-    member: NonNegativeInt
     round: PositiveInt
     all_images: PositiveInt
 
@@ -57,33 +96,31 @@ class Train(Request):
         }
 
 
-class Validate(Request):
+class Validate(WithWeights):
     """How the weights attached do on the validation images."""
 
     kind: Literal["validate"] = "validate"
-    member: NonNegativeInt
     round: PositiveInt
 
     def layout(self, plan: Plan) -> Layout:
         return {"images": Field(()), "right": Field(()), "loss": Field((), REAL)}
 
 
-class Predict(Request):
+class Predict(WithWeights):
     """The lab runs the weights attached on one split and keeps the probabilities. Nothing comes back."""
 
     kind: Literal["predict"] = "predict"
-    member: NonNegativeInt
+    evaluates: ClassVar[bool] = True
     split: Literal["validation", "test"]
 
     def layout(self, plan: Plan) -> Layout:
         return {}
 
 
-class Extract(Request):
+class Extract(WithWeights):
     """The lab runs the weights attached on its training images and keeps the features. Nothing comes back."""
 
     kind: Literal["extract"] = "extract"
-    member: NonNegativeInt
 
     def layout(self, plan: Plan) -> Layout:
         return {}
@@ -118,7 +155,10 @@ class BlendCounts(Request):
     kind: Literal["blend_counts"] = "blend_counts"
     temperatures: tuple[PositiveFloat, ...]
     blends: PositiveInt
-    bins: NonNegativeInt
+    bins: int = pydantic.Field(ge=0, le=4096)
+
+    def attachment(self, plan: Plan) -> dict[str, tuple[int, ...]]:
+        return {"weights": (self.blends, len(plan.members))}
 
     def layout(self, plan: Plan) -> Layout:
         classes = len(plan.classes)
@@ -144,6 +184,7 @@ class TestTally(Request):
     """The test round, on all test images or on those with one value in a manifest column."""
 
     kind: Literal["test_tally"] = "test_tally"
+    evaluates: ClassVar[bool] = True
     temperatures: tuple[PositiveFloat, ...]
     models: tuple[TestedModel, ...]
     subgroup: tuple[str, str] | None = None
@@ -157,3 +198,24 @@ class TestTally(Request):
 
     def question(self) -> str:
         return "test"
+
+    def singles_out(self) -> bool:
+        return self.subgroup is not None  # a microscope, say, that only one lab has
+
+
+class Deliver(Request):
+    """The final model, for the lab to keep and to score for itself. Nothing comes back."""
+
+    kind: Literal["deliver"] = "deliver"
+    evaluates: ClassVar[bool] = True
+    temperatures: tuple[PositiveFloat, ...]
+    weights: tuple[float, ...]
+    threshold: float | None
+    synthetic: bool
+
+    def attachment(self, plan: Plan) -> dict[str, tuple[int, ...]]:
+        shapes = [backbone.shapes() for backbone in plan.backbones]
+        return {f"{member}.{kind}": shape for member, each in enumerate(shapes) for kind, shape in each.items()}
+
+    def layout(self, plan: Plan) -> Layout:
+        return {}

@@ -23,6 +23,11 @@ TEMPLATES.filters |= {"thousands": "{:,}".format, "entry": operator.getitem}
 
 
 def render(results: Mapping[str, Any]) -> str:
+    if results["task"] == "evaluate":
+        test = results["test"]
+        groups = ({"All labs together": test["overall"]} if test["overall"] else {}) | test["labs"]
+        about = "An earlier model, scored on the labs' test patients without any training."
+        return TEMPLATES.get_template("scores.html").render(results, groups=groups, about=about, with_patients=True)
     template = "private.html" if results["privacy"]["differential_privacy"] else "report.html"
     return TEMPLATES.get_template(template).render(
         results, cautions=wording.cautions(results), charts=draw_all(results)

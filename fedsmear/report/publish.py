@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from fedsmear.files import read_versioned, write_atomically, write_csv, write_json
+from fedsmear.models.bundle import Bundle
 from fedsmear.report.metrics import TITLES
-from fedsmear.report.page import render
+from fedsmear.report.page import TEMPLATES, render
 
 FORMAT = 1
 OUTSIDE = "exact, outside the guarantee"
@@ -17,6 +18,19 @@ def publish(run: Path, results: dict[str, Any]) -> None:
     write_json(run / "metrics.json", {"format": FORMAT} | results)
     write_csv(run / "metrics.csv", COLUMNS, _tidy(results))
     write_atomically(run / "report.html", render(read_results(run)).encode(errors="replace"))
+
+
+def publish_scores(folder: Path, bundle: Bundle, groups: dict[str, Any], about: str, with_patients: bool) -> None:
+    """A lab's own report."""
+    scores = {
+        "classes": bundle.classes,
+        "positive": None if bundle.positive is None else bundle.classes[bundle.positive],
+        "privacy": bundle.privacy,
+        "groups": groups,
+    }
+    write_json(folder / "scores.json", {"format": FORMAT} | scores)
+    page = TEMPLATES.get_template("scores.html").render(scores, about=about, with_patients=with_patients)
+    write_atomically(folder / "report.html", page.encode())
 
 
 def read_results(run: Path) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
         found.append("The images are synthetic. These scores say nothing about real smears.")
     if notes.get("split_by") == "image":
         found.append(
-            "No patient ids were found, so the split is by image. One patient's images may lie in both training "
+            "Patient ids were missing, so the split is by image. One patient's images may lie in both training "
             "and test: scores are likely too high, and their intervals too narrow."
         )
     if notes.get("fused_again"):

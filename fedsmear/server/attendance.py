@@ -9,7 +9,7 @@ from flwr.app import RecordDict
 
 from fedsmear.errors import UserError
 from fedsmear.progress import say
-from fedsmear.protocol.messages import Join, pack
+from fedsmear.protocol.messages import Join, Reply, pack
 from fedsmear.protocol.plan import Plan
 from fedsmear.server.post import Post
 
@@ -36,15 +36,37 @@ class Attendance:
         self._invited: dict[str, str] = {}
         self._invite_at: dict[str, float] = {}
         self._invitation = pack(Join(plan=plan))
+        self.hides_among: dict[str, int] = {}
+        self._refusing: set[str] = set()
         for lab, reply, _ in post.exchange(dict.fromkeys(plan.labs, self._invitation), tolerance.deadline):
-            if reply.outcome != "done":
-                self.leave_out(lab, reply.reason)
+            self._note(lab, reply)
+
+    def wait_for_all(self) -> None:
+        """Before a study begins. It waits for approvals and connections, but a lab that disagrees ends it."""
+        since = time.monotonic()
+        while self.absent:
+            if self._refusing or time.monotonic() - since > self._tolerance.patience:
+                reasons = "".join(f"\n  {lab}: {reason}" for lab, reason in sorted(self.absent.items()))
+                raise StudyFailed(f"The study cannot begin. Mend this and resume, or choose other labs=[...].{reasons}")
+            time.sleep(0.1)
+            self._take_back()
+
+    def _note(self, lab: str, reply: Reply) -> None:
+        """Takes in a lab's answer to the invitation."""
+        if reply.outcome == "done":
+            self.hides_among[lab] = reply.hides_among
+            if self.absent.pop(lab, None):
+                self._record(f"{lab} takes part.")
+        else:
+            self.leave_out(lab, reply.reason)
+            if reply.outcome == "refused":
+                self._refusing.add(lab)
 
     def leave_out(self, lab: str, reason: str) -> None:
         if self._tolerance.quorum is None:
             raise StudyFailed(f"{lab} stopped the study: {reason}.")
         if self.absent.get(lab) != reason:
-            self._record(f"{lab} is left out: {reason}.")
+            self._record(f"{lab} is out: {reason}.")
         self.absent[lab] = reason
         self._invite_at[lab] = time.monotonic() + self._tolerance.retry
 
@@ -80,12 +102,10 @@ class Attendance:
             self._invited = {key: lab for key, lab in self._invited.items() if lab not in due}
             self._invited |= self._post.send(dict.fromkeys(due, self._invitation), self._tolerance.deadline)
             self._invite_at |= dict.fromkeys(due, time.monotonic() + self._tolerance.deadline)
-        for lab, reply, _ in list(self._post.arrived(self._invited)):
-            for letter in self.briefing:
-                if reply.outcome == "done":
-                    ((_, reply, _),) = self._post.exchange({lab: letter}, self._tolerance.deadline)
-            if reply.outcome == "done":
-                del self.absent[lab]
-                self._record(f"{lab} takes part again.")
-            else:
-                self.leave_out(lab, reply.reason)
+        for lab, joined, _ in list(self._post.arrived(self._invited)):
+            caught_up = (
+                reply
+                for letter in (self.briefing if joined.outcome == "done" else ())
+                for _, reply, _ in self._post.exchange({lab: letter}, self._tolerance.deadline)
+            )
+            self._note(lab, next((reply for reply in caught_up if reply.outcome != "done"), joined))

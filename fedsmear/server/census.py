@@ -18,7 +18,9 @@ def take_census(federation: Federation) -> dict[str, Any]:
             for split, images, patients in zip(SPLITS, answer["images"], answer["patients"], strict=True)
         }
 
+    total = federation.ask_sum(Census())
     return {
-        "overall": by_split(federation.ask_sum(Census())),
+        "split_by": "image" if total["labs_without_ids"] else "patient",
+        "overall": by_split(total),
         "labs": {lab: answer and by_split(answer) for lab, answer in federation.ask_each(Census()).items()},
     }

@@ -50,6 +50,9 @@ class Checkpoint:
             write_json(file, run())
         return json.loads(file.read_bytes())
 
+    def begun(self) -> bool:
+        return (self.folder / "begun.json").exists()
+
     def cohort_of(self, question: str) -> tuple[str, ...]:
         """The labs over which a secure sum was opened, if it was."""
         file = self._cohort_file(question)

@@ -2,11 +2,14 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
-from fedsmear.configs.schema import StudySettings
+from fedsmear.configs.schema import BackboneSettings, FusionSettings, StudySettings
 from fedsmear.errors import UserError
+from fedsmear.fusion.result import Fusion
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.members import Backbone
 from fedsmear.models.names import stand_in_note
 from fedsmear.models.network import Network, Weights
 from fedsmear.models.pretrained import centre_features, starting_network
@@ -33,14 +36,13 @@ class Opening:
     plan: Plan
     weights: list[Weights]
     notes: dict[str, Any]  # for the report
-    training: dict[str, Any] | None = None  # the record of training, where it is already done
+    done: dict[str, Any] = field(default_factory=dict)  # the results of stages that need not run
 
     def keep(self, checkpoint: Checkpoint) -> None:
         for member, weights in enumerate(self.weights):
             checkpoint.keep_progress(member, Progress(weights, weights))
-        checkpoint.stage("notes", lambda: self.notes)
-        if self.training:
-            checkpoint.stage("training", lambda: self.training)
+        for stage, result in (self.done | {"notes": self.notes}).items():
+            checkpoint.stage(stage, result.copy)
         checkpoint.keep_plan(self.plan)
 
 
@@ -82,3 +84,26 @@ def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Net
         settings=settings.model_copy(update={"backbones": without_paths}),
     )
     return Opening(plan, weights, {"stand_ins": stand_ins})
+
+
+def open_from_bundle(settings: StudySettings, outline: Outline, bundle: Bundle, evaluate_only: bool) -> Opening:
+    """The bundle decides the backbones and their preprocessing."""
+    members = cast(Sequence[Backbone], bundle.model.members)
+    changes: dict[str, Any] = {
+        "backbones": tuple(BackboneSettings.model_validate(member.name) for member in members),
+        "image": bundle.image,
+        "pretrained": True,
+    }
+    if evaluate_only:
+        changes["fusion"] = FusionSettings(tta=members[0].tta)
+    opening = open_study(settings.model_copy(update=changes), outline, [member.network for member in members])
+    origin = {"started_from": bundle.privacy["statement"], "task": "evaluate" if evaluate_only else "train"}
+    notes = opening.notes | {"synthetic": bundle.synthetic and evaluate_only}
+    opening = replace(opening, plan=opening.plan.model_copy(update=origin), notes=notes)
+    if not evaluate_only:
+        return opening
+    temperatures = [member.temperature for member in members]
+    fusion = Fusion(
+        fitness="accuracy", temperatures=temperatures, weights=list(bundle.model.weights), threshold=bundle.threshold
+    )
+    return replace(opening, done={"census": {}, "training": {}, "fusion": fusion.model_dump(mode="json")})

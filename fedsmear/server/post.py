@@ -17,6 +17,7 @@ Received = tuple[str, Reply, Arrays]
 class Post:
     def __init__(self, grid: Grid, nodes: Mapping[str, int]) -> None:
         self._grid, self._nodes = grid, nodes
+        self.receipts: dict[str, str] = {}  # the latest head of each lab's release log
 
     def send(self, letters: Mapping[str, RecordDict], deadline: float = math.inf) -> dict[str, str]:
         """Returns the lab for each message id."""
@@ -27,7 +28,10 @@ class Post:
     def arrived(self, waiting: dict[str, str]) -> Iterator[Received]:
         """The replies that are in by now. They are removed from `waiting`."""
         for message in self._grid.pull_messages(list(waiting)) if waiting else ():
-            yield waiting.pop(message.metadata.reply_to_message_id), *_read(message)
+            lab, (reply, arrays) = waiting.pop(message.metadata.reply_to_message_id), _read(message)
+            if reply.receipt:
+                self.receipts[lab] = reply.receipt
+            yield lab, reply, arrays
 
     def exchange(self, letters: Mapping[str, RecordDict], deadline: float) -> Iterator[Received]:
         """One reply for each lab, as they come. A reply that comes after the deadline is never read."""
@@ -41,7 +45,7 @@ class Post:
 
 def _read(message: Message) -> tuple[Reply, Arrays]:
     if message.has_error():
-        return Reply(outcome="failed", reason="it is not connected"), {}
+        return Reply(outcome="failed", reason=message.error.reason or "it is not connected"), {}
     try:
         text, arrays = unpack(message.content)
         return Reply.model_validate_json(text), arrays

@@ -1,13 +1,10 @@
 """The whole study, stage by stage. A stage that is in the checkpoint is not run again."""
 
 from pathlib import Path
-from typing import Any
 
-from fedsmear.models.bundle import Bundle
-from fedsmear.models.members import Backbone, Blend
-from fedsmear.models.network import Network
-from fedsmear.protocol.plan import Plan
-from fedsmear.report.metrics import FUSED
+from fedsmear.files import write_json
+from fedsmear.protocol.outcome import attach, bundle_of
+from fedsmear.protocol.requests import Deliver
 from fedsmear.report.publish import publish
 from fedsmear.server import private
 from fedsmear.server.census import take_census
@@ -20,6 +17,7 @@ from fedsmear.server.validation import validate_and_fuse
 
 def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None:
     plan, stage = federation.plan, checkpoint.stage
+    federation.begin()
     if plan.private:
         census = stage("census", lambda: private.take_census(federation))
         training = stage("training", lambda: private.train_backbones(federation, checkpoint, census))
@@ -31,32 +29,27 @@ def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None
         fusion = stage("fusion", lambda: validate_and_fuse(federation, checkpoint))
         test = stage("test", lambda: run_test(federation, checkpoint, fusion))
 
-    notes, promise = stage("notes", dict), private.guarantee(plan)
-    _bundle(plan, checkpoint, fusion, promise, notes.get("synthetic", False)).save(run / "model")
+    by_patient = plan.private and plan.settings.privacy.unit == "patient"
+    notes = {"split_by": "patient" if by_patient else census.get("split_by", "unknown")} | stage("notes", dict)
+    chosen = {name: fusion[name] for name in ("temperatures", "weights", "threshold")}
+    delivery = Deliver(**chosen, synthetic=notes.get("synthetic", False))
+    weights = attach([checkpoint.progress(member).best for member in range(len(plan.members))])
+    bundle = bundle_of(plan, delivery, weights)
+    bundle.save(run / "model")
+    federation.brief(delivery, weights)
     results = {
+        "task": plan.task,
         "labs": plan.labs,
         "classes": plan.classes,
         "positive": None if plan.positive is None else plan.classes[plan.positive],
         "members": plan.members,
         "notes": notes,
         "events": checkpoint.events(),
-        "privacy": promise,
+        "privacy": bundle.privacy,
         "census": census,
         "training": training,
         "fusion": fusion,
         "test": test,
     }
     publish(run, results)
-    federation.close()
-
-
-def _bundle(
-    plan: Plan, checkpoint: Checkpoint, fusion: dict[str, Any], promise: dict[str, Any], synthetic: bool
-) -> Bundle:
-    members = []
-    for member, backbone in enumerate(plan.backbones):
-        network = Network(backbone.architecture)
-        network.load_weights(checkpoint.progress(member).best)
-        members.append(Backbone(backbone.name, network, fusion["temperatures"][member], plan.settings.fusion.tta))
-    model = Blend(FUSED, members, fusion["weights"])
-    return Bundle(plan.classes, plan.positive, plan.settings.image, model, fusion["threshold"], promise, synthetic)
+    write_json(run / "receipts.json", {"format": 1, "study": plan.study, "labs": federation.close()})

@@ -30,14 +30,15 @@ def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, A
     def scores(sums: Arrays, curves: bool = False) -> dict[str, Any]:
         return summarise(sums, names, plan.classes, plan.positive, curves)
 
-    total = federation.ask_sum(request)
-    # The rival is the backbone that validation ranked first: picking it on test would bias the comparison.
-    rival = int(np.argmax(fusion["singles"][0]["weights"]))
+    total = federation.ask_sum(request) if federation.can_sum() else None
+    gain = None
+    if total and fusion["pairs"]:
+        # The rival is the backbone that validation ranked first: picking it on test would bias the comparison.
+        rival = int(np.argmax(fusion["singles"][0]["weights"]))
+        gain = {"over": names[rival]} | accuracy_gain(total, names.index(FUSED), rival)
     return {
-        "overall": scores(total, curves=True),
-        "gain": {"over": names[rival]} | accuracy_gain(total, names.index(FUSED), rival)
-        if len(plan.members) > 1
-        else None,
+        "overall": total and scores(total, curves=True),
+        "gain": gain,
         "labs": {lab: answer and scores(answer) for lab, answer in federation.ask_each(request).items()},
         "subgroups": {
             column: {

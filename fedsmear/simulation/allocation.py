@@ -80,7 +80,7 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
         inventory.check_no_shared_images()
         split_of = np.empty(len(counts), dtype=int)
         shares = (settings.data.validation_share, settings.data.test_share)
-        split_of[group] = split_by_hash(str(settings.seed).encode(), inventory.owners(), *shares)
+        split_of[group] = split_by_hash(_split_key(settings), inventory.owners(), *shares)
     else:
         split_of = np.where(_test_groups(settings, inventory, counts), TEST, TRAIN)
     test = split_of == TEST
@@ -107,6 +107,11 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
             f"No image of {some(untrained)} is left for training. Add more, or ignore it in data.class_map."
         )
     return Allocation(names, lab_of[group], split_of[group])
+
+
+def _split_key(settings: Settings) -> bytes:
+    """Labs that remember keep their patients' splits, whatever the seed."""
+    return b"lasting labs" if settings.lab.stores else str(settings.seed).encode()
 
 
 def _test_groups(settings: Settings, inventory: Inventory, counts: np.ndarray) -> np.ndarray:

@@ -9,34 +9,25 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from flwr.app import Context, Message, RecordDict
-from flwr.serverapp import Grid
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
+from flwr.app import Message
 
 from fedsmear.client.app import client_app
 from fedsmear.client.gate import Gate
 from fedsmear.machine import reuse_freed_memory, usable_cores
+from fedsmear.protocol.grid import COORDINATOR, PlainGrid, context_of
 from fedsmear.server.app import app as server_app
 
 RUN_ID = 1
-COORDINATOR = 1
-FIRST_NODE = 2
+FIRST_NODE = COORDINATOR + 1
 
 
-def _context(node: int, **run_config: str) -> Context:
-    return Context(RUN_ID, node, node_config={}, state=RecordDict(), run_config=dict(run_config))
-
-
-class EmbeddedGrid(Grid):
+class EmbeddedGrid(PlainGrid):
     """Labs work side by side, a core each: that is faster than one lab at a time on all cores."""
 
     def __init__(self, gates: Sequence[Gate], side_by_side: bool = True) -> None:
-        TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = RUN_ID, RUN_ID, COORDINATOR
+        super().__init__(RUN_ID, {gate.lab.name: node for node, gate in enumerate(gates, FIRST_NODE)})
         reuse_freed_memory()
-        self._run = Run.create_empty(RUN_ID)
         self._app = client_app(lambda context: gates[context.node_id - FIRST_NODE])
-        self.nodes = {gate.lab.name: node for node, gate in enumerate(gates, FIRST_NODE)}
         self._longest = dict.fromkeys(self.nodes.values(), 0.0)
         self._ids = count()
         self._pending: dict[str, Future[Message]] = {}
@@ -52,22 +43,7 @@ class EmbeddedGrid(Grid):
         torch.set_num_threads(self._threads_before)
 
     def run_study(self, run: Path) -> None:
-        server_app(self, _context(COORDINATOR, study=json.dumps({"run": str(run), "nodes": self.nodes})))
-
-    def set_run(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def get_node_ids(self) -> Iterable[int]:
-        return list(self._longest)
-
-    def create_message(
-        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, group_id=group_id, ttl=ttl)
+        server_app(self, context_of(RUN_ID, COORDINATOR, study=json.dumps({"run": str(run), "nodes": self.nodes})))
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         numbered = {str(next(self._ids)): message for message in messages}
@@ -79,7 +55,7 @@ class EmbeddedGrid(Grid):
 
     def _deliver(self, message: Message) -> Message:
         node, started = message.metadata.dst_node_id, time.monotonic()
-        reply = self._app(message, _context(node))
+        reply = self._app(message, context_of(RUN_ID, node))
         self._longest[node] = max(0.9 * self._longest[node], time.monotonic() - started)
         return reply
 
@@ -87,11 +63,6 @@ class EmbeddedGrid(Grid):
         asked = {key: self._pending[key] for key in message_ids if key in self._pending}
         wait(asked.values(), timeout=0.2, return_when=FIRST_COMPLETED)
         return [self._pending.pop(key).result() for key, future in asked.items() if future.done()]
-
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        keys = list(self.push_messages(messages))
-        wait([self._pending[key] for key in keys], timeout)
-        return self.pull_messages(keys)
 
 
 def _use_threads(threads: int) -> None:

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fedsmear.inference.evaluate import predict_set, score_set
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.compute import choose_device, inference_batch
-from fedsmear.report.metrics import FUSED, summarise
-from fedsmear.report.tally import tally
+from fedsmear.models.compute import choose_device
 from fedsmear.seeds import stream
 from fedsmear.simulation.allocation import TEST
 from fedsmear.simulation.world import World
@@ -18,15 +17,10 @@ def exact_scores(model: Path, world: World) -> dict[str, Any]:
     bundle = Bundle.load(model, choose_device(world.settings.device))
     in_test = world.allocation.splits == TEST
     images = world.images.subset(in_test)
-    parts = [bundle.model.predict(pixels) for pixels in images.batches(inference_batch(bundle.image.size))]
-    probabilities = np.concatenate([np.empty((0, len(bundle.classes))), *parts])[:, None]
+    probabilities = predict_set(bundle, images)
 
     def scores(own: np.ndarray, curves: bool = False) -> dict[str, Any]:
-        rng = stream(world.settings.seed, "exact")
-        sums = tally(
-            probabilities[own], [bundle.threshold], images.labels[own], images.patients[own], bundle.positive, rng
-        )
-        return summarise(sums, [FUSED], bundle.classes, bundle.positive, curves)
+        return score_set(bundle, images.subset(own), probabilities[own], stream(world.settings.seed, "exact"), curves)
 
     labs = world.allocation.labs[in_test]
     return {

@@ -17,12 +17,12 @@ from fedsmear.models.compute import choose_device
 from fedsmear.models.members import Backbone
 from fedsmear.progress import say
 from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.promise import describe
 from fedsmear.report.publish import publish, read_results
 from fedsmear.runfolder import RunFolder, default_out
 from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.planning import Opening, open_study
-from fedsmear.server.private import describe
 from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.exact import exact_scores
 from fedsmear.simulation.world import Survey, World, survey
@@ -44,6 +44,10 @@ def resume(run: str | Path) -> dict[str, Any]:
     folder = RunFolder(Path(run).resolve())
     if folder.facts()["finished"]:
         return read_results(folder.path)
+    if "coordinator" in folder.facts():
+        from fedsmear.server.deploy.run import resume as resume_on_real_labs
+
+        return resume_on_real_labs(folder)
     settings = compose.settings(f"config={folder.config}")
     with folder.locked(), closing(PixelCache(settings.image.size, folder.path)) as cache:
         world = World(settings, survey(settings), cache)
@@ -54,6 +58,8 @@ def resume(run: str | Path) -> dict[str, Any]:
 def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
     """Repeats validation and test with other fusion settings, as a new run, without retraining."""
     earlier = RunFolder(Path(run).resolve())
+    if "coordinator" in earlier.facts():
+        raise UserError("`fuse` works on simulations. On real labs, start a study with start_from=RUN/model.")
     if not earlier.facts()["finished"]:
         raise UserError(f"{earlier.path} is not finished. Run `fedsmear resume {earlier.path}` first.")
     before = compose.settings(f"config={earlier.config}", "out=null")
@@ -70,7 +76,9 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
         networks = [cast(Backbone, member).network for member in members]
         opening = open_study(settings.study(), found.outline, networks)
         return replace(
-            opening, notes=opening.notes | {"fused_again": True}, training=read_results(earlier.path)["training"]
+            opening,
+            notes=opening.notes | {"fused_again": True},
+            done={"training": read_results(earlier.path)["training"]},
         )
 
     return _start(settings, reopen, earlier)

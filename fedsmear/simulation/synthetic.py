@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from fedsmear.data.listing import SYNTHETIC_MARKER
-from fedsmear.errors import UserError
+from fedsmear.files import check_unused
 from fedsmear.seeds import stream
 
 STAINS = np.array([[215, 145, 140], [175, 160, 200], [200, 165, 130], [165, 170, 175], [205, 125, 160]])
@@ -33,8 +33,7 @@ def draw_cell(stain: np.ndarray, infected: bool, size: int, rng: np.random.Gener
 
 def write_smears(folder: Path, patients: int = 60, cells: int = 24, size: int = 48, seed: int = 0) -> int:
     """Class folders with NIH-style names. Returns the number of images."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists and is not empty. Name a new folder.")
+    check_unused(folder)
     for label in ("Parasitized", "Uninfected"):
         (folder / label).mkdir(parents=True)
     (folder / SYNTHETIC_MARKER).write_text("These images are synthetic. fedsmear drew them; no patient is real.\n")

@@ -18,6 +18,7 @@ from fedsmear.data.inventory import Inventory, take_inventory
 from fedsmear.data.listing import Listing, list_images
 from fedsmear.errors import UserError
 from fedsmear.models.compute import choose_device
+from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.secure_sum import Masker
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.planning import Outline
@@ -89,9 +90,15 @@ class World:
     def labs(self, stores: Path) -> list[Lab]:
         keys = {name: X25519PrivateKey.generate() for name in self.allocation.names}
         roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
-        return [self._lab(number, Masker(name, key, roster), stores) for number, (name, key) in enumerate(keys.items())]
+        # One ledger for all: another seed or partition deals the same patients to other labs.
+        stores.mkdir(mode=0o700, parents=True, exist_ok=True)
+        ledger = Ledger(stores / "ledger.sqlite")
+        return [
+            self._lab(number, Masker(name, key, roster), stores, ledger)
+            for number, (name, key) in enumerate(keys.items())
+        ]
 
-    def _lab(self, number: int, masker: Masker, stores: Path) -> Lab:
+    def _lab(self, number: int, masker: Masker, stores: Path, ledger: Ledger) -> Lab:
         privacy, rules = self.settings.privacy, self.settings.lab
         # Labs that last only for this run have no lifetime to guard, so the study itself is their cap.
         own_cap = privacy.epsilon is not None and not rules.stores
@@ -106,7 +113,7 @@ class World:
         )
         return Lab(
             policy=policy,
-            store=Store(stores / quote(masker.name, safe=" ").replace(".", "%2E")),
+            store=Store(stores / quote(masker.name, safe=" ").replace(".", "%2E"), ledger),
             masker=masker,
             load=lambda _: Holdings(self.splits(number), self.inventory.has_patients),
             secret=f"{self.settings.seed} {number}".encode(),  # no secret here: the run must repeat

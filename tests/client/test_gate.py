@@ -20,8 +20,10 @@ def test_a_study_completes_when_a_lab_gives_only_sums(smears, tmp_path):
             grid.run_study(tmp_path)
     results = read_results(tmp_path)
     assert results["fusion"]["validation"] == "counts"
-    assert [scores is None for scores in results["test"]["labs"].values()] == [False, True, False]
-    assert (tmp_path / "report.html").read_text().count(">withheld<") == 2
+    # The other two are not asked either: the total less theirs would be lab 2's.
+    assert not any([*results["test"]["labs"].values(), *results["census"]["labs"].values()])
+    assert "validation_rows" not in {entry["kind"] for entry in gates[0].lab.store.releases.verified()}
+    assert (tmp_path / "report.html").read_text().count(">withheld<") == 6
 
 
 def test_rows_cannot_be_had_by_calling_them_a_sum(smears, tmp_path):

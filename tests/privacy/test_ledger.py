@@ -53,7 +53,7 @@ def test_a_study_id_cannot_be_reused_for_another_plan(ledger):
 
 
 def test_the_first_draw_wins(ledger):
-    assert [ledger.drawn("a", "head", 0, name) for name in (None, "first", "second", None)] == [None, *["first"] * 3]
+    assert [ledger.drawn("a", "head/0", name) for name in (None, "first", "second", None)] == [None, *["first"] * 3]
 
 
 def test_a_ledger_from_a_later_release_is_not_touched(tmp_path):

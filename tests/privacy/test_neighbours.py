@@ -8,7 +8,7 @@ from PIL import Image
 
 from fedsmear.client.tasks import NOISED_TASKS
 from fedsmear.privacy import mechanism
-from fedsmear.protocol.messages import unpack
+from fedsmear.protocol.messages import Reply, unpack
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.private import census
 from tests.faults import FlakyGrid
@@ -75,7 +75,7 @@ def test_neighbouring_folders(unit, smears, tmp_path, sums):
             # The same letters hold the earlier outputs fixed.
             for content, (_, _, reply, arrays) in zip(grid.contents, grid.carried, strict=True):
                 text, answer = unpack(gate.handle(content))
-                assert text == reply.model_dump_json()
+                assert Reply.model_validate_json(text).model_copy(update={"receipt": reply.receipt}) == reply
                 assert {name: array.shape for name, array in answer.items()} == {
                     name: array.shape for name, array in arrays.items()
                 }

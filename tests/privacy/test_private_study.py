@@ -14,12 +14,12 @@ from fedsmear.fusion.calibration import temperature_from_counts
 from fedsmear.fusion.histograms import bin_of
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.randomness import KeyStream
-from fedsmear.protocol import noised, requests
+from fedsmear.protocol import noised, promise, requests
 from fedsmear.protocol.budget import releases
 from fedsmear.protocol.messages import Ask, Close, Join
 from fedsmear.server import private
-from fedsmear.server.private import census, promise
-from tests.helpers import TINY, opened_study, put
+from fedsmear.server.private import census
+from tests.helpers import TINY, opened_study, put, read_csv
 
 PRIVATE = ("privacy.epsilon=4", "privacy.head_rounds=6")
 
@@ -127,8 +127,10 @@ def test_the_noise_on_the_wire_is_what_the_plan_says(lab):
 )
 def test_what_the_plan_does_not_hold_is_refused(lab, request_):
     opening, _, ask = lab
+    shapes = {} if getattr(request_, "member", 0) else request_.attachment(opening.plan)
+    attached = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     for cohort in (opening.plan.labs, None):
-        reply, arrays = ask(request_, opening.weights[0], cohort)
+        reply, arrays = ask(request_, attached, cohort)
         assert not arrays and ("not in the plan" in reply.reason or (cohort is None and reply.outcome == "withheld"))
 
 
@@ -175,7 +177,7 @@ def test_labs_remember_across_runs_and_a_resumed_run_pays_once(smears, tmp_path,
 
     next(root.rglob("C0_*")).rename(root / "site/Uninfected/C99_cell_1.png")
     simulate(root, tmp_path / "third", *words, "privacy.skip_spent=true")
-    spent = Ledger(tmp_path / "labs/site/ledger.sqlite").spent("patient")
+    spent = Ledger(tmp_path / "labs/ledger.sqlite").spent("patient")
     assert (spent.pop("c99").epsilon, {each.epsilon for each in spent.values()}) == (4, {8})
 
 
@@ -200,3 +202,27 @@ def test_an_image_under_two_patients_must_be_mended_first(smears, tmp_path):
     shutil.copy(next(root.glob("Uninfected/C1_*")), root / "Uninfected/C2_cell_99.png")
     with pytest.raises(UserError, match="under two patients"):
         simulate(root, tmp_path / "run")
+
+
+def test_simulated_labs_cannot_shed_a_patients_past_by_a_new_partition(smears, tmp_path):
+    stores = f"lab.stores={tmp_path / 'labs'}"
+    simulate(smears, tmp_path / "first", stores, "privacy.epsilon=8")
+    simulate(smears, tmp_path / "second", stores, "seed=1", "partition=iid", "privacy.skip_spent=true")
+    assert {each.epsilon for each in Ledger(tmp_path / "labs/ledger.sqlite").spent("patient").values()} == {8}
+    first, second = ([row["split"] for row in read_csv(tmp_path / run / "splits.csv")] for run in ("first", "second"))
+    assert first == second
+
+
+def test_a_crafted_plan_or_attachment_is_refused_before_data_is_touched(lab):
+    opening, own, ask = lab
+    plan = opening.plan.model_copy(update={"study": "0" * 16})
+    backbone = plan.backbones[0]
+    short = plan.model_copy(
+        update={"backbones": (backbone.model_copy(update={"parameters": backbone.parameters - 1}),)}
+    )
+    privacy = plan.settings.privacy.model_copy(update={"clip": 1e-178})
+    underflowing = plan.model_copy(update={"settings": plan.settings.model_copy(update={"privacy": privacy})})
+    assert "sizes do not fit" in put(Gate(own), Join(plan=short))[0].reason
+    assert "not a request" in put(Gate(own), Join(plan=underflowing))[0].reason
+    assert "plan's shapes" in ask(noised.HeadGradient(member=0, round=1), {"head": np.zeros((3, 3))})[0].reason
+    assert not own.store.ledger.spent("patient")

@@ -69,7 +69,9 @@ def readable(carried):
         replies = {lab: arrays for lab, letter, _, arrays in own if isinstance(letter, Ask) and arrays}
         seeds = {owner: bytes.fromhex(seed) for _, _, reply, _ in own for owner, seed in reply.seeds.items()}
         for group in (group for size in range(1, 5) for group in combinations(sorted(replies), size)):
-            total = {name: sum(replies[lab][name] for lab in group) for name in ("images", "patients")}
+            total = {
+                name: np.array(np.sum([replies[lab][name] for lab in group], axis=0)) for name in replies[group[0]]
+            }
             unmask(total, [seeds[lab] for lab in group if lab in seeds])
             if np.abs(total["images"]).max() < 2**40:
                 found.append(group)

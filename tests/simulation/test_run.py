@@ -21,7 +21,8 @@ from tests.helpers import TINY, files_in, read_csv
 def test_the_study_learns_and_leaves_a_tidy_folder(run):
     assert read_results(run)["test"]["overall"]["models"]["fused"]["accuracy"]["value"] > 0.8
     assert {path.name for path in run.glob("[!.]*")} == {
-        "config.yaml", "labs", "metrics.csv", "metrics.json", "model", "report.html", "run.json", "splits.csv",
+        "config.yaml", "labs", "metrics.csv", "metrics.json", "model",
+        "receipts.json", "report.html", "run.json", "splits.csv",
     }  # fmt: skip
     assert {path.suffix for path in (run / "model").iterdir()} == {".json", ".safetensors"}
     assert not list((run / "labs").rglob("*.safetensors"))
@@ -72,7 +73,7 @@ def test_a_killed_run_resumes_to_the_same_result(smears, tmp_path):
     killed = tmp_path / "killed"
     process = subprocess.Popen([sys.executable, "-m", "fedsmear", "simulate", *words, f"out={killed}"])
     try:
-        while not list(killed.glob("labs/*/studies/*/optimiser-0/[3-8].safetensors")):
+        while not list(killed.glob("labs/*/cache/*/optimiser-0/[3-8].safetensors")):
             assert process.poll() is None
             time.sleep(0.01)
     finally:

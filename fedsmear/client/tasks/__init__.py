@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedsmear.client.lab import Work
-from fedsmear.client.tasks import census, noised_counts, noised_gradients, score, train
+from fedsmear.client.tasks import census, noised_counts, noised_gradients, result, score, train
 from fedsmear.privacy.mechanism import Query
 from fedsmear.protocol import noised, requests
 from fedsmear.protocol.fixed_point import Arrays
@@ -19,6 +19,7 @@ TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Arrays]] = {
     requests.TemperatureLosses: score.temperature_losses,
     requests.BlendCounts: score.blend_counts,
     requests.TestTally: score.tally_test,
+    requests.Deliver: result.deliver,
 }
 # These give no answer, only a query for `private_sum`.
 NOISED_TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Query]] = {

@@ -13,4 +13,5 @@ def census(work: Work, request: Census, attached: Arrays) -> Arrays:
     return {
         "images": np.array([np.bincount(split.labels, minlength=len(work.plan.classes)) for split in splits]),
         "patients": np.array([len(np.unique(split.patients)) for split in splits]),
+        "labs_without_ids": np.array(int(not work.has_patient_ids)),
     }

@@ -29,12 +29,12 @@ def extract(work: Work, request: Extract, weights: Arrays) -> Arrays:
     _test_frozen(work, network)
     batches = work.splits["train"].batches(inference_batch(work.plan.settings.image.size))
     parts = [np.empty((0, network.head.in_features), np.float32), *(network.embed(pixels) for pixels in batches)]
-    work.store.keep(f"features-{request.member}", {"features": np.concatenate(parts)})
+    work.store.keep(work.kept_name("features", "train", request.member), {"features": np.concatenate(parts)})
     return {}
 
 
 def head_gradient(work: Work, request: noised.HeadGradient, attached: Arrays) -> Query:
-    features = work.store.recall(f"features-{request.member}")["features"]
+    features = work.store.recall(work.kept_name("features", "train", request.member))["features"]
     labels, clip = work.splits["train"].labels, work.plan.settings.privacy.clip
     return head_query(attached["head"], features, labels, work.units("train"), clip)
 

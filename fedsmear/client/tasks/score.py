@@ -21,13 +21,16 @@ def probabilities_of(work: Work, member: int, weights: Arrays, split: str) -> np
 
 def predict(work: Work, request: Predict, weights: Arrays) -> Arrays:
     probabilities = probabilities_of(work, request.member, weights, request.split)
-    work.store.keep(f"{request.split}-{request.member}", {"probabilities": probabilities})
+    work.store.keep(work.kept_name("scores", request.split, request.member), {"probabilities": probabilities})
     return {}
 
 
 def kept_probabilities(work: Work, split: str) -> np.ndarray:
     """(images, members, classes), as `predict` kept them."""
-    kept = [work.store.recall(f"{split}-{member}")["probabilities"] for member in range(len(work.plan.members))]
+    kept = [
+        work.store.recall(work.kept_name("scores", split, member))["probabilities"]
+        for member in range(len(work.plan.members))
+    ]
     return np.stack(kept, axis=1)
 
 

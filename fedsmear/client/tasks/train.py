@@ -58,6 +58,7 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
         total_loss += loss.detach()
 
     work.store.keep_state(state_name, request.round, _optimiser_state(optimiser))
+    optimiser.state.clear()  # twice the model's size, and no longer needed
     share = len(images) / request.all_images
     return fedavg.contribution(dict(start), network.weights(), share) | {
         "share": np.array(share),

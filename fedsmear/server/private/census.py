@@ -5,8 +5,8 @@ from typing import Any
 
 from fedsmear.protocol import noised
 from fedsmear.protocol.plan import SPLITS
+from fedsmear.protocol.promise import summed_noise, units_needed_to_choose
 from fedsmear.server.federation import Federation
-from fedsmear.server.private.promise import summed_noise, units_needed_to_choose
 
 
 def take_census(federation: Federation) -> dict[str, Any]:

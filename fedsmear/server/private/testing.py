@@ -5,18 +5,21 @@ from typing import Any
 import numpy as np
 
 from fedsmear.protocol import noised
+from fedsmear.protocol.promise import summed_noise
 from fedsmear.report.metrics import FUSED
 from fedsmear.report.noised import summarise_noised
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
 from fedsmear.server.predictions import have_labs_predict
-from fedsmear.server.private.promise import summed_noise
 from fedsmear.server.testing import models_to_test
 
 
 def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, Any]) -> dict[str, Any]:
-    have_labs_predict(federation, checkpoint, "test")
     plan = federation.plan
+    withheld = {"overall": None, "gain": None, "labs": dict.fromkeys(plan.labs), "subgroups": {}}
+    if not federation.can_sum():
+        return withheld
+    have_labs_predict(federation, checkpoint, "test")
     # Every further model would take budget from the one that matters.
     models = tuple(model for model in models_to_test(plan, fusion) if model.name == FUSED)
     request = noised.TestCounts(temperatures=fusion["temperatures"], models=models)
@@ -31,4 +34,4 @@ def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, A
 
     noise = np.broadcast_to(summed_noise(plan, "test") / scale, counts.shape)
     overall = summarise_noised(unflatten(counts), unflatten(noise), [model.name for model in models], plan.positive)
-    return {"overall": overall, "gain": None, "labs": dict.fromkeys(plan.labs), "subgroups": {}}
+    return withheld | {"overall": overall}

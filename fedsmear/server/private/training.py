@@ -13,10 +13,10 @@ from fedsmear.privacy.gradients import trainable
 from fedsmear.progress import progress_bar
 from fedsmear.protocol import noised
 from fedsmear.protocol.budget import checkpoints
+from fedsmear.protocol.promise import summed_noise
 from fedsmear.protocol.requests import Extract
 from fedsmear.server.checkpoint import Checkpoint, Progress
 from fedsmear.server.federation import Federation
-from fedsmear.server.private.promise import summed_noise
 
 AVERAGED_SHARE = 0.25  # the model offered is a moving average over about this share of the rounds so far
 

@@ -7,10 +7,10 @@ from fedsmear.fusion.calibration import temperature_from_counts
 from fedsmear.fusion.result import Fusion
 from fedsmear.fusion.threshold import threshold_for
 from fedsmear.protocol import noised
+from fedsmear.protocol.promise import summed_noise
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
 from fedsmear.server.predictions import have_labs_predict
-from fedsmear.server.private.promise import summed_noise
 
 CLEARLY = 3  # standard deviations of the noise
 

@@ -41,14 +41,27 @@ def guarantee(plan: Plan) -> dict[str, Any]:
         f"adding or removing {protected} makes no outcome of this study more than {math.exp(privacy.epsilon):,.1f} "
         f"times as likely, give or take a probability of {privacy.delta:g}."
         + (" A patient with many images is protected far less." if privacy.unit == "image" else ""),
-        "covers": "Everything that a lab sent in this study, and so the model and the noised scores.",
+        "covers": "Every number that a lab computed from its images and sent in this study, "
+        "and so the model and the noised scores.",
         "trusts": "Each lab's own machine. Every lab adds its full noise, so neither the coordinator nor another "
         "lab has to be trusted for this guarantee.",
-        "excludes": "Which lab a patient attends, the class names, other studies (a patient at two labs spends at "
+        "excludes": "Which lab a patient attends, the class names, how long a lab takes, a lab's refusals and "
+        "faults, other studies (a patient at two labs spends at "
         "both), settings that were tuned on the same data, and a simulation's exact scores and split lists.",
         "releases": [asdict(release) | {"meaning": MEANINGS[name]} for name, release in releases(plan).items()],
-        "units_needed_to_choose": units_needed_to_choose(plan),
+        "units_needed_to_choose": units_needed_to_choose(plan) if plan.task == "train" else None,
     }
+
+
+def model_guarantee(plan: Plan) -> dict[str, Any]:
+    """A model that began as an earlier one also carries whatever that one reveals."""
+    promise = guarantee(plan)
+    if plan.started_from is None:
+        return promise
+    if plan.task == "evaluate":
+        return {"differential_privacy": None, "statement": plan.started_from}
+    earlier = f" That is for this study alone. It started from an earlier model, which says: {plan.started_from}"
+    return promise | {"statement": promise["statement"] + earlier}
 
 
 def describe(plan: Plan) -> str:
@@ -63,8 +76,10 @@ def describe(plan: Plan) -> str:
         lines.append(
             f"  {MEANINGS[name]:<46}{split:<12}{release.count:>6}{release.sample_rate:>9.0%}{release.noise:>8.2f}"
         )
+    lines.append(f"Each lab adds that noise, as a standard deviation, to sums that one {unit} moves by at most 1.")
+    if plan.task == "evaluate":
+        return "\n".join(lines)
     lines += [
-        f"Each lab adds that noise, as a standard deviation, to sums that one {unit} moves by at most 1.",
         f"Validation counts carry noise of about {summed_noise(plan, 'accuracy'):.0f} {unit}s. With fewer than "
         f"{units_needed_to_choose(plan):,} validation {unit}s they are mostly noise: the study then keeps the last "
         "round and equal weights, with no calibration or threshold.",

@@ -1,0 +1,12 @@
+"""Questions for the person at the keyboard."""
+
+import sys
+
+from fedsmear.errors import UserError
+
+
+def ask(question: str, option: str) -> str:
+    """`option` is what a script gives instead."""
+    if not sys.stdin.isatty():
+        raise UserError(f"{question.splitlines()[0]} Answer with {option}.")
+    return input(f"{question} ").strip()

@@ -1,0 +1,1 @@
+"""A real lab: its folder, its data, approvals, and its connection to the SuperLink."""

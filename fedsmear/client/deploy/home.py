@@ -1,0 +1,131 @@
+"""A lab's folder: its policy, keys and pinned federation. Only its owner can enter it."""
+
+import json
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+from typing import Literal, Self
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from fedsmear.client.deploy.approval import Approvals
+from fedsmear.client.policy import Policy
+from fedsmear.client.store import Store
+from fedsmear.configs.compose import read_file, validated
+from fedsmear.configs.schema import DataSettings, Frozen
+from fedsmear.errors import UserError
+from fedsmear.files import check_format, private_folder, read_versioned, write_atomically, write_json
+from fedsmear.protocol.cards import FederationFile, LabCard, LabName
+from fedsmear.service import Service
+
+FORMAT = 1
+PEM = serialization.Encoding.PEM
+
+
+class LabSettings(Frozen):
+    format: int = FORMAT
+    name: LabName
+    data: DataSettings
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    policy: Policy
+
+
+@dataclass(frozen=True)
+class Keys:
+    node: ec.EllipticCurvePrivateKey
+    mask: X25519PrivateKey
+    secret: bytes  # behind splits, shuffles and bootstrap weights
+
+
+class LabHome:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.expanduser().resolve()
+        self.policy_file, self.card_file = self.folder / "policy.yaml", self.folder / "card.json"
+        self._keys_file, self._federation_file = self.folder / "keys.json", self.folder / "federation.json"
+        self.status_file = self.folder / "status.json"
+        self.approvals, self.service = Approvals(self.folder / "approvals"), Service(self.folder)
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        home = cls(folder)
+        if not home.policy_file.exists():
+            raise UserError(f"{home.folder} is not a lab's folder. Run `fedsmear lab init`, or give --home.")
+        return home
+
+    def create(self, settings: LabSettings) -> None:
+        private_folder(self.folder)
+        self._write_keys(settings.name, secrets.token_bytes(32))
+        values = settings.data.model_dump(mode="json") | {
+            "name": settings.name,
+            "require_dp": settings.policy.require_dp,
+        }
+        template = Template(Path(__file__).with_name("policy.yaml").read_text())
+        text = template.substitute({key: json.dumps(value, ensure_ascii=False) for key, value in values.items()})
+        write_atomically(self.policy_file, text.encode())
+
+    def renew_keys(self) -> None:
+        """The secret stays, so that no patient changes split."""
+        self._write_keys(self.settings().name, self.keys().secret)
+
+    def _write_keys(self, name: str, secret: bytes) -> None:
+        node, mask = ec.generate_private_key(ec.SECP384R1()), X25519PrivateKey.generate()
+        node_pem = node.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        keys = {
+            "format": FORMAT,
+            "node": node_pem.decode(),
+            "mask": mask.private_bytes_raw().hex(),
+            "secret": secret.hex(),
+        }
+        write_atomically(self._keys_file, json.dumps(keys).encode(), mode=0o600)
+        public = node.public_key().public_bytes(PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+        LabCard(name=name, node_key=public.decode(), mask_key=mask.public_key().public_bytes_raw().hex()).write(
+            self.card_file
+        )
+
+    def keys(self) -> Keys:
+        stored = read_versioned(self._keys_file, FORMAT)
+        node = serialization.load_pem_private_key(stored["node"].encode(), None)
+        assert isinstance(node, ec.EllipticCurvePrivateKey)
+        return Keys(
+            node, X25519PrivateKey.from_private_bytes(bytes.fromhex(stored["mask"])), bytes.fromhex(stored["secret"])
+        )
+
+    def settings(self) -> LabSettings:
+        tree = read_file(self.policy_file)
+        if isinstance(tree.get("format"), int):
+            check_format(self.policy_file, tree["format"], FORMAT)
+        return validated(LabSettings, tree, self.policy_file)
+
+    def card(self) -> LabCard:
+        return LabCard.read(self.card_file)
+
+    def join(self, federation: FederationFile) -> None:
+        card = self.card()
+        if federation.roster.get(card.name) != card.mask_key:
+            raise UserError(
+                f"This federation does not list {card.name}'s key. Send {self.card_file} to the coordinator."
+            )
+        federation.write(self._federation_file)
+
+    def federation(self) -> FederationFile:
+        if not self._federation_file.exists():
+            raise UserError("This lab has not joined a federation. Run `fedsmear lab join FILE`.")
+        return FederationFile.read(self._federation_file)
+
+    def store(self) -> Store:
+        return Store(self.folder)
+
+    def mark_changed(self) -> None:
+        """Makes a running lab read its data again."""
+        write_atomically(self.folder / "changed", secrets.token_bytes(8))
+
+    def stamp(self) -> list[bytes]:
+        """Differs whenever a running lab must start afresh."""
+        files = (self.policy_file, self._federation_file, self._keys_file, self.folder / "changed")
+        return [file.read_bytes() if file.exists() else b"" for file in files]
+
+    def report_status(self, **status: str) -> None:
+        write_json(self.status_file, status)

@@ -1,0 +1,89 @@
+"""`fedsmear lab start`: dial the coordinator, answer through the gate, and dial again whenever the line drops."""
+
+import time
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+
+from fedsmear.client.deploy.holdings import load_holdings, study_records
+from fedsmear.client.deploy.home import LabHome
+from fedsmear.client.deploy.node import LinkError, SuperNode, explain
+from fedsmear.client.gate import Gate
+from fedsmear.client.lab import Lab
+from fedsmear.errors import NotYet, UserError
+from fedsmear.machine import reuse_freed_memory
+from fedsmear.models.compute import choose_device
+from fedsmear.privacy.secure_sum import Masker
+from fedsmear.progress import say
+from fedsmear.protocol.plan import Plan
+
+REDIAL_SECONDS = 2
+
+
+def lab_of(home: LabHome) -> Lab:
+    settings, keys, federation, store = home.settings(), home.keys(), home.federation(), home.store()
+
+    def check_approval(plan: Plan) -> None:
+        if not home.approvals.page(plan).exists():
+            study_records(settings.data, store, plan)  # so that nobody approves what cannot run
+            home.approvals.request(plan, settings.name, settings.policy, federation.address)
+            say(f"A new study: {home.approvals.page(plan)}")
+        if settings.policy.approval and not home.approvals.given(plan):
+            raise NotYet("it is waiting for a person to approve the study")
+
+    return Lab(
+        policy=settings.policy,
+        store=store,
+        masker=Masker(
+            home.card().name, keys.mask, {name: bytes.fromhex(key) for name, key in federation.roster.items()}
+        ),
+        load=partial(load_holdings, settings.data, store, keys.secret),
+        secret=keys.secret,
+        device=choose_device(settings.device),
+        check_approval=check_approval,
+        results=home.folder / "results",
+    )
+
+
+class _Server:
+    def __init__(self, home: LabHome) -> None:
+        self._home, self._state = home, ""
+        self._stamp, self._gate = home.stamp(), Gate(lab_of(home))
+
+    def _current_gate(self) -> Gate:
+        """Asked for each message, so that a withdrawal or a stricter policy holds from the very next one."""
+        if (stamp := self._home.stamp()) != self._stamp:
+            self._gate, self._stamp = Gate(lab_of(self._home)), stamp
+        return self._gate
+
+    def _tell(self, state: str) -> None:
+        if state != self._state:
+            self._state = state
+            say(state)
+            with suppress(OSError):  # a full disk must not stop the lab
+                self._home.report_status(state=state, since=f"{datetime.now():%Y-%m-%d %H:%M:%S}")
+
+    def _stay_connected(self) -> None:
+        """Returns when the federation or the lab's keys have changed."""
+        federation, card = self._home.federation(), self._home.card()
+        with SuperNode(federation, self._home.keys().node) as node:
+            self._tell(f"Connected to {federation.address}.")
+            while (federation, card) == (self._home.federation(), self._home.card()):
+                node.serve_one(self._current_gate)
+                self._current_gate()  # so that a purge frees the pixels while no study runs, too
+
+    def run(self) -> None:
+        while True:
+            try:
+                self._stay_connected()
+            except LinkError as error:
+                self._tell(f"Not connected: {explain(error)}.")
+            except (UserError, ValueError) as error:  # a policy file in mid-edit, or a message past its time
+                self._tell(f"Not connected: {error}")
+            time.sleep(REDIAL_SECONDS)
+
+
+def serve(home: LabHome) -> None:
+    reuse_freed_memory()
+    with home.service.running():
+        _Server(home).run()

@@ -1,0 +1,1 @@
+"""The coordinator across machines: its folder, its SuperLink, and studies run through it."""

@@ -1,0 +1,157 @@
+"""How `coordinator run` and `status` reach the running SuperLink: a socket inside the coordinator's private folder.
+
+A call is one JSON frame, followed by raw frames for a message's parts. Nothing is pickled.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any, Self
+
+from flwr.app import Message
+from flwr.proto.message_pb2 import Message as MessageHeader
+from flwr.proto.message_pb2 import ObjectTree
+
+from fedsmear.errors import Refusal, UserError
+from fedsmear.protocol.grid import PlainGrid, failure
+from fedsmear.protocol.objects import MEGABYTE, TooLarge, put_together, take_apart
+from fedsmear.server.deploy.home import CoordinatorHome
+from fedsmear.server.deploy.switchboard import Switchboard
+
+HOLD_SECONDS = 0.2
+
+
+def _say(line: Connection, content: Any) -> None:
+    line.send_bytes(json.dumps(content).encode())
+
+
+def _hear(line: Connection) -> Any:
+    return json.loads(line.recv_bytes())
+
+
+class Desk:
+    """The SuperLink's end."""
+
+    def __init__(self, home: CoordinatorHome, board: Switchboard) -> None:
+        home.desk.unlink(missing_ok=True)
+        self._listener, self._board, self._one_study = Listener(str(home.desk), "AF_UNIX"), board, threading.Lock()
+
+    def serve(self) -> None:
+        while True:
+            threading.Thread(target=self._attend, args=(self._listener.accept(),), daemon=True).start()
+
+    def _attend(self, line: Connection) -> None:
+        with line, suppress(EOFError, OSError):
+            if _hear(line) == "status":
+                _say(line, {"labs": self._board.labs(), "busy": self._one_study.locked()})
+            elif not self._one_study.acquire(timeout=2):
+                _say(line, None)
+            else:
+                try:
+                    _say(line, {"run": self._board.begin_run(), "labs": self._board.labs()})
+                    self._carry(line)
+                finally:
+                    self._board.end_run()
+                    self._one_study.release()
+
+    def _carry(self, line: Connection) -> None:
+        board = self._board
+        while True:
+            board.keep_house()
+            if not line.poll(5):
+                continue
+            keys = _hear(line)
+            if keys == "push":
+                header, tree = MessageHeader.FromString(line.recv_bytes()), ObjectTree.FromString(line.recv_bytes())
+                _say(line, wanted := board.wanted_objects(tree))
+                for name in wanted:
+                    board.objects.put(name, line.recv_bytes())
+                board.post(header)
+                continue
+            end = time.monotonic() + HOLD_SECONDS
+            while not (settled := next(board.settled(keys), None)) and time.monotonic() < end:
+                time.sleep(0.01)
+            _say(line, settled)
+            if settled:  # one at a time, so that the study holds one lab's answer at a time
+                key, names = settled
+                for name in names or ():
+                    line.send_bytes(board.objects.get(name) or b"")
+                board.forget(key)
+
+
+class LinkDown(UserError):
+    def __init__(self) -> None:
+        super().__init__("The coordinator is not running. Start it with `fedsmear coordinator start`.")
+
+
+def _call(home: CoordinatorHome, purpose: str) -> tuple[Connection, Any]:
+    try:
+        line = Client(str(home.desk), "AF_UNIX")
+        _say(line, purpose)
+        return line, _hear(line)
+    except (OSError, EOFError) as error:
+        raise LinkDown from error
+
+
+def link_status(home: CoordinatorHome) -> dict[str, Any]:
+    line, status = _call(home, "status")
+    line.close()
+    return dict(status)
+
+
+class LinkGrid(PlainGrid):
+    """The study's end."""
+
+    def __init__(self, home: CoordinatorHome) -> None:
+        self._line, opened = _call(home, "study")
+        if opened is None:
+            raise UserError("Another study is running on this coordinator. Wait for it, or stop it.")
+        super().__init__(opened["run"], {name: lab["node"] for name, lab in opened["labs"].items()})
+        self._megabytes = home.settings().max_message_mb
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._line.close()
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        keys = []
+        try:
+            for message in messages:
+                if message.content.array_records["arrays"].count_bytes() > self._megabytes * MEGABYTE:
+                    raise UserError(f"The study stopped: {TooLarge(self._megabytes)} in coordinator.yaml.")
+                header, tree, objects = take_apart(message)
+                _say(self._line, "push")
+                self._line.send_bytes(header.SerializeToString())
+                self._line.send_bytes(tree.SerializeToString())
+                for name in _hear(self._line):
+                    self._line.send_bytes(objects[name].deflate())
+                keys.append(header.metadata.message_id)
+        except (OSError, EOFError) as error:
+            raise LinkDown from error
+        return keys
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        try:
+            _say(self._line, list(message_ids))
+            settled = _hear(self._line)
+            if settled is None:
+                return []
+            key, names = settled
+            contents = {name: self._line.recv_bytes() for name in names or ()}
+        except (OSError, EOFError) as error:
+            raise LinkDown from error
+        if not names:
+            return [failure(key, "it is not connected")]
+        try:
+            reply = put_together(names[-1], contents, self._megabytes)
+        except Refusal as refusal:
+            return [failure(key, str(refusal))]
+        except (ValueError, KeyError, IndexError, AttributeError):
+            return [failure(key, "its reply could not be read")]
+        usable = reply.has_content() and reply.metadata.reply_to_message_id == key
+        return [reply if usable else failure(key, "its reply could not be read")]

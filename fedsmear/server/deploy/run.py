@@ -1,0 +1,85 @@
+"""Starting and resuming a study on real labs."""
+
+import json
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fedsmear.configs import compose
+from fedsmear.configs.schema import DeployedSettings
+from fedsmear.errors import UserError, some
+from fedsmear.models.bundle import Bundle
+from fedsmear.progress import say
+from fedsmear.protocol.grid import COORDINATOR, context_of
+from fedsmear.protocol.promise import describe
+from fedsmear.report.publish import read_results
+from fedsmear.runfolder import RunFolder
+from fedsmear.server.app import app
+from fedsmear.server.attendance import Tolerance
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.deploy.desk import LinkDown, LinkGrid, link_status
+from fedsmear.server.deploy.home import CoordinatorHome
+from fedsmear.server.planning import Outline, open_from_bundle, open_study
+
+GRACE_SECONDS = 8  # labs redial every few seconds, so a coordinator that just started has none yet
+SMALLEST_SUM = 3
+
+
+def start(
+    home: CoordinatorHome, folder: RunFolder, settings: DeployedSettings, positive: int | None, bundle: Bundle | None
+) -> dict[str, Any]:
+    """`settings.classes` is filled in, and `bundle` is what `start_from` names."""
+    folder.check_free()
+    enrolled = list(link_status(home)["labs"])
+    labs = tuple(sorted(set(settings.labs or enrolled)))
+    if unknown := [lab for lab in labs if lab not in enrolled]:
+        raise UserError(f"There is no lab {some(unknown)}. The labs are: {some(enrolled, 20)}.")
+    if not labs:
+        raise UserError("No lab has been added yet. Use `fedsmear coordinator add-lab CARD`.")
+    if (settings.quorum or 1) > len(labs):
+        raise UserError(f"quorum={settings.quorum}, but the study has {len(labs)} labs.")
+    outline = Outline(labs, settings.classes, positive, {}, secure_sums=settings.privacy.secure_sums is not False)
+    if bundle:
+        opening = open_from_bundle(settings.study(), outline, bundle, settings.evaluate_only)
+    else:
+        opening = open_study(settings.study(), outline)
+    if opening.plan.private:
+        say(describe(opening.plan))
+    say(f"Study {opening.plan.study}, with {', '.join(labs)}.")
+    with folder.creating(settings.model_dump(mode="json", exclude={"out"}), coordinator=str(home.folder)) as draft:
+        opening.keep(Checkpoint(draft))
+    del opening
+    return resume(folder)
+
+
+def resume(folder: RunFolder) -> dict[str, Any]:
+    if folder.facts()["finished"]:
+        return read_results(folder.path)
+    home = CoordinatorHome.open(Path(folder.facts()["coordinator"]))
+    settings = compose.deployed_settings(f"config={folder.config}")
+    labs = Checkpoint(folder.path).plan().labs
+    quorum = settings.quorum or min(len(labs), max(SMALLEST_SUM, len(labs) // 2 + 1))
+    tolerance = Tolerance(quorum, settings.deadline, settings.patience)
+    try:
+        _check_connections(home, labs)
+        with folder.locked(), LinkGrid(home) as grid:
+            nodes = dict.fromkeys(labs, 0) | grid.nodes  # a revoked lab has no node, and so never answers
+            study = json.dumps({"run": str(folder.path), "nodes": nodes, "tolerance": asdict(tolerance)})
+            app(grid, context_of(grid.run.run_id, COORDINATOR, study=study))
+    except LinkDown as error:
+        raise UserError(f"{error}\nThen go on with `fedsmear resume {folder.path}`.") from error
+    folder.finish()
+    return read_results(folder.path)
+
+
+def _check_connections(home: CoordinatorHome, labs: tuple[str, ...]) -> None:
+    end = time.monotonic() + GRACE_SECONDS
+    while True:
+        status = {name: lab for name, lab in link_status(home)["labs"].items() if name in labs}
+        if all(lab["connected"] for lab in status.values()) or time.monotonic() > end:
+            break
+        time.sleep(0.2)
+    for name, lab in status.items():
+        if lab["clock"]:
+            say(f"{name}: {lab['clock']}. Its staff should set it by NTP.")

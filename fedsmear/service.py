@@ -1,0 +1,55 @@
+"""One long-running process for a folder: knowing that it runs, and stopping it."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fedsmear.errors import UserError
+
+STOP_SECONDS = 30
+
+
+class Service:
+    def __init__(self, home: Path) -> None:
+        self._home, self._pid = home, home / "service.pid"
+
+    def _lock(self) -> FileLock:
+        return FileLock(self._home / "service.lock")  # the system releases it however the process ends
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            held = self._lock().acquire(timeout=1)
+        except Timeout as error:
+            raise UserError(f"It is already running for {self._home}.") from error
+        with held:
+            self._pid.write_text(str(os.getpid()))
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            try:
+                yield
+            except KeyboardInterrupt:
+                return
+            finally:
+                self._pid.unlink(missing_ok=True)
+
+    def is_running(self) -> bool:
+        try:
+            with self._lock().acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def stop(self) -> None:
+        if not self.is_running():
+            raise UserError(f"Nothing is running for {self._home}.")
+        pid, end = int(self._pid.read_text()), time.monotonic() + STOP_SECONDS
+        os.kill(pid, signal.SIGTERM)
+        while self.is_running():
+            if time.monotonic() > end:
+                raise UserError(f"Process {pid} has not stopped yet. It is safe to kill it.")
+            time.sleep(0.1)

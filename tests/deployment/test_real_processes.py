@@ -1,0 +1,334 @@
+"""One consortium's life, in order. Each test leaves it ready for the next."""
+
+import json
+import re
+import shutil
+import ssl
+import time
+from base64 import b64encode
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+
+import httpx
+import numpy as np
+import pytest
+import safetensors.numpy
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.superlink.main import create_app
+from flwr.supernode import node_auth_http_interceptor
+from PIL import Image
+
+import fedsmear
+from fedsmear.client.deploy.home import LabHome
+from fedsmear.client.deploy.node import LinkError, SuperNode, explain
+from fedsmear.client.deploy.serve import lab_of
+from fedsmear.client.gate import Gate
+from fedsmear.configs.compose import deployed_settings
+from fedsmear.protocol.messages import Close, Join, pack
+from fedsmear.report.publish import read_results
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.deploy import certificates, desk, porter
+from fedsmear.server.deploy.desk import LinkGrid
+from fedsmear.server.deploy.home import CoordinatorHome
+from fedsmear.server.planning import Outline, open_study
+from fedsmear.server.post import Post
+from fedsmear.simulation.embedded import EmbeddedGrid
+from tests.helpers import TINY, files_in
+
+STUDY = [word for word in TINY if not word.startswith(("labs=", "backbones="))] + [
+    "backbones=[test_resnet@4,test_resnet@2]"
+]
+
+
+def run_words(group, out, *extra):
+    return group.words("hub", "coordinator run preset", *STUDY, *extra, **{"out=RUN": f"out={group.folder / out}"})
+
+
+@contextmanager
+def post_of(group):
+    with LinkGrid(CoordinatorHome(group.folder / "hub")) as grid:
+        yield Post(grid, grid.nodes), grid
+
+
+def weights_of(run):
+    return np.concatenate(
+        [
+            value.ravel()
+            for file in sorted(run.glob("model/*.safetensors"))
+            for _, value in sorted(safetensors.numpy.load_file(file).items())
+        ]
+    )
+
+
+def test_an_approved_study_gives_the_embedded_model(consortium, tmp_path):
+    group = consortium
+    twins = [shutil.copytree(group.folder / name, tmp_path / name) for name in group.labs]
+    study = group.spawn("study", run_words(group, "run"))
+    for name in group.labs:
+        page, code = group.until(
+            lambda name=name: re.search(
+                r"read (.+), then run `fedsmear lab approve (\w+)", group.do(name, "lab status")
+            )
+        ).groups()
+        assert "Budget: none" in (group.folder / page).read_text()
+        assert not any(entry["data"] for entry in LabHome(group.folder / name).store().releases.verified())
+        group.do(name, "lab approve", CODE=code)
+    assert study.wait(240) == 0, group.log("study")
+
+    outline = Outline(group.labs, ("Parasitized", "Uninfected"), 0, {}, secure_sums=True)
+    open_study(deployed_settings(*STUDY).study(), outline).keep(Checkpoint(tmp_path / "embedded"))
+    for twin in twins:
+        (twin / "policy.yaml").write_text(
+            (twin / "policy.yaml").read_text().replace("approval: true", "approval: false")
+        )
+    with EmbeddedGrid([Gate(lab_of(LabHome(twin))) for twin in twins]) as grid:
+        grid.run_study(tmp_path / "embedded")
+    assert np.abs(weights_of(group.folder / "run") - weights_of(tmp_path / "embedded")).max() <= 2**-24
+
+    results = read_results(group.folder / "run")
+    assert results["privacy"]["secure_sums"] and results["fusion"]["validation"] == "counts"
+    assert not any(results["test"]["labs"].values()) and not results["events"]
+    own = [next((group.folder / name / "results").iterdir()) for name in group.labs]
+    assert all(files_in(folder / "model") == files_in(group.folder / "run/model") for folder in own)
+    local = [
+        json.loads((folder / "scores.json").read_text())["groups"].popitem()[1]["models"]["fused"]["confusion"]
+        for folder in own
+    ]
+    assert np.sum(local, axis=0).tolist() == results["test"]["overall"]["models"]["fused"]["confusion"]
+
+
+def test_the_release_log_matches_its_receipt_and_shows_tampering(consortium, tmp_path):
+    group = consortium
+    receipt = json.loads((group.folder / "run/receipts.json").read_text())["labs"]["Oslo"]
+    printed = group.do("Oslo", "lab log", RECEIPT=receipt)
+    assert len(re.findall(r" train, [\d,]+ bytes, no DP", printed)) == 4 and f"head is {receipt}" in printed
+    assert all(entry["masked"] for entry in LabHome(group.folder / "Oslo").store().releases.verified() if entry["data"])
+    copy = shutil.copytree(group.folder / "Oslo", tmp_path / "copy")
+    for change, message in (
+        ("number = (SELECT MAX(number) FROM entries)", "does not hold"),
+        ("number = 3", "was changed"),
+    ):
+        with LabHome(copy).store().releases._database.transaction() as sql:
+            sql.execute(f"DELETE FROM entries WHERE {change}")
+        assert message in group.type("lab", "log", "--receipt", receipt, "--home", copy, succeeds=False)
+
+
+def test_an_approval_fits_no_other_plan(consortium):
+    group = consortium
+    assert "waiting for a person" in group.type(*run_words(group, "other", "patience=1"), succeeds=False)
+    for name in group.labs:
+        group.edit_policy(name, "approval: true", "approval: false")
+
+
+def test_disagreements_are_named_and_nothing_of_a_patient_gets_out(consortium, monkeypatch):
+    group, received, honest = consortium, [], desk.put_together
+    monkeypatch.setattr(
+        desk,
+        "put_together",
+        lambda root, parts, limit: (received.extend(parts.values()), honest(root, parts, limit))[1],
+    )
+    data = [group.folder / f"{group.marker}-{number}" for number in range(3)]
+    stray_class, broken = data[0] / group.marker, data[1] / f"sick/C77999_{group.marker}_cell_1.png"
+    stray_class.mkdir()
+    shutil.copy(next(data[2].rglob("*.png")), stray_class)
+    broken.write_text(group.marker)
+    group.edit_policy("Pune é", 'models: ["*"]', "models: [resnet*]")
+    printed = group.type(*run_words(group, "refused"), succeeds=False)
+    assert "Lima: its class names differ" in printed and "Oslo: its data needs mending" in printed
+    assert "Pune é: its policy does not accept the model test_resnet" in printed
+    assert broken.name in (group.folder / "Oslo/errors.log").read_text()
+
+    shutil.rmtree(stray_class)
+    pixels = np.full((24, 24, 3), (201, 102, 153), dtype=np.uint8)
+    Image.fromarray(pixels).save(broken)
+    group.edit_policy("Pune é", "models: [resnet*]", 'models: ["*"]')
+    printed += group.do(None, "resume", RUN=group.folder / "refused")
+    stored = [content for folder in ("refused", "run", "hub") for content in files_in(group.folder / folder).values()]
+    everything = b"".join([*received, *stored, (printed + group.log("hub") + group.log("study")).encode()])
+    assert len(received) > 300
+    for secret in (
+        group.marker.encode(),
+        group.marker.lower().encode(),
+        b"C77999",
+        b"UNINFECTED",
+        b"Traceback",
+        pixels[0].tobytes(),
+    ):
+        assert secret not in everything
+
+
+def test_a_killed_lab_is_waited_for_and_a_killed_coordinator_resumes(consortium):
+    group, run = consortium, consortium.folder / "killed"
+
+    def rounds():
+        return len(Checkpoint(run).progress(0).history) if (run / "checkpoint").exists() else 0
+
+    study = group.spawn(
+        "study", run_words(group, "killed", "backbones=[test_resnet@4]", "train.rounds=7", "train.patience=null")
+    )
+    group.until(rounds)
+    group.kill("Lima")
+    group.start("Lima")
+    group.until(lambda: "Lima takes part" in group.log("study"))
+    assert "Lima is out: it is not connected" in group.log("study") and "Waiting, because" in group.log("study")
+    group.until(lambda: rounds() >= 4)
+    group.kill("hub")
+    assert study.wait(60) == 1 and "fedsmear resume" in group.log("study")
+    group.start("hub")
+    group.until(lambda: group.connected() == set(group.labs))
+    group.do(None, "resume", RUN=run)
+    asked = [entry for entry in LabHome(group.folder / "Oslo").store().releases.verified() if entry["kind"] == "train"]
+    assert sum(entry["study"] == asked[-1]["study"] for entry in asked) <= 7 + 2  # one repeat for each kill
+
+    group.type(*run_words(group, "calm", "backbones=[test_resnet@4]", "train.rounds=7", "train.patience=null"))
+    assert np.array_equal(weights_of(run), weights_of(group.folder / "calm"))
+
+
+def test_a_bundle_is_evaluated_at_one_lab_or_trained_further(consortium):
+    group, model = consortium, f"start_from={consortium.folder / 'run/model'}"
+    log = LabHome(group.folder / "Oslo").store().releases
+    before = len(log.verified())
+    swaps = {"start_from=RUN/model": model, "out=CHECK": f"out={group.folder / 'check'}"}
+    assert "Oslo: withheld" in group.do("hub", "coordinator run start_from", **swaps)
+    since = log.verified()[before:]
+    assert not any(entry["data"] for entry in since)
+    assert "was right on" in (group.folder / "Oslo/results" / since[-1]["study"] / "report.html").read_text()
+
+    home = ("--home", group.folder / "hub")
+    group.type("coordinator", "run", model, "train.rounds=1", "train.lr=1e-9", f"out={group.folder / 'further'}", *home)
+    assert weights_of(group.folder / "further") == pytest.approx(weights_of(group.folder / "run"), abs=1e-6)
+    assert "started from an earlier model" in read_results(group.folder / "further")["privacy"]["statement"]
+
+
+def test_a_withdrawn_patient_is_left_out_and_caches_are_purged(consortium):
+    group = consortium
+    assert "without DP" in group.do("Lima", "lab patient", ID="C770")
+    assert "no patient C7" in group.type("lab", "withdraw", "C7", "--home", group.folder / "Lima", succeeds=False)
+    group.do("Lima", "lab withdraw", ID="c770")
+    group.type(*run_words(group, "fewer", "train.rounds=1", "backbones=[test_resnet@2]"))
+    before, after = (
+        sum(split["patients"] for split in read_results(group.folder / run)["census"]["overall"].values())
+        for run in ("calm", "fewer")
+    )
+    assert after == before - 1
+    group.do("Lima", "lab purge")
+    assert not list((group.folder / "Lima/cache").glob("*"))
+    assert [(group.folder / name).stat().st_mode & 0o777 for name in ("hub", "Lima", "Lima/keys.json")] == [
+        0o700,
+        0o700,
+        0o600,
+    ]
+
+
+def test_shipped_code_other_versions_and_huge_messages_are_refused(consortium, tmp_path):
+    group, planted = consortium, tmp_path / "ran"
+    code = f"open({str(planted)!r}, 'w')"
+    plan = open_study(
+        fedsmear.settings(*TINY).study(), Outline(group.labs, ("Parasitized", "Uninfected"), 0, {}, True)
+    ).plan
+    backbone = plan.backbones[0]
+    from_a_path = backbone.model_copy(
+        update={"architecture": backbone.architecture.model_copy(update={"backbone": f"local-dir:{tmp_path}"})}
+    )
+    group.edit_policy("Lima", "max_message_mb: 2000", "max_message_mb: 1")
+    with post_of(group) as (post, grid):
+
+        def reason(content):
+            ((_, reply, arrays),) = post.exchange({"Lima": content}, 30)
+            assert reply.outcome != "done" and not arrays
+            return reply.reason
+
+        shipped = pack(Close(study=plan.study))
+        shipped["letter"] = ConfigRecord(
+            {"json": json.dumps({"step": "ask", "_target_": "builtins.exec", "source": code})}
+        )
+        assert "not a request" in reason(shipped)
+        assert "not a request" in reason(pack(Join(plan=plan.model_copy(update={"backbones": (from_a_path,)}))))
+        app = RecordDict({"arrays": shipped["arrays"], "fab": ConfigRecord({"client_app.py": code.encode()})})
+        (reply,) = grid.send_and_receive([Message(app, grid.nodes["Lima"], "train")], timeout=30)
+        assert "not a request" in reply.content["letter"]["json"]
+        assert "not the coordinator's version" in reason(pack(Join(plan=plan, version="0.0.1")))
+        assert "larger than the limit of 1 MB" in reason(pack(Close(study=plan.study), {"big": np.ones(10**6)}))
+    assert not planted.exists()
+
+
+def test_the_port_offers_nothing_but_messages_for_enrolled_labs(consortium):
+    group, home = consortium, LabHome(consortium.folder / "Oslo")
+    routes = {path for path in create_app().openapi()["paths"] if "{" not in path} | {"/docs"}
+    assert {"/v1/fleet/register-node", "/v1/fleet/get-fab", "/v1/fleet/get-run"} < routes and any(
+        "control" in path for path in routes
+    )
+    key = home.keys().node
+    signed = datetime.now(UTC).isoformat()
+    as_a_lab = {
+        porter.FLEET_HTTP_PUBLIC_KEY_HEADER: b64encode(home.card().node_key.encode()).decode(),
+        porter.TIMESTAMP_HEADER: signed,
+        porter.FLEET_HTTP_SIGNATURE_HEADER: b64encode(
+            node_auth_http_interceptor.sign_message(key, signed.encode())
+        ).decode(),
+    }
+    trust = ssl.create_default_context(cadata=home.federation().authority)
+    with httpx.Client(base_url=f"https://{group.address}", verify=trust, trust_env=False) as client:
+        assert {client.post(path, headers=as_a_lab).status_code for path in routes - porter.CALLS} == {404}
+        assert {client.post(path).status_code for path in porter.CALLS} == {403}
+        assert client.post("/v1/fleet/push-object", headers=as_a_lab, content=bytes(7 * 2**20)).status_code == 413
+    with pytest.raises(httpx.TransportError):
+        httpx.post(f"http://{group.address}/v1/fleet/pull-messages", trust_env=False)
+
+
+def test_strangers_wrong_authorities_wrong_clocks_and_impostors_are_refused(consortium, monkeypatch):
+    group = consortium
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    fingerprint = group.make_lab("Kumasi", group.folder / f"{group.marker}-0")
+    federation, key = LabHome(group.folder / "Oslo").federation(), LabHome(group.folder / "Kumasi").keys().node
+
+    def trouble(federation=federation):
+        try:
+            with SuperNode(federation, key):
+                return None
+        except LinkError as error:
+            return explain(error)
+
+    assert "never added" in trouble()
+    card = group.folder / "Kumasi/card.json"
+    assert "fingerprints differ" in group.type(
+        "coordinator", "add-lab", card, "--fingerprint", "0" * 40, "--home", group.folder / "hub", succeeds=False
+    )
+    group.add("Kumasi", fingerprint)
+    group.until(lambda: trouble() is None)
+    other = certificates.public_part(certificates.new_authority())
+    assert "not from the authority" in trouble(federation.model_copy(update={"authority": other}))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(node_auth_http_interceptor, "now", lambda: datetime.now(UTC) + timedelta(seconds=60))
+        patch.setattr(time, "time", lambda real=time.time: real() + 60)
+        assert re.search(r"clock is 6\d s ahead", trouble())
+    assert re.search(r"Kumasi: not connected, its clock is \d+ s ahead", group.do("hub", "coordinator status"))
+
+    with post_of(group) as (_, grid), SuperNode(federation, key) as node:
+        instruction = Message(pack(Close(study="0" * 16)), grid.nodes["Oslo"], "query")
+        with pytest.raises(httpx.HTTPStatusError, match="400"):
+            node._send(instruction)
+        with pytest.raises(httpx.HTTPStatusError, match="400"):
+            node._send(Message(RecordDict(), reply_to=instruction))
+
+
+def test_renewing_revoking_and_stopping(consortium):
+    group = consortium
+    host, port = group.address.split(":")
+    served = ssl.get_server_certificate((host, int(port)))
+    group.do("hub", "coordinator renew")
+    group.until(lambda: ssl.get_server_certificate((host, int(port))) != served)
+
+    group.do("hub", "coordinator revoke")
+    group.until(lambda: "has been revoked" in group.do("Oslo", "lab status"))
+    assert "no lab Oslo" in group.type(*run_words(group, "never", "labs=[Oslo,Lima]"), succeeds=False)
+    fingerprint = re.search(r"fingerprint: (\S+)", group.do("Oslo", "lab renew"))[1]
+    group.join("Oslo", group.add("Oslo", fingerprint))
+    group.until(lambda: "Oslo" in group.connected())
+
+    for name in group.labs:
+        group.do(name, "lab stop")
+    group.do("hub", "coordinator stop")
+    assert [group.processes[name].wait(30) for name in ("hub", *group.labs)] == [0] * 4
+    assert group.used == group.documented

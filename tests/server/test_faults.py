@@ -1,0 +1,112 @@
+import errno
+import os
+import sqlite3
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fedsmear.client import gate as gate_module
+from fedsmear.client.deploy.holdings import load_holdings
+from fedsmear.client.store import Store
+from fedsmear.client.tasks import TASKS
+from fedsmear.configs.schema import DataSettings
+from fedsmear.privacy.ledger import Budget, Charge
+from fedsmear.protocol.messages import Ask, Join
+from fedsmear.protocol.requests import Census, Predict, TemperatureLosses
+from fedsmear.server.attendance import StudyFailed
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.simulation.synthetic import write_smears
+from tests.faults import flaky_federation
+from tests.helpers import opened_study, put
+
+
+@pytest.fixture
+def four_labs(smears, tmp_path):
+    with opened_study(smears, tmp_path, "labs=4", "partition=iid", "privacy.secure_sums=true") as parts:
+        yield parts
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("nan", "not finite"), ("shape", "wrong shape"), ("crash", "met an error")]
+)
+def test_a_faulty_lab_is_named_and_left_out(four_labs, tmp_path, monkeypatch, fault, reason):
+    _, world, gates = four_labs
+    honest_task, honest_encode = TASKS[Census], gate_module.encode
+
+    def task(work, *arguments):
+        answer = honest_task(work, *arguments)
+        if work.lab.name == "lab 2":
+            answer["images"] = answer["images"] * {"nan": np.nan, "shape": -1}[fault]
+        return answer
+
+    def encode(values, *arguments):  # as a lab whose own check is broken
+        answer = honest_encode(values, *arguments)
+        return answer | {"images": answer["images"][:1]} if values["images"].sum() < 0 else answer
+
+    monkeypatch.setitem(TASKS, Census, task)
+    monkeypatch.setattr(gate_module, "encode", encode)
+    with flaky_federation(gates, tmp_path, {}, retry=0) as (federation, _):
+        federation.begin()
+        assert federation.ask_sum(Census())["images"].sum() == (world.allocation.labs != 1).sum()
+    first = Checkpoint(tmp_path).events()[0]["event"]
+    assert first.startswith("lab 2 is out") and reason in first
+
+
+def test_a_lab_that_comes_back_catches_up_first(four_labs, tmp_path):
+    opening, _, gates = four_labs
+    with flaky_federation(gates, tmp_path, {("lab 1", "ask"): "dies"}, retry=0) as (federation, grid):
+        federation.brief(Predict(member=0, split="validation"), opening.weights[0])
+        grid.faults.clear()
+        federation.ask_sum(TemperatureLosses())
+    assert len(Checkpoint(tmp_path).cohort_of("fusion")) == 4
+
+
+def test_below_the_quorum_the_study_waits_and_then_says_why(four_labs, tmp_path):
+    faults = {("lab 1", "ask"): "dies", ("lab 2", "ask"): "late"}
+    with flaky_federation(four_labs[2], tmp_path, faults, retry=0.05) as (federation, _):
+        with pytest.raises(StudyFailed, match="needs 3 labs, and waited in vain"):
+            federation.ask_sum(Census())
+
+
+def test_a_full_disk_damages_nothing_and_lets_nothing_out(four_labs, tmp_path, monkeypatch):
+    opening, _, gates = four_labs
+    checkpoint, store = Checkpoint(tmp_path), gates[0].lab.store
+    put(gates[0], Join(plan=opening.plan))
+    store.ledger.reserve(Charge("a", "plan", "patient", Budget(1, 0)), ["ann"], Budget(9, 1))
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def cannot_grow(*arguments, connect=sqlite3.connect, **options):
+        connection = connect(*arguments, **options)
+        connection.execute("PRAGMA max_page_count = 1")
+        return connection
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        patch.setattr(sqlite3, "connect", cannot_grow)
+        with pytest.raises(OSError, match="No space"):
+            checkpoint.keep_progress(0, replace(checkpoint.progress(0), best_round=5))
+        with pytest.raises(sqlite3.OperationalError, match="full"):
+            store.ledger.reserve(
+                Charge("b", "plan", "patient", Budget(1, 0)), ["ann", *map(str, range(999))], Budget(9, 1)
+            )
+        replies = [put(gates[0], Ask(study=opening.plan.study, request=Census(), cohort=None)) for _ in range(40)]
+    assert checkpoint.progress(0).best_round == 0 and not list(checkpoint.folder.glob(".*"))
+    assert store.ledger.spent("patient")["ann"].epsilon == 1 and "1" not in store.ledger.spent("patient")
+    assert "disk may be full" in replies[-1][0].reason
+    assert sum(bool(arrays) for _, arrays in replies) == sum(entry["data"] for entry in store.releases.verified())
+
+
+@pytest.mark.parametrize("privacy", [[], ["privacy.epsilon=1"]])
+def test_growing_data_moves_no_patient_that_was_used(smears, tmp_path, privacy):
+    store, splits = Store(tmp_path / "lab"), []
+    with opened_study(smears, tmp_path, *privacy) as (opening, _, _):
+        for patients in (20, 22, 40):
+            write_smears(tmp_path / str(patients), patients, cells=3, size=16)
+            held = load_holdings(DataSettings(root=tmp_path / str(patients)), store, b"secret", opening.plan)
+            splits.append({(owner, name) for name, images in held.splits.items() for owner in images.owners})
+            store.ledger.reserve(Charge(str(patients), "plan"), {str(owner) for owner, _ in splits[-1]}, Budget(1, 1))
+    assert splits[0] < splits[1] < splits[2] and len(splits[2]) == 40
+    assert {name for _, name in splits[2]} == {"train", "validation", "test"}
