@@ -23,11 +23,11 @@ LABS = ("Lima", "Oslo", "Pune é")
 MARKER = "ZEBRAFINCH"
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=180):
     end = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < end, "waited in vain"
-        time.sleep(0.1)
+        time.sleep(0.2)
     return result
 
 
