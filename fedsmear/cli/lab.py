@@ -113,7 +113,7 @@ def approve(arguments: Namespace) -> None:
 def _describe(entry: dict[str, object]) -> str:
     budget = "" if not entry["data"] else f", study epsilon {entry['epsilon']}" if entry["epsilon"] else ", no DP"
     outcome = "" if entry["outcome"] == "done" else f" ({entry['outcome']}: {entry['reason'] or 'not a sum'})"
-    return f"{entry['at']} {entry['study']} {entry['kind']}, {entry['bytes']:,} bytes{budget}{outcome}"
+    return f"{entry['at']} {entry['study'] or '-'} {entry['kind']}, {entry['bytes']:,} bytes{budget}{outcome}"
 
 
 def log(arguments: Namespace) -> None:

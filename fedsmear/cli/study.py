@@ -11,7 +11,7 @@ from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.errors import UserError
 from fedsmear.report.metrics import FUSED
-from fedsmear.report.wording import cautions, gain_verdict, noised_verdict, score_lines
+from fedsmear.report.wording import cautions, gain_verdict, mostly_noise, noised_verdict, score_lines
 from fedsmear.runfolder import RunFolder, default_out
 
 HEADLINE = ("accuracy", "sensitivity", "specificity", "roc_auc")
@@ -62,9 +62,10 @@ def show_results(results: dict[str, Any], run: Path) -> None:
             )
         lines.append("Each lab has the model and its own scores in its results folder.")
     elif results["privacy"]["differential_privacy"]:
-        lines += ["The fused model, from noised test counts (intervals cover the noise only):"]
-        lines += score_lines(results["test"]["overall"]["models"][FUSED], HEADLINE)
-        lines += [noised_verdict(results["test"]["overall"]["models"][FUSED]["accuracy"])]
+        noised = results["test"]["overall"]["models"][FUSED]
+        lines.append(noised_verdict(noised["accuracy"]))
+        if not mostly_noise(noised["accuracy"]):
+            lines += [*score_lines(noised, HEADLINE), "  These intervals cover the noise only."]
         if "exact" in results:
             lines += _headline("Outside the guarantee, the exact scores", results["exact"]["overall"], results)
         lines += [results["privacy"]["statement"]]

@@ -1,5 +1,7 @@
 """Class names: the user's map, and which class is the diseased one."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -47,7 +49,22 @@ def study_classes(records: Sequence[Record]) -> tuple[str, ...]:
         raise UserError(f"Only one class, {classes[0]}, was found. Training needs at least two.")
     if len(classes) > MAX_CLASSES:
         raise UserError(f"{len(classes)} classes were found ({some(classes)}). The limit is {MAX_CLASSES}.")
+    _check_for_slips(records)
     return classes
+
+
+def _check_for_slips(records: Sequence[Record]) -> None:
+    """A mistyped label would quietly become a class of its own, and a two-class study would lose its positive."""
+    counts, seen = Counter(record.label for record in records), dict[str, str]()
+    for label, count in counts.most_common():
+        bare = re.sub(r"[\s.,;:!?*_'\"\x00-\x1f]+(?!\d)", "", fold(label))
+        twin = seen.setdefault(bare, label)
+        if twin != label or (count < 3 and len(counts) > 2 and len(records) >= 100):
+            example = next(record.name for record in records if record.label == label)
+            doubt = f"looks like {twin}" if twin != label else f"has only {count} of {len(records):,} images"
+            raise UserError(
+                f"The class {label!r} ({example}) {doubt}. Correct it, or merge or ignore it in data.class_map."
+            )
 
 
 def positive_class(classes: Sequence[str], named: str | None, setting: str = "data.positive") -> int | None:

@@ -23,7 +23,7 @@ def tidy(text: str) -> str:
 
 def fold(text: str) -> str:
     """Equal for two spellings that differ only in case, spacing or how accents are encoded."""
-    return tidy(text).casefold()
+    return unicodedata.normalize("NFKC", tidy(text)).casefold()
 
 
 def usual_spellings(texts: Iterable[str]) -> dict[str, str]:

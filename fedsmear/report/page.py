@@ -15,8 +15,6 @@ TEMPLATES = Environment(
     loader=PackageLoader("fedsmear.report"),
     autoescape=True,
     undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
 )
 TEMPLATES.globals |= {"TITLES": TITLES, "FUSED": FUSED, "wording": wording, "version": __version__}
 TEMPLATES.filters |= {"thousands": "{:,}".format, "entry": operator.getitem}

@@ -44,10 +44,14 @@ def gain_verdict(gain: Estimate | None) -> str:
     return f"Fusion's gain is within noise: {change} ({span})."
 
 
+def mostly_noise(accuracy: Estimate) -> bool:
+    return accuracy["value"] is None or accuracy["high"] - accuracy["low"] > 0.1
+
+
 def noised_verdict(accuracy: Estimate) -> str:
     if accuracy["value"] is None:
         return "The test counts were all noise, and say nothing of its accuracy."
-    if accuracy["high"] - accuracy["low"] > 0.1:
+    if mostly_noise(accuracy):
         return f"The test counts were mostly noise: they put its accuracy anywhere from {interval(accuracy)}."
     return f"By noised counts it was right on about {figure(accuracy['value'])} of test images."
 

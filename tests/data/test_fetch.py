@@ -32,7 +32,7 @@ def test_fetch_unpacks_class_folders_once(tmp_path, address, capsys):
     unpacked = {path.as_posix(): content for path, content in files_in(tmp_path / "new").items()}
     assert unpacked == {"cells/Parasitized/a.png": b"a.png", "cells/Uninfected/b.png": b"b.png"}
     assert main(["data", "fetch", "nih-cells", str(tmp_path / "new/cells")]) == 1
-    assert "not empty" in capsys.readouterr().err
+    assert "not an empty" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("file", "message"), [("other.zip", "SHA-256"), ("absent.zip", "404")])

@@ -5,7 +5,7 @@ import pytest
 from fedsmear import UserError, check_data
 from fedsmear.configs.schema import DataSettings
 from fedsmear.data import manifest
-from fedsmear.data.classes import positive_class
+from fedsmear.data.classes import positive_class, study_classes
 from fedsmear.data.listing import list_images
 from fedsmear.data.patients import identify_patients
 from fedsmear.data.records import Record
@@ -154,3 +154,11 @@ def test_other_encodings_and_huge_manifests_are_refused(sheet, monkeypatch):
     monkeypatch.setattr(manifest, "MAX_BYTES", 10)
     with pytest.raises(UserError, match="larger than"):
         sheet(CLEAN)
+
+
+@pytest.mark.parametrize(("stray", "message"), [("Infected.", "looks like Infected"), ("Infcted", "has only 1 of")])
+def test_a_slip_does_not_become_a_class(tmp_path, stray, message):
+    records = [Record(tmp_path, "a.png", label) for label in ["Infected", "1+", "1-", "1.5", "15"] * 30]
+    assert len(study_classes(records)) == 5
+    with pytest.raises(UserError, match=message):
+        study_classes([*records, Record(tmp_path, "b.png", stray)])

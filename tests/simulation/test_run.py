@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -123,3 +124,21 @@ def test_a_manifest_with_sites_three_classes_and_hostile_names(smears, tmp_path,
     for file in (out / "splits.csv", out / "metrics.csv", tmp_path / "cells.csv"):
         cells = {cell for row in read_csv(file) for cell in row.values()}
         assert formula not in cells and f"'{formula}" in cells
+
+
+def test_the_paper_preset_runs_one_reduced_round(smears, tmp_path):
+    paper = fedsmear.settings("preset=paper_fusion")
+    assert ([each.name for each in paper.backbones], paper.image.size) == (["EfficientNetV2S", "ConvNeXtLarge"], 224)
+    reduced = ("backbones=[EfficientNetV2S@8,ConvNeXtLarge@4]", "image.size=32", "pretrained=false", "labs=2")
+    briefly = ("train.rounds=1", "train.local_epochs=0.1", "train.min_steps=1", "train.batch_size=8")
+    results = fedsmear.simulate("preset=paper_fusion", *reduced, *briefly, f"data.root={smears}", f"out={tmp_path}")
+    assert [len(each["history"]) for each in results["training"].values()] == [1, 1]
+    assert fedsmear.evaluate(tmp_path / "model", smears)["images"] == 360
+
+
+def test_the_python_example_in_the_docs_runs(smears, tmp_path, monkeypatch):
+    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/runs.md").read_text(), re.S)[1]
+    (tmp_path / "cells").symlink_to(smears)
+    monkeypatch.chdir(tmp_path)
+    exec(example.replace('"preset=demo"', "*TINY"), {"TINY": TINY})
+    assert len(read_csv("cells.csv")) == 360
