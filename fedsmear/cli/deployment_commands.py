@@ -55,4 +55,4 @@ def add_lab_commands(commands: Any) -> None:
     add("patient", "show which studies used a patient").add_argument("id")
     add("withdraw", "leave a patient out from now on").add_argument("id")
     add("purge", "empty the cache")
-    add("renew", "make new keys")
+    add("renew", "make new keys").add_argument("--yes", action="store_true", help="do not ask first")

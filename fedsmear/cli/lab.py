@@ -62,6 +62,9 @@ def join(arguments: Namespace) -> None:
 
 def renew(arguments: Namespace) -> None:
     home = LabHome.open(arguments.home)
+    question = "New keys cut this lab off until the coordinator adds them and every lab joins again. Go on?"
+    if not arguments.yes and ask(question, "--yes").lower() not in ("y", "yes"):
+        raise UserError("Nothing was changed.")
     home.renew_keys()
     print("Made new keys. The coordinator revokes the old card and adds this one, and every lab joins again.")
     _show_card(home)
@@ -162,6 +165,7 @@ def withdraw(arguments: Namespace) -> None:
     home = LabHome.open(arguments.home)
     known = _known_patient(home, arguments.id)
     home.store().patients.withdraw(known)
+    home.store().forget_rows()
     home.mark_changed()
     print(f"{arguments.id} is left out from now on, in a running study too. Models already made are not changed.")
     _show_studies(home, known)

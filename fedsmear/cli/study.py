@@ -60,7 +60,7 @@ def show_results(results: dict[str, Any], run: Path) -> None:
             lines += (
                 [f"{name}:", *score_lines(summary["models"][FUSED], HEADLINE)] if summary else [f"{name}: withheld"]
             )
-        lines.append("Each lab has the model and its own scores in its results folder.")
+        lines.append("Labs find the model and their own scores in their results folder.")
     elif results["privacy"]["differential_privacy"]:
         noised = results["test"]["overall"]["models"][FUSED]
         lines.append(noised_verdict(noised["accuracy"]))

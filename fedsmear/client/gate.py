@@ -5,9 +5,6 @@ import json
 import math
 import secrets
 import sqlite3
-import traceback
-from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 from flwr.app import RecordDict
@@ -51,9 +48,7 @@ class Gate:
         """An exception's text can hold a file name or a patient id, so it stays here. Only a Refusal's leaves."""
         cause = error.__cause__ if isinstance(error, Refusal) else error
         if cause:
-            text = f"{cause}\n" if isinstance(cause, UserError) else "".join(traceback.format_exception(cause))
-            with suppress(OSError), self.lab.store.errors.open("a", errors="backslashreplace") as log:
-                log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}")
+            self.lab.store.note_error(cause)
         if isinstance(error, Refusal):
             return Reply(outcome="waiting" if isinstance(error, NotYet) else "refused", reason=str(error))
         if isinstance(error, UserError):
@@ -98,24 +93,32 @@ class Gate:
     def _reply_to(self, letter: Letter, attached: Arrays) -> tuple[Reply, Arrays]:
         match letter:
             case Join():
-                return self._join(letter.plan), {}
+                return self._join(letter.plan, letter.mask_keys), {}
             case Ask():
                 return self._answer(letter, attached)
             case Open():
                 return self._open(letter), {}
             case Close():
-                self.lab.store.study(letter.study).drop()
-                self._work = None
+                self._close(letter.study)
                 return Reply(), {}
 
-    def _join(self, plan: Plan) -> Reply:
+    def _close(self, study: str) -> None:
+        store = self.lab.store.study(study)
+        if (plan := store.plan()) and self.lab.approver:
+            self.lab.approver.retire(plan)
+        store.drop()
+        self._work = None
+
+    def _join(self, plan: Plan, mask_keys: dict[str, str]) -> Reply:
         """Joining costs nothing, so one lab's refusal does not spend the others' budgets."""
         store, policy = self.lab.store.study(plan.study), self.lab.policy
         if store.plan() not in (None, plan):
             raise Refusal("it already joined this study with another plan")
+        if any(self.lab.masker.roster.get(lab, b"").hex() != key for lab, key in mask_keys.items()):
+            raise Refusal("its roster differs from the coordinator's; it must join the current federation file")
         self._take_up(plan)
         store.keep_plan(plan)
-        return Reply(hides_among=0 if policy.answers_alone else policy.min_cohort)
+        return Reply(min_cohort=policy.min_cohort, answers_alone=policy.answers_alone)
 
     def _take_up(self, plan: Plan) -> Work:
         work = self._work
@@ -134,7 +137,8 @@ class Gate:
         layout = request.layout(plan)
         if layout and plan.private != isinstance(request, Noised):
             raise Refusal("this question is not in the plan")
-        if layout and (ask.cohort is None or request.singles_out()) and not lab.policy.answers_alone:
+        alone = ask.cohort is None or request.singles_out()
+        if layout and alone and not (request.may_stand_alone and lab.policy.answers_alone):
             return Reply(outcome="withheld"), {}
         attempt = self._admit(ask, plan)
         if layout:
@@ -161,7 +165,7 @@ class Gate:
         if ask.attempt is None:
             raise Refusal("it never answers a sum unmasked")
         cohort = tuple(sorted(set(ask.cohort)))
-        if lab.name not in cohort or not set(cohort) <= set(plan.labs):
+        if lab.name not in cohort or not set(cohort) <= lab.masker.roster.keys() & set(plan.labs):
             raise Refusal("the cohort does not match its roster")
         if len(cohort) < lab.policy.min_cohort:
             raise Refusal(f"its policy requires at least {lab.policy.min_cohort} labs in a sum")
@@ -187,10 +191,11 @@ class Gate:
             name = f"draws/{release.name}/{number}-{secrets.token_hex(8)}"
             try:
                 sums = private_sum(query, release, math.prod(shape)).reshape(shape)
-                work.store.keep(name, encode({"sums": sums}, request.layout(plan), cohort=1))
+                answer = encode({"sums": sums}, request.layout(plan), cohort=1)
             except Exception:  # the failure will be told, so it must not be had twice
                 ledger.drawn(plan.study, draw, name)
                 raise
+            work.store.keep(name, answer)
             kept_as = ledger.drawn(plan.study, draw, name)
             if release.name == "finetune":
                 work.store.forget_draws(release.name, before=number - 1)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -34,6 +35,13 @@ class Holdings:
     has_patient_ids: bool
 
 
+class Approver(Protocol):
+    def check(self, plan: Plan) -> None:
+        """Raises a Refusal unless the study may run."""
+
+    def retire(self, plan: Plan) -> None: ...
+
+
 @dataclass(frozen=True)
 class Lab:
     policy: Policy
@@ -42,7 +50,7 @@ class Lab:
     load: Callable[[Plan], Holdings]
     secret: bytes  # behind row shuffles and bootstrap weights, which the coordinator must not know
     device: torch.device
-    check_approval: Callable[[Plan], None] | None = None
+    approver: Approver | None = None
     results: Path | None = None  # where it keeps final models and its own reports
 
     @property
@@ -52,10 +60,10 @@ class Lab:
     def take_up(self, plan: Plan) -> "Work":
         """Refuses a study that the policy or the ledger does not allow."""
         self.policy.check(plan)
-        if self.name not in plan.labs or not set(plan.labs) <= self.masker.roster.keys():
-            raise Refusal("the study's labs are not all in its roster; it must join the current federation file")
-        if self.check_approval:
-            self.check_approval(plan)
+        if self.name not in plan.labs:
+            raise Refusal("it is not one of the study's labs")
+        if self.approver:
+            self.approver.check(plan)
         if plan.private:
             _check_declared_sizes(plan)
         privacy, holdings = plan.settings.privacy, self.load(plan)

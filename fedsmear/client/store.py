@@ -1,7 +1,10 @@
 """A lab's durable state."""
 
 import shutil
+import traceback
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +12,7 @@ import safetensors.numpy
 
 from fedsmear.client.patients import Patients
 from fedsmear.client.releases import ReleaseLog
+from fedsmear.errors import UserError
 from fedsmear.files import write_atomically
 from fedsmear.privacy.attempts import Attempts
 from fedsmear.privacy.ledger import Ledger
@@ -23,6 +27,16 @@ class Store:
         self.attempts = Attempts(folder / "attempts.sqlite")
         self.releases = ReleaseLog(folder / "releases.sqlite")
         self.patients = Patients(folder / "patients.sqlite")
+
+    def note_error(self, error: BaseException) -> None:
+        text = f"{error}\n" if isinstance(error, UserError) else "".join(traceback.format_exception(error))
+        with suppress(OSError), self.errors.open("a", errors="backslashreplace") as log:
+            log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}")
+
+    def forget_rows(self) -> None:
+        """Drops every image's kept features and scores. A running study has them worked out again."""
+        for file in [*self.cache.glob("*/features-*"), *self.cache.glob("*/scores-*")]:
+            file.unlink(missing_ok=True)
 
     def study(self, study: str) -> "StudyStore":
         return StudyStore(self.cache / study)

@@ -43,6 +43,7 @@ class Join(Frozen):
     step: Literal["join"] = "join"
     version: str = __version__
     plan: Plan
+    mask_keys: dict[str, str] = {}  # only to be compared with those that the lab has pinned
 
     @property
     def study(self) -> str:
@@ -79,7 +80,8 @@ class Reply(Frozen):
     outcome: Literal["done", "withheld", "waiting", "refused", "failed"] = "done"
     reason: str = Field("", max_length=1000, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")  # it is shown in a terminal
     receipt: Hex | None = None  # the head of the lab's release log
-    hides_among: int = 0  # on joining: how many labs its answers must be summed with; 0 if it answers alone too
+    min_cohort: int = 2  # on joining, from its policy
+    answers_alone: bool = False  # likewise
     envelopes: dict[str, Hex] = {}  # by recipient
     seeds: dict[str, Hex] = {}  # by owner
 

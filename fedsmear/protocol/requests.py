@@ -20,6 +20,7 @@ REAL = 24  # fraction bits: a step of 6e-8
 class Request(Frozen):
     kind: str
     summable: ClassVar[bool] = True
+    may_stand_alone: ClassVar[bool] = False  # where the lab consents
     evaluates: ClassVar[bool] = False  # allowed in a study that only evaluates
 
     def layout(self, plan: Plan) -> Layout:
@@ -67,6 +68,7 @@ class Census(Request):
     """Images by split and class, and patients by split."""
 
     kind: Literal["census"] = "census"
+    may_stand_alone: ClassVar[bool] = True
 
     def layout(self, plan: Plan) -> Layout:
         return {
@@ -130,6 +132,7 @@ class ValidationRows(Request):
     """Each validation image's probabilities and label, shuffled."""
 
     kind: Literal["validation_rows"] = "validation_rows"
+    may_stand_alone: ClassVar[bool] = True
     summable: ClassVar[bool] = False
 
     def layout(self, plan: Plan) -> Layout:
@@ -184,6 +187,7 @@ class TestTally(Request):
     """The test round, on all test images or on those with one value in a manifest column."""
 
     kind: Literal["test_tally"] = "test_tally"
+    may_stand_alone: ClassVar[bool] = True
     evaluates: ClassVar[bool] = True
     temperatures: tuple[PositiveFloat, ...]
     models: tuple[TestedModel, ...]

@@ -20,5 +20,6 @@ def main(grid: Grid, context: Context) -> None:
     config = json.loads(str(context.run_config["study"]))  # Flower's run config is flat
     run = Path(config["run"])
     checkpoint = Checkpoint(run)
-    federation = Federation(Post(grid, config["nodes"]), checkpoint, Tolerance(**config.get("tolerance", {})))
-    run_study(federation, checkpoint, run)
+    if not checkpoint.has("published"):  # else labs may already have closed the study
+        post = Post(grid, config["nodes"], config.get("mask_keys"))
+        run_study(Federation(post, checkpoint, Tolerance(**config.get("tolerance", {}))), checkpoint, run)

@@ -2,16 +2,18 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from flwr.app import RecordDict
 
 from fedsmear.errors import UserError
-from fedsmear.progress import say
 from fedsmear.protocol.messages import Join, Reply, pack
 from fedsmear.protocol.plan import Plan
 from fedsmear.server.post import Post
+
+LONGEST_PAUSE = 600  # seconds
 
 
 class StudyFailed(UserError):
@@ -29,16 +31,27 @@ class Tolerance:
 
 
 class Attendance:
-    def __init__(self, post: Post, plan: Plan, tolerance: Tolerance, record: Callable[[str], None] = say) -> None:
+    def __init__(self, post: Post, plan: Plan, tolerance: Tolerance, record: Callable[[str], None]) -> None:
         self._post, self._plan, self._tolerance, self._record = post, plan, tolerance, record
         self.absent: dict[str, str] = {}  # with the reason
+        self.terms: dict[str, Reply] = {}  # what each lab said on joining
         self.briefing: list[RecordDict] = []  # what a lab that comes back must catch up on
+        self.failures = Counter[str]()  # questions that each lab has failed in a row
+        self._refusing: set[str] = set()
         self._invited: dict[str, str] = {}
         self._invite_at: dict[str, float] = {}
-        self._invitation = pack(Join(plan=plan))
-        self.hides_among: dict[str, int] = {}
-        self._refusing: set[str] = set()
-        for lab, reply, _ in post.exchange(dict.fromkeys(plan.labs, self._invitation), tolerance.deadline):
+        self._invitation = pack(Join(plan=plan, mask_keys=post.mask_keys))
+        self.call_roll()
+
+    @property
+    def present(self) -> list[str]:
+        return [lab for lab in self._plan.labs if lab not in self.absent]
+
+    def call_roll(self) -> None:
+        """Also brings `terms` up to date, for a lab may change its policy at any time."""
+        for lab, reply, _ in self._post.exchange(
+            dict.fromkeys(self.present, self._invitation), self._tolerance.deadline
+        ):
             self._note(lab, reply)
 
     def wait_for_all(self) -> None:
@@ -46,58 +59,63 @@ class Attendance:
         since = time.monotonic()
         while self.absent:
             if self._refusing or time.monotonic() - since > self._tolerance.patience:
-                reasons = "".join(f"\n  {lab}: {reason}" for lab, reason in sorted(self.absent.items()))
-                raise StudyFailed(f"The study cannot begin. Mend this and resume, or choose other labs=[...].{reasons}")
+                raise self.failure("The study cannot begin. Mend this and resume, or choose other labs=[...].")
             time.sleep(0.1)
             self._take_back()
 
-    def _note(self, lab: str, reply: Reply) -> None:
-        """Takes in a lab's answer to the invitation."""
-        if reply.outcome == "done":
-            self.hides_among[lab] = reply.hides_among
-            if self.absent.pop(lab, None):
-                self._record(f"{lab} takes part.")
-        else:
-            self.leave_out(lab, reply.reason)
-            if reply.outcome == "refused":
-                self._refusing.add(lab)
+    def failure(self, summary: str) -> StudyFailed:
+        return StudyFailed(summary + "".join(f"\n  {lab}: {reason}" for lab, reason in sorted(self.absent.items())))
 
-    def leave_out(self, lab: str, reason: str) -> None:
+    def fails_question(self, lab: str, reason: str) -> None:
+        """Each failure makes the others answer again, so a lab that keeps failing is invited ever less often."""
+        self._leave_out(lab, reason, min(LONGEST_PAUSE, self._tolerance.retry * 2 ** min(self.failures[lab], 20)))
+        self.failures[lab] += 1
+
+    def _leave_out(self, lab: str, reason: str, pause: float) -> None:
         if self._tolerance.quorum is None:
             raise StudyFailed(f"{lab} stopped the study: {reason}.")
         if self.absent.get(lab) != reason:
             self._record(f"{lab} is out: {reason}.")
         self.absent[lab] = reason
-        self._invite_at[lab] = time.monotonic() + self._tolerance.retry
+        self._invite_at[lab] = time.monotonic() + pause
+
+    def smallest_sum(self) -> int:
+        return max((terms.min_cohort for terms in self.terms.values()), default=1) if self._plan.secure_sums else 1
 
     def cohort(self, since: float, avoiding: Collection[str] = (), exactly: Collection[str] = ()) -> tuple[str, ...]:
         """Waits, counting from `since`, for a quorum or for `exactly` these labs.
 
         Labs in `avoiding` have just failed this question, and are asked again only if there is no other way.
         """
-        quorum, told = self._tolerance.quorum or len(self._plan.labs), False
+        everyone, told = len(self._plan.labs), False
         while True:
             self._take_back()
-            present = [lab for lab in self._plan.labs if lab not in self.absent]
-            if exactly:
-                choices = [[lab for lab in present if lab in exactly]]
-            else:
-                choices = [[lab for lab in present if lab not in avoiding], present]
-            out_of_time = time.monotonic() - since > self._tolerance.patience
-            for choice in choices[:1] if out_of_time else choices:
-                if len(choice) >= (len(exactly) or quorum) and not (out_of_time and set(choice) & set(avoiding)):
+            size = len(exactly) or min(everyone, max(self._tolerance.quorum or everyone, self.smallest_sum()))
+            present = [lab for lab in self.present if not exactly or lab in exactly]
+            for choice in ([lab for lab in present if lab not in avoiding], present):
+                if len(choice) >= size:
                     return tuple(choice)
-            needed = f"all of {', '.join(exactly)}, who began this sum" if exactly else f"{quorum} labs"
-            if out_of_time:
-                reasons = "; ".join(f"{lab}: {reason}" for lab, reason in self.absent.items())
-                raise StudyFailed(f"The study needs {needed}, and waited in vain. {reasons or 'They kept failing'}.")
+            needed = f"all of {', '.join(exactly)}, who began this sum" if exactly else f"{size} labs"
+            if time.monotonic() - since > self._tolerance.patience or not set(exactly) <= self._post.nodes.keys():
+                raise self.failure(f"The study needs {needed}, and waited in vain.")
             if not told:
                 self._record(f"Waiting, because the study needs {needed}.")
                 told = True
             time.sleep(min(0.1, self._tolerance.retry))
 
+    def _note(self, lab: str, reply: Reply) -> None:
+        """Takes in a lab's answer to the invitation."""
+        if reply.outcome == "done":
+            self.terms[lab] = reply
+            if self.absent.pop(lab, None):
+                self._record(f"{lab} takes part.")
+        else:
+            self._leave_out(lab, reply.reason or "it gave no reason", self._tolerance.retry)
+            if reply.outcome == "refused":
+                self._refusing.add(lab)
+
     def _take_back(self) -> None:
-        due = [lab for lab in self.absent if time.monotonic() >= self._invite_at[lab]]
+        due = [lab for lab in self.absent if time.monotonic() >= self._invite_at[lab] and lab in self._post.nodes]
         if due:
             self._invited = {key: lab for key, lab in self._invited.items() if lab not in due}
             self._invited |= self._post.send(dict.fromkeys(due, self._invitation), self._tolerance.deadline)
@@ -108,4 +126,7 @@ class Attendance:
                 for letter in (self.briefing if joined.outcome == "done" else ())
                 for _, reply, _ in self._post.exchange({lab: letter}, self._tolerance.deadline)
             )
-            self._note(lab, next((reply for reply in caught_up if reply.outcome != "done"), joined))
+            if failed := next((reply for reply in caught_up if reply.outcome != "done"), None):
+                self.fails_question(lab, failed.reason)
+            else:
+                self._note(lab, joined)

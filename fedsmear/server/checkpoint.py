@@ -50,8 +50,8 @@ class Checkpoint:
             write_json(file, run())
         return json.loads(file.read_bytes())
 
-    def begun(self) -> bool:
-        return (self.folder / "begun.json").exists()
+    def has(self, stage: str) -> bool:
+        return (self.folder / f"{stage}.json").exists()
 
     def cohort_of(self, question: str) -> tuple[str, ...]:
         """The labs over which a secure sum was opened, if it was."""

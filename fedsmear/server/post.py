@@ -15,14 +15,14 @@ Received = tuple[str, Reply, Arrays]
 
 
 class Post:
-    def __init__(self, grid: Grid, nodes: Mapping[str, int]) -> None:
-        self._grid, self._nodes = grid, nodes
+    def __init__(self, grid: Grid, nodes: Mapping[str, int], mask_keys: Mapping[str, str] | None = None) -> None:
+        self._grid, self.nodes, self.mask_keys = grid, nodes, dict(mask_keys or {})
         self.receipts: dict[str, str] = {}  # the latest head of each lab's release log
 
     def send(self, letters: Mapping[str, RecordDict], deadline: float = math.inf) -> dict[str, str]:
         """Returns the lab for each message id."""
-        ttl = None if math.isinf(deadline) else deadline
-        messages = [Message(content, self._nodes[lab], MESSAGE_TYPE, ttl=ttl) for lab, content in letters.items()]
+        ttl = None if math.isinf(deadline) else deadline + 5  # so that we see a lab miss it before Flower does
+        messages = [Message(content, self.nodes[lab], MESSAGE_TYPE, ttl=ttl) for lab, content in letters.items()]
         return dict(zip(self._grid.push_messages(messages), letters, strict=True))
 
     def arrived(self, waiting: dict[str, str]) -> Iterator[Received]:
@@ -35,12 +35,15 @@ class Post:
 
     def exchange(self, letters: Mapping[str, RecordDict], deadline: float) -> Iterator[Received]:
         """One reply for each lab, as they come. A reply that comes after the deadline is never read."""
+        for lab in letters.keys() - self.nodes.keys():
+            yield lab, Reply(outcome="refused", reason="it has been revoked"), {}
+        letters = {lab: content for lab, content in letters.items() if lab in self.nodes}
         waiting, end = self.send(letters, deadline), time.monotonic() + deadline
         while waiting and time.monotonic() < end:
             yield from self.arrived(waiting)
             time.sleep(POLL_SECONDS if waiting else 0)
         for lab in waiting.values():
-            yield lab, Reply(outcome="failed", reason=f"it did not answer within {deadline:g} s"), {}
+            yield lab, Reply(outcome="failed", reason=f"it did not answer within the deadline of {deadline:g} s"), {}
 
 
 def _read(message: Message) -> tuple[Reply, Arrays]:

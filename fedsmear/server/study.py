@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from fedsmear.files import write_json
-from fedsmear.protocol.outcome import attach, bundle_of
-from fedsmear.protocol.requests import Deliver
 from fedsmear.report.publish import publish
 from fedsmear.server import private
 from fedsmear.server.census import take_census
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.delivery import deliver
 from fedsmear.server.federation import Federation
 from fedsmear.server.testing import run_test
 from fedsmear.server.training import train_backbones
@@ -31,12 +30,7 @@ def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None
 
     by_patient = plan.private and plan.settings.privacy.unit == "patient"
     notes = {"split_by": "patient" if by_patient else census.get("split_by", "unknown")} | stage("notes", dict)
-    chosen = {name: fusion[name] for name in ("temperatures", "weights", "threshold")}
-    delivery = Deliver(**chosen, synthetic=notes.get("synthetic", False))
-    weights = attach([checkpoint.progress(member).best for member in range(len(plan.members))])
-    bundle = bundle_of(plan, delivery, weights)
-    bundle.save(run / "model")
-    federation.brief(delivery, weights)
+    bundle = deliver(federation, checkpoint, fusion, notes.get("synthetic", False), run / "model")
     results = {
         "task": plan.task,
         "labs": plan.labs,
@@ -52,4 +46,11 @@ def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None
         "test": test,
     }
     publish(run, results)
-    write_json(run / "receipts.json", {"format": 1, "study": plan.study, "labs": federation.close()})
+    _keep_receipts(federation, run)
+    stage("published", dict)
+    federation.close()
+    _keep_receipts(federation, run)
+
+
+def _keep_receipts(federation: Federation, run: Path) -> None:
+    write_json(run / "receipts.json", {"format": 1, "study": federation.plan.study, "labs": federation.receipts})

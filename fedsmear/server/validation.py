@@ -43,9 +43,7 @@ class SummedEvidence:
 
 def _rows(federation: Federation) -> Rows | None:
     """None if any lab withholds its rows: weights chosen on the others alone would not suit it."""
-    if not federation.all_answer_alone():
-        return None
-    answers = [answer for answer in federation.ask_each(ValidationRows()).values() if answer]
+    answers = [answer for answer in federation.ask_each(ValidationRows(), needs_all=True).values() if answer]
     if len(answers) < len(federation.plan.labs):
         return None
     return Rows(

@@ -113,9 +113,13 @@ def test_the_release_log_matches_its_receipt_and_shows_tampering(consortium, tmp
         assert message in group.type("lab", "log", "--receipt", receipt, "--home", copy, succeeds=False)
 
 
-def test_an_approval_fits_no_other_plan(consortium):
+def test_an_approval_fits_no_other_plan_and_ends_with_its_study(consortium):
     group = consortium
     assert "waiting for a person" in group.type(*run_words(group, "other", "patience=1"), succeeds=False)
+    closed = json.loads((group.folder / "run/receipts.json").read_text())["study"]
+    with post_of(group) as (post, _):
+        again = Join(plan=Checkpoint(group.folder / "other").plan().model_copy(update={"study": closed}))
+        assert [reply.reason for _, reply, _ in post.exchange({"Oslo": pack(again)}, 30)] == ["this study is over"]
     for name in group.labs:
         group.edit_policy(name, "approval: true", "approval: false")
 
@@ -198,6 +202,11 @@ def test_a_bundle_is_evaluated_at_one_lab_or_trained_further(consortium):
     group.type("coordinator", "run", model, "train.rounds=1", "train.lr=1e-9", f"out={group.folder / 'further'}", *home)
     assert weights_of(group.folder / "further") == pytest.approx(weights_of(group.folder / "run"), abs=1e-6)
     assert "started from an earlier model" in read_results(group.folder / "further")["privacy"]["statement"]
+
+
+def test_a_private_study_cannot_reuse_unbounded_patients(consortium):
+    printed = consortium.type(*run_words(consortium, "private", "privacy.epsilon=1"), succeeds=False)
+    assert printed.count("only epsilon 0 and delta 0 left") >= 3
 
 
 def test_a_withdrawn_patient_is_left_out_and_caches_are_purged(consortium):

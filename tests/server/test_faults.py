@@ -8,12 +8,15 @@ import pytest
 
 from fedsmear.client import gate as gate_module
 from fedsmear.client.deploy.holdings import load_holdings
+from fedsmear.client.gate import Gate
+from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store
 from fedsmear.client.tasks import TASKS
 from fedsmear.configs.schema import DataSettings
 from fedsmear.privacy.ledger import Budget, Charge
 from fedsmear.protocol.messages import Ask, Join
-from fedsmear.protocol.requests import Census, Predict, TemperatureLosses
+from fedsmear.protocol.outcome import attach
+from fedsmear.protocol.requests import Census, Deliver, Predict, TemperatureLosses, Train
 from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.simulation.synthetic import write_smears
@@ -65,8 +68,65 @@ def test_a_lab_that_comes_back_catches_up_first(four_labs, tmp_path):
 def test_below_the_quorum_the_study_waits_and_then_says_why(four_labs, tmp_path):
     faults = {("lab 1", "ask"): "dies", ("lab 2", "ask"): "late"}
     with flaky_federation(four_labs[2], tmp_path, faults, retry=0.05) as (federation, _):
+        with pytest.raises(StudyFailed, match=r"(?s)failed 4 times.*lab 1: it did not answer within the deadline"):
+            federation.ask_sum(Census())
+    with flaky_federation(four_labs[2], tmp_path, {("lab 1", "join"): "dies", ("lab 2", "join"): "dies"}) as (
+        federation,
+        _,
+    ):
         with pytest.raises(StudyFailed, match="needs 3 labs, and waited in vain"):
             federation.ask_sum(Census())
+
+
+def test_the_labs_smallest_cohort_raises_the_quorum(four_labs, tmp_path):
+    gates = [
+        Gate(replace(gate.lab, policy=gate.lab.policy.model_copy(update={"min_cohort": 4}))) for gate in four_labs[2]
+    ]
+    with flaky_federation(gates, tmp_path, {("lab 1", "join"): "dies"}) as (federation, grid):
+        with pytest.raises(StudyFailed, match="needs 4 labs"):
+            federation.ask_sum(Census())
+    assert not any(isinstance(letter, Ask) for _, letter, _, _ in grid.carried)
+
+
+def test_a_stale_roster_never_gives_a_sum(four_labs, tmp_path):
+    opening, _, gates = four_labs
+    masker = gates[3].lab.masker
+    stale = masker.roster | {"lab 1": masker.roster["lab 2"]}
+    gates[3] = Gate(replace(gates[3].lab, masker=replace(masker, roster=stale)))
+    current = {name: key.hex() for name, key in masker.roster.items()}
+    assert "roster differs" in put(gates[3], Join(plan=opening.plan, mask_keys=current))[0].reason
+    with (
+        flaky_federation(gates, tmp_path, {}) as (federation, _),
+        pytest.raises(StudyFailed, match="cannot be trusted"),
+    ):
+        federation.ask_sum(Census())
+
+
+def test_a_lab_that_withdraws_consent_is_not_exposed_by_subtraction(four_labs, tmp_path):
+    gates = four_labs[2]
+    with flaky_federation(gates, tmp_path, {}) as (federation, _):
+        federation.ask_sum(Census())
+        assert all(federation.ask_each(Census()).values())
+        gates[2] = Gate(replace(gates[2].lab, policy=Policy()))
+        assert not any(federation.ask_each(Census()).values())
+
+
+def test_consent_does_not_cover_a_labs_own_update(four_labs):
+    opening, _, gates = four_labs
+    put(gates[0], Join(plan=opening.plan))
+    ask = Ask(study=opening.plan.study, request=Train(member=0, round=1, all_images=99), cohort=None)
+    reply, arrays = put(gates[0], ask, opening.weights[0])
+    assert gates[0].lab.policy.answers_alone and reply.outcome == "withheld" and not arrays
+
+
+def test_a_failed_local_report_is_not_told(four_labs, tmp_path):
+    opening, _, gates = four_labs
+    gate = Gate(replace(gates[0].lab, results=tmp_path / "results"))
+    put(gate, Join(plan=opening.plan))
+    request = Deliver(temperatures=(1,), weights=(1,), threshold=None, synthetic=False)
+    weights = attach([{kind: vector * np.nan for kind, vector in opening.weights[0].items()}])
+    assert put(gate, Ask(study=opening.plan.study, request=request, cohort=None), weights)[0].outcome == "done"
+    assert gate.lab.store.errors.exists()
 
 
 def test_a_full_disk_damages_nothing_and_lets_nothing_out(four_labs, tmp_path, monkeypatch):

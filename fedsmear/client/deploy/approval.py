@@ -1,10 +1,15 @@
 """A person approves each study, from a page that lists all it would release."""
 
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from fedsmear.client.policy import Policy
-from fedsmear.errors import UserError
+from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.files import write_atomically
+from fedsmear.progress import say
 from fedsmear.protocol.budget import MEANINGS, releases
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.promise import guarantee
@@ -14,42 +19,55 @@ CODE_LENGTH = 12
 
 
 class Approvals:
-    """Files are named by the plan's whole digest, so an approval fits no other plan."""
+    """The pages in a lab's folder, as the person who approves sees them."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def page(self, plan: Plan) -> Path:
-        return self._folder / f"{plan.digest()}.html"
-
-    def given(self, plan: Plan) -> bool:
-        return self.page(plan).with_suffix(".approved").exists()
-
-    def request(self, plan: Plan, lab: str, policy: Policy, recipient: str) -> None:
-        page = TEMPLATES.get_template("approval.html").render(
-            plan=plan,
-            lab=lab,
-            recipient=recipient,
-            cap=policy.cap,
-            promise=guarantee(plan),
-            releases=_releases(plan, policy),
-            code=plan.digest()[:CODE_LENGTH],
-        )
-        write_atomically(self.page(plan), page.encode())
+        self.folder = folder
 
     def waiting(self) -> dict[str, Path]:
         """Each page that has no approval yet, by its code, oldest first."""
-        pages = sorted(self._folder.glob("*.html"), key=lambda page: page.stat().st_mtime)
+        pages = sorted(self.folder.glob("*.html"), key=lambda page: page.stat().st_mtime)
         return {page.stem[:CODE_LENGTH]: page for page in pages if not page.with_suffix(".approved").exists()}
 
     def approve(self, code: str) -> Path:
-        pages = [page for page in self._folder.glob("*.html") if page.stem.startswith(code.lower())]
+        pages = [page for page in self.folder.glob("*.html") if page.stem.startswith(code.lower())]
         if len(code) < CODE_LENGTH or len(pages) != 1:
             raise UserError(
                 f"{code} is not the code of exactly one study. `fedsmear lab status` lists those that wait."
             )
         write_atomically(pages[0].with_suffix(".approved"), b"")
         return pages[0]
+
+
+@dataclass(frozen=True)
+class PageApprover:
+    """A page is named by the digest of the plan and of what it lists, so its approval fits nothing else."""
+
+    folder: Path
+    lab: str
+    policy: Policy
+    recipient: str
+    check_data: Callable[[Plan], object]
+
+    def check(self, plan: Plan) -> None:
+        if (self.folder / f"{plan.study}.closed").exists():
+            raise Refusal("this study is over")
+        rows = _releases(plan, self.policy)
+        digest = hashlib.sha256(json.dumps([plan.digest(), self.recipient, rows]).encode()).hexdigest()
+        page = self.folder / f"{digest}.html"
+        if not page.exists():
+            self.check_data(plan)  # so that nobody approves what cannot run
+            shown = {"plan": plan, "promise": guarantee(plan), "releases": rows, "code": digest[:CODE_LENGTH]}
+            text = TEMPLATES.get_template("approval.html").render(
+                shown, lab=self.lab, recipient=self.recipient, cap=self.policy.cap
+            )
+            write_atomically(page, text.encode())
+            say(f"A new study: {page}")
+        if self.policy.approval and not page.with_suffix(".approved").exists():
+            raise NotYet("it is waiting for a person to approve the study")
+
+    def retire(self, plan: Plan) -> None:
+        write_atomically(self.folder / f"{plan.study}.closed", b"")
 
 
 def _releases(plan: Plan, policy: Policy) -> list[dict[str, str]]:

@@ -103,7 +103,7 @@ class SuperNode:
         )
         try:
             message = put_together(tree.object_id, contents, megabytes)
-        except (ValueError, KeyError, IndexError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise Refusal("it could not read the message") from error
         return message
 

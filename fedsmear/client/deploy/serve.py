@@ -5,17 +5,16 @@ from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
+from fedsmear.client.deploy.approval import PageApprover
 from fedsmear.client.deploy.holdings import load_holdings, study_records
 from fedsmear.client.deploy.home import LabHome
 from fedsmear.client.deploy.node import LinkError, SuperNode, explain
 from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Lab
-from fedsmear.errors import NotYet, UserError
 from fedsmear.machine import reuse_freed_memory
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.secure_sum import Masker
 from fedsmear.progress import say
-from fedsmear.protocol.plan import Plan
 
 REDIAL_SECONDS = 2
 
@@ -23,14 +22,7 @@ REDIAL_SECONDS = 2
 def lab_of(home: LabHome) -> Lab:
     settings, keys, federation, store = home.settings(), home.keys(), home.federation(), home.store()
 
-    def check_approval(plan: Plan) -> None:
-        if not home.approvals.page(plan).exists():
-            study_records(settings.data, store, plan)  # so that nobody approves what cannot run
-            home.approvals.request(plan, settings.name, settings.policy, federation.address)
-            say(f"A new study: {home.approvals.page(plan)}")
-        if settings.policy.approval and not home.approvals.given(plan):
-            raise NotYet("it is waiting for a person to approve the study")
-
+    check_data = partial(study_records, settings.data, store)
     return Lab(
         policy=settings.policy,
         store=store,
@@ -40,7 +32,7 @@ def lab_of(home: LabHome) -> Lab:
         load=partial(load_holdings, settings.data, store, keys.secret),
         secret=keys.secret,
         device=choose_device(settings.device),
-        check_approval=check_approval,
+        approver=PageApprover(home.approvals.folder, settings.name, settings.policy, federation.address, check_data),
         results=home.folder / "results",
     )
 
@@ -78,7 +70,7 @@ class _Server:
                 self._stay_connected()
             except LinkError as error:
                 self._tell(f"Not connected: {explain(error)}.")
-            except (UserError, ValueError) as error:  # a policy file in mid-edit, or a message past its time
+            except Exception as error:  # a policy in mid-edit, a full disk or a garbled message must not end the lab
                 self._tell(f"Not connected: {error}")
             time.sleep(REDIAL_SECONDS)
 

@@ -1,5 +1,7 @@
 """The final model arrives, and the lab writes its own report. Nothing goes back."""
 
+from pathlib import Path
+
 from fedsmear.client.lab import Work
 from fedsmear.inference.evaluate import predict_set, score_set
 from fedsmear.models.bundle import Bundle
@@ -12,11 +14,17 @@ from fedsmear.report.publish import publish_scores
 def deliver(work: Work, request: Deliver, attached: Arrays) -> Arrays:
     if work.lab.results is None:  # a simulated lab shares the run's folder
         return {}
-    folder, bundle = work.lab.results / work.plan.study, bundle_of(work.plan, request, attached)
-    bundle.save(folder / "model")
-    images = work.splits["test"]
-    probabilities = predict_set(Bundle.load(folder / "model", work.lab.device), images)
-    scores = score_set(bundle, images, probabilities, work.secret_stream("bootstrap"))
+    folder = work.lab.results / work.plan.study
+    bundle_of(work.plan, request, attached).save(folder / "model")
+    try:
+        _write_report(work, folder)
+    except Exception as error:  # whether scoring fails depends on the images, so the coordinator must not learn it
+        work.lab.store.note_error(error)
+    return {}
+
+
+def _write_report(work: Work, folder: Path) -> None:
+    bundle, images = Bundle.load(folder / "model", work.lab.device), work.splits["test"]
+    scores = score_set(bundle, images, predict_set(bundle, images), work.secret_stream("bootstrap"))
     about = "These are this lab's own exact scores. They were worked out here, and this report was sent to nobody."
     publish_scores(folder, bundle, {work.lab.name: scores}, about, work.has_patient_ids)
-    return {}

@@ -59,8 +59,7 @@ class Desk:
 
     def _carry(self, line: Connection) -> None:
         board = self._board
-        while True:
-            board.keep_house()
+        while board.keep_house():
             if not line.poll(5):
                 continue
             keys = _hear(line)
@@ -84,7 +83,9 @@ class Desk:
 
 class LinkDown(UserError):
     def __init__(self) -> None:
-        super().__init__("The coordinator is not running. Start it with `fedsmear coordinator start`.")
+        super().__init__(
+            "There is no connection to the coordinator. If it is not running, use `fedsmear coordinator start`."
+        )
 
 
 def _call(home: CoordinatorHome, purpose: str) -> tuple[Connection, Any]:
@@ -151,7 +152,7 @@ class LinkGrid(PlainGrid):
             reply = put_together(names[-1], contents, self._megabytes)
         except Refusal as refusal:
             return [failure(key, str(refusal))]
-        except (ValueError, KeyError, IndexError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError):
             return [failure(key, "its reply could not be read")]
         usable = reply.has_content() and reply.metadata.reply_to_message_id == key
         return [reply if usable else failure(key, "its reply could not be read")]

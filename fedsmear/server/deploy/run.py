@@ -16,8 +16,9 @@ from fedsmear.protocol.promise import describe
 from fedsmear.report.publish import read_results
 from fedsmear.runfolder import RunFolder
 from fedsmear.server.app import app
-from fedsmear.server.attendance import Tolerance
+from fedsmear.server.attendance import StudyFailed, Tolerance
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.delivery import salvage
 from fedsmear.server.deploy.desk import LinkDown, LinkGrid, link_status
 from fedsmear.server.deploy.home import CoordinatorHome
 from fedsmear.server.planning import Outline, open_from_bundle, open_study
@@ -61,14 +62,23 @@ def resume(folder: RunFolder) -> dict[str, Any]:
     labs = Checkpoint(folder.path).plan().labs
     quorum = settings.quorum or min(len(labs), max(SMALLEST_SUM, len(labs) // 2 + 1))
     tolerance = Tolerance(quorum, settings.deadline, settings.patience)
+    keys = {name: card.mask_key for name, card in home.cards().items() if name in labs}
     try:
         _check_connections(home, labs)
         with folder.locked(), LinkGrid(home) as grid:
-            nodes = dict.fromkeys(labs, 0) | grid.nodes  # a revoked lab has no node, and so never answers
-            study = json.dumps({"run": str(folder.path), "nodes": nodes, "tolerance": asdict(tolerance)})
+            study = json.dumps(
+                {"run": str(folder.path), "nodes": grid.nodes, "mask_keys": keys, "tolerance": asdict(tolerance)}
+            )
             app(grid, context_of(grid.run.run_id, COORDINATOR, study=study))
     except LinkDown as error:
         raise UserError(f"{error}\nThen go on with `fedsmear resume {folder.path}`.") from error
+    except StudyFailed as failure:
+        partial = Checkpoint(folder.path).folder / "model-so-far"
+        if not salvage(Checkpoint(folder.path), partial):
+            raise
+        raise StudyFailed(
+            f"{failure}\nResume once that is mended, or begin anew with start_from={partial}"
+        ) from failure
     folder.finish()
     return read_results(folder.path)
 

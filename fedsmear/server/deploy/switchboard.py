@@ -87,12 +87,13 @@ class Switchboard:
         self._letters.clear()
         self._state.stop_run(self._run)
 
-    def keep_house(self) -> None:
-        """Flower drops a message that outlives its deadline, but not its objects."""
-        self._state.acknowledge_task_heartbeat(self._task)
+    def keep_house(self) -> bool:
+        """False once Flower has given the run up, as it does after a long pause of this machine."""
+        # Flower drops a message that outlives its deadline, but not its objects.
         for key, letter in list(self._letters.items()):
             if time.time() > letter.sent.metadata.created_at + letter.sent.metadata.ttl:
                 self.forget(key)
+        return self._state.acknowledge_task_heartbeat(self._task)
 
     def wanted_objects(self, tree: ObjectTree) -> list[str]:
         return self.objects.preregister(self._run, tree)
