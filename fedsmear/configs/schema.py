@@ -96,7 +96,7 @@ class TrainSettings(Frozen):
     local_epochs: Positive = 0.2
     min_steps: Count = 8
     batch_size: Count = 32
-    lr: Positive = 3e-4
+    lr: Positive | None = None
     weight_decay: float = Field(0.01, ge=0)
     warmup: float = Field(0.08, ge=0, lt=1)
     patience: Count | None = 8

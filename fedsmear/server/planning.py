@@ -17,6 +17,9 @@ from fedsmear.progress import say
 from fedsmear.protocol.plan import Plan, PlannedBackbone
 from fedsmear.server.checkpoint import Checkpoint, Progress
 
+# The rate that suits a few early stages wrecks a whole pretrained network.
+CUT_LR, WHOLE_LR = 2e-3, 3e-4
+
 
 @dataclass(frozen=True)
 class Outline:
@@ -71,7 +74,7 @@ def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Net
                 parameters=len(weights[-1]["parameters"]),
                 buffers=len(weights[-1]["buffers"]),
                 features=network.head.in_features,
-                lr=settings.train.lr * backbone.lr_scale,
+                lr=(settings.train.lr or (CUT_LR if backbone.stride else WHOLE_LR)) * backbone.lr_scale,
                 # Random weights come with no statistics worth keeping.
                 freeze_batch_norm=settings.train.freeze_batch_norm and (settings.pretrained or bool(backbone.weights)),
             )
