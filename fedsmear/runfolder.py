@@ -1,7 +1,6 @@
 """A run's folder: claiming it, knowing whether it is finished, and keeping two processes out of it."""
 
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -44,15 +43,18 @@ class RunFolder:
 
     @contextmanager
     def creating(self, config: dict[str, Any], **facts: Any) -> Iterator[Path]:
-        """Yields a draft folder, which becomes the run all at once: a run that exists can be resumed."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.path.parent, prefix=".opening-") as scratch:
-            draft = RunFolder(Path(scratch, "run"))
+        """Yields a draft folder, whose files then move in, run.json last: a run that exists can be resumed."""
+        self.check_free()
+        draft = RunFolder(self.path / ".opening")
+        draft.path.mkdir(parents=True)  # fails for the second of two processes
+        try:
             write_atomically(draft.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
             write_json(draft._marker, {"format": FORMAT, "fedsmear": __version__, "finished": False} | facts)
             yield draft.path
-            self.check_free()
-            draft.path.replace(self.path)
+            for file in sorted(draft.path.iterdir(), key=lambda file: file == draft._marker):
+                file.rename(self.path / file.name)
+        finally:
+            shutil.rmtree(draft.path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

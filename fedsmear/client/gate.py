@@ -1,16 +1,15 @@
 """The one place where an answer leaves a lab: policy, budget, task, fixed point, mask, release log."""
 
-import hashlib
 import json
 import math
 import secrets
 import sqlite3
-from typing import Any
 
 from flwr.app import RecordDict
 
 from fedsmear import __version__
 from fedsmear.client.lab import Lab, Work
+from fedsmear.client.log_entry import entry_for
 from fedsmear.client.tasks import NOISED_TASKS, TASKS
 from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.privacy.mechanism import private_sum
@@ -58,37 +57,12 @@ class Gate:
     def _release(self, letter: Letter | None, reply: Reply, answer: Arrays) -> RecordDict:
         """What is not in the log does not leave."""
         try:
-            receipt = self.lab.store.releases.add(self._log_entry(letter, reply, answer))
+            receipt = self.lab.store.releases.add(
+                entry_for(letter, reply, answer, self._work.plan if self._work else None)
+            )
         except (OSError, sqlite3.Error):
             return pack(Reply(outcome="failed", reason="it cannot write its release log; its disk may be full"))
         return pack(reply.model_copy(update={"receipt": receipt}), answer)
-
-    def _log_entry(self, letter: Letter | None, reply: Reply, answer: Arrays) -> dict[str, Any]:
-        parts: list[Any] = [
-            reply.model_dump_json().encode(),
-            *(answer[name].reshape(-1).view("u1").data for name in sorted(answer)),
-        ]
-        digest = hashlib.sha256()
-        for part in parts:
-            digest.update(part)
-        entry: dict[str, Any] = {
-            "study": letter.study if letter else None,
-            "kind": letter.request.kind if isinstance(letter, Ask) else letter.step if letter else "unread",
-            "outcome": reply.outcome,
-            "reason": reply.reason,
-            "bytes": sum(len(part) for part in parts),
-            "sha256": digest.hexdigest(),
-            "data": bool(answer),
-            "masked": bool(reply.envelopes),
-            "epsilon": None,
-        }
-        if answer and self._work and isinstance(letter, Ask) and isinstance(letter.request, Noised):
-            plan, request = self._work.plan, letter.request
-            entry |= plan.settings.privacy.model_dump(include={"epsilon", "delta", "unit"})
-            release = releases(plan)[request.release]
-            entry["draw"] = {"release": release.name, "number": request.number(plan), "splits": list(release.splits)}
-            entry["draw"] |= {"noise": release.noise, "sample_rate": release.sample_rate}
-        return entry
 
     def _reply_to(self, letter: Letter, attached: Arrays) -> tuple[Reply, Arrays]:
         match letter:

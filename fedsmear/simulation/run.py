@@ -96,7 +96,7 @@ def _start(
     opening = open_with(found)
     if opening.plan.private:
         say(describe(opening.plan))
-    nearest = next(parent for parent in folder.path.parents if parent.exists())
+    nearest = next(place for place in (folder.path, *folder.path.parents) if place.exists())
     with closing(PixelCache(settings.image.size, nearest)) as cache:
         world = World(settings, found, cache)
         if same_data_as:
