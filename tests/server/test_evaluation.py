@@ -1,0 +1,40 @@
+import torch
+
+from fedsmear.models.bundle import Bundle
+from fedsmear.report.publish import read_results
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.delivery import salvage
+from fedsmear.server.planning import Outline, open_from_bundle
+from fedsmear.simulation.embedded import EmbeddedGrid
+from tests.helpers import opened_study
+
+
+def evaluate(run, smears, folder, *overrides):
+    with opened_study(smears, folder, "privacy.secure_sums=true", *overrides) as (opening, _, gates):
+        plan, bundle = opening.plan, Bundle.load(run / "model", torch.device("cpu"))
+        outline = Outline(plan.labs, plan.classes, plan.positive, {}, secure_sums=True)
+        open_from_bundle(plan.settings, outline, bundle, evaluate_only=True).keep(Checkpoint(folder / "check"))
+        with EmbeddedGrid(gates) as grid:
+            grid.run_study(folder / "check")
+        released = {entry["kind"] for entry in gates[0].lab.store.releases.verified() if entry["data"]}
+    return read_results(folder / "check")["test"]["overall"], released
+
+
+def test_evaluating_a_bundle_at_its_own_labs_repeats_its_scores(run, smears, tmp_path):
+    overall, released = evaluate(run, smears, tmp_path)
+    assert overall["models"]["fused"] == read_results(run)["test"]["overall"]["models"]["fused"]
+    assert released == {"test_tally"} and "All labs together" in (tmp_path / "check/report.html").read_text()
+
+
+def test_a_private_evaluation_releases_one_noised_sum(run, smears, tmp_path):
+    overall, released = evaluate(run, smears, tmp_path, "privacy.epsilon=2")
+    assert overall["noised"] and released == {"noised_test"}
+
+
+def test_a_failed_study_keeps_what_it_trained(smears, tmp_path):
+    with opened_study(smears, tmp_path) as (_, _, gates), EmbeddedGrid(gates) as grid:
+        assert not salvage(Checkpoint(tmp_path), tmp_path / "early")
+        grid.run_study(tmp_path)
+    assert salvage(Checkpoint(tmp_path), tmp_path / "saved")
+    saved, final = ((tmp_path / name / "test_resnet@4.safetensors").read_bytes() for name in ("saved", "model"))
+    assert saved == final
