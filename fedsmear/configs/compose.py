@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedsmear.configs.schema import DeployedSettings, Settings, StudySettings
 from fedsmear.errors import UserError, did_you_mean
+from fedsmear.files import check_format
 
 FOLDER = Path(__file__).parent
 PRESETS = sorted(path.stem for path in (FOLDER / "preset").glob("*.yaml"))
@@ -52,6 +53,14 @@ def validated(schema: type[Model], tree: dict[str, Any], file: Path | None = Non
         raise UserError((f"{file}: " if file else "") + _explain(error, schema)) from error
 
 
+def read_settings(schema: type[Model], file: Path, newest: int) -> Model:
+    """A YAML file that people edit. Its format is checked first, since a later one may have other keys."""
+    tree = _read_file(file)
+    if isinstance(tree.get("format"), int):
+        check_format(file, tree["format"], newest)
+    return validated(schema, tree, file)
+
+
 def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None = None) -> Study:
     changes = dict(_parse(override) for override in overrides)
     preset = changes.pop("preset", "malaria")
@@ -61,7 +70,7 @@ def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None =
         else {key: value for key, value in _preset(preset).items() if key in schema.model_fields}
     )
     if file := changes.pop("config", None):
-        _merge(tree, read_file(Path(file)))
+        _merge(tree, _read_file(Path(file)))
     for key, value in changes.items():
         parts = key.split(".", 2) if key.startswith(CLASS_MAP) else key.split(".")
         for part in reversed(parts):
@@ -137,7 +146,7 @@ def _preset(name: Any) -> dict[str, Any]:
     return dict(tree)
 
 
-def read_file(path: Path) -> dict[str, Any]:
+def _read_file(path: Path) -> dict[str, Any]:
     try:
         tree = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:

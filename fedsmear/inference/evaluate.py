@@ -39,7 +39,7 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
 
     return {
         "classes": list(bundle.classes),
-        "positive": None if bundle.positive is None else bundle.classes[bundle.positive],
+        "positive": bundle.positive_name,
         "copies_set_aside": len(inventory.copies),
         **scores(images.rows),
         "subgroups": {

@@ -27,12 +27,16 @@ class Bundle:
     privacy: dict[str, Any]
     synthetic: bool = False
 
+    @property
+    def positive_name(self) -> str | None:
+        return None if self.positive is None else self.classes[self.positive]
+
     def save(self, folder: Path) -> None:
         manifest = {
             "format": FORMAT,
             "notice": NOTICE,
             "classes": self.classes,
-            "positive": None if self.positive is None else self.classes[self.positive],
+            "positive": self.positive_name,
             "preprocessing": self.image.model_dump(mode="json"),
             "threshold": self.threshold,
             "privacy": self.privacy,

@@ -24,7 +24,7 @@ def publish_scores(folder: Path, bundle: Bundle, groups: dict[str, Any], about: 
     """A lab's own report."""
     scores = {
         "classes": bundle.classes,
-        "positive": None if bundle.positive is None else bundle.classes[bundle.positive],
+        "positive": bundle.positive_name,
         "privacy": bundle.privacy,
         "groups": groups,
     }

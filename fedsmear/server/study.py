@@ -35,7 +35,7 @@ def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None
         "task": plan.task,
         "labs": plan.labs,
         "classes": plan.classes,
-        "positive": None if plan.positive is None else plan.classes[plan.positive],
+        "positive": bundle.positive_name,
         "members": plan.members,
         "notes": notes,
         "events": checkpoint.events(),

@@ -14,10 +14,10 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from fedsmear.client.deploy.approval import Approvals
 from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store
-from fedsmear.configs.compose import read_file, validated
+from fedsmear.configs.compose import read_settings
 from fedsmear.configs.schema import DataSettings, Frozen
 from fedsmear.errors import UserError
-from fedsmear.files import check_format, private_folder, read_versioned, write_atomically, write_json
+from fedsmear.files import private_folder, read_versioned, write_atomically, write_json
 from fedsmear.protocol.cards import FederationFile, LabCard, LabName
 from fedsmear.service import Service
 
@@ -94,10 +94,7 @@ class LabHome:
         )
 
     def settings(self) -> LabSettings:
-        tree = read_file(self.policy_file)
-        if isinstance(tree.get("format"), int):
-            check_format(self.policy_file, tree["format"], FORMAT)
-        return validated(LabSettings, tree, self.policy_file)
+        return read_settings(LabSettings, self.policy_file, FORMAT)
 
     def card(self) -> LabCard:
         return LabCard.read(self.card_file)

@@ -6,10 +6,10 @@ from typing import Self
 
 from pydantic import Field
 
-from fedsmear.configs.compose import read_file, validated
+from fedsmear.configs.compose import read_settings
 from fedsmear.configs.schema import Frozen
 from fedsmear.errors import UserError, some
-from fedsmear.files import check_format, private_folder, write_atomically
+from fedsmear.files import private_folder, write_atomically
 from fedsmear.protocol.cards import Address, FederationFile, LabCard, host_and_port
 from fedsmear.server.deploy import certificates
 from fedsmear.service import Service
@@ -64,10 +64,7 @@ class CoordinatorHome:
         self.renew(authority=True)
 
     def settings(self) -> CoordinatorSettings:
-        tree = read_file(self.settings_file)
-        if isinstance(tree.get("format"), int):
-            check_format(self.settings_file, tree["format"], FORMAT)
-        return validated(CoordinatorSettings, tree, self.settings_file)
+        return read_settings(CoordinatorSettings, self.settings_file, FORMAT)
 
     def renew(self, authority: bool = False) -> None:
         host, _ = host_and_port(self.settings().address)
