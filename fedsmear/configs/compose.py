@@ -69,21 +69,24 @@ def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None =
         if base
         else {key: value for key, value in _preset(preset).items() if key in schema.model_fields}
     )
-    if file := changes.pop("config", None):
-        _merge(tree, _read_file(Path(file)))
+    file = changes.pop("config", None)
+    written = _read_file(Path(file)) if file else {}
+    _merge(tree, written)
     for key, value in changes.items():
         parts = key.split(".", 2) if key.startswith(CLASS_MAP) else key.split(".")
         for part in reversed(parts):
             value = {part: value}
         _merge(tree, value)
     chosen = validated(schema, tree)
-    _check_effect(chosen, changes)
+    # A run's own config.yaml lists every key, with `epsilon: null` where it had no budget.
+    privacy = written.get("privacy") or {}
+    _check_effect(chosen, [*changes, *(f"privacy.{key}" for key in privacy if "epsilon" not in privacy)])
     return chosen
 
 
-def _check_effect(chosen: StudySettings, changes: dict[str, Any]) -> None:
+def _check_effect(chosen: StudySettings, keys: Sequence[str]) -> None:
     """Someone who types a privacy setting must not get a run without privacy."""
-    for key in changes if chosen.privacy.epsilon is None else ():
+    for key in keys if chosen.privacy.epsilon is None else ():
         if key.startswith("privacy.") and key not in ("privacy.epsilon", "privacy.secure_sums"):
             raise UserError(f"{key} does nothing without a budget. Add privacy.epsilon, such as privacy.epsilon=8.")
 

@@ -56,3 +56,10 @@ def test_sweep_is_the_product_of_choices():
 def test_every_setting_is_documented():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     assert [key for key in known_keys() if f"`{key}`" not in page] == []
+
+
+def test_a_file_that_asks_for_privacy_needs_a_budget(tmp_path):
+    (tmp_path / "study.yaml").write_text("privacy:\n  unit: patient\n")
+    with pytest.raises(UserError, match="does nothing without a budget"):
+        settings(f"config={tmp_path / 'study.yaml'}")
+    assert settings(f"config={tmp_path / 'study.yaml'}", "privacy.epsilon=3").privacy.epsilon == 3
