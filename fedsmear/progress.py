@@ -10,6 +10,7 @@ def progress_bar(description: str, total: int, unit: str) -> tqdm:
         desc=description,
         total=total,
         unit=unit,
+        disable=not total,
         mininterval=0.2 if sys.stderr.isatty() else 15,
         smoothing=0.1,
         bar_format="{desc} {bar:20} {n_fmt}/{total_fmt} {unit}, {remaining} left{postfix}",

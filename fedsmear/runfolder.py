@@ -67,4 +67,8 @@ class RunFolder:
 
     def finish(self) -> None:
         write_json(self._marker, self.facts() | {"finished": True})
-        shutil.rmtree(self.path / "checkpoint")
+        shutil.rmtree(self.path / "checkpoint", ignore_errors=True)
+
+    def abandon(self) -> None:
+        for file in (self._marker, self.config, self.path / ".lock"):
+            file.unlink(missing_ok=True)

@@ -10,8 +10,8 @@ import fedsmear
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.errors import UserError
-from fedsmear.report.metrics import FUSED
-from fedsmear.report.wording import cautions, gain_verdict, mostly_noise, noised_verdict, score_lines
+from fedsmear.report.metrics import FUSED, TITLES
+from fedsmear.report.wording import cautions, choice, gain_verdict, mostly_noise, noised_verdict, score_lines, spread
 from fedsmear.runfolder import RunFolder, default_out
 
 HEADLINE = ("accuracy", "sensitivity", "specificity", "roc_auc")
@@ -55,7 +55,10 @@ def show_settings(arguments: Namespace) -> None:
 
 def show_results(results: dict[str, Any], run: Path) -> None:
     lines = []
-    if results["task"] == "evaluate":
+    if results["task"] == "folds":
+        lines.append(f"{results['scores_are']}, as the mean and standard deviation of {len(results['folds'])} folds:")
+        lines += [f"  {TITLES[metric]:<18}{spread(results['models'][FUSED][metric], metric)}" for metric in HEADLINE]
+    elif results["task"] == "evaluate":
         for name, summary in ({"All labs together": results["test"]["overall"]} | results["test"]["labs"]).items():
             lines += (
                 [f"{name}:", *score_lines(summary["models"][FUSED], HEADLINE)] if summary else [f"{name}: withheld"]
@@ -72,9 +75,12 @@ def show_results(results: dict[str, Any], run: Path) -> None:
     else:
         lines += [
             *_headline("The fused model", results["test"]["overall"], results),
+            choice(results),
             gain_verdict(results["test"]["gain"]),
         ]
     lines += [*cautions(results), f"Report: {run / 'report.html'}", f"Model:  {run / 'model'}"]
+    if results["task"] == "folds":
+        lines[-1] = f"Each fold's report and model: {run / 'fold-1'} and so on"
     print("\n".join(filter(None, lines)))
 
 

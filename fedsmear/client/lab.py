@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -97,6 +97,7 @@ class Work:
     has_patient_ids: bool = True
     self_tested: set[int] = field(default_factory=set)
     _reserved: bool = False
+    _memory: dict[int, dict[Any, Any]] = field(default_factory=dict)
 
     def reserve(self) -> None:
         if not self._reserved:
@@ -108,6 +109,26 @@ class Work:
         images = self.splits[split]
         digest = hashlib.sha256(images.owners.tobytes() + images.labels.tobytes()).hexdigest()
         return f"{what}-{split}-{member}-{digest[:32]}"
+
+    def memory(self, member: int) -> dict[Any, Any]:
+        """For what can be had again. It lasts until another backbone's turn."""
+        self._memory = {member: self._memory.get(member, {})}
+        return self._memory[member]
+
+    def keep_rows(self, what: str, member: int, rows: np.ndarray, split: str = "train") -> None:
+        """A backbone's features, or something made from them."""
+        self.store.keep(self._rows_name(what, member, split), {"features": np.ascontiguousarray(rows)})
+        self._memory = {}
+
+    def rows(self, what: str, member: int, split: str = "train") -> np.ndarray:
+        memory = self.memory(member)
+        if (what, split) not in memory:
+            memory[what, split] = self.store.recall(self._rows_name(what, member, split))["features"]
+        return np.asarray(memory[what, split])
+
+    def _rows_name(self, what: str, member: int, split: str) -> str:
+        """All begin alike, which is how a withdrawal finds them."""
+        return self.kept_name(what if what == "features" else f"features-{what}", split, member)
 
     @property
     def patients(self) -> set[str]:

@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat
 
-from fedsmear.configs.schema import Frozen
+from fedsmear.configs.base import Frozen
+from fedsmear.configs.heads import KINDS
 from fedsmear.errors import Refusal
 from fedsmear.privacy.ledger import Budget
 from fedsmear.protocol.plan import Plan
@@ -36,6 +37,8 @@ class Policy(Frozen):
         for name in (backbone.architecture.backbone for backbone in plan.backbones):
             if not any(fnmatchcase(name, pattern) for pattern in self.models):
                 raise Refusal(f"its policy does not accept the model {name[:100]}")
+        if plan.private and plan.task == "train" and not all(KINDS[kind].private for kind in plan.settings.heads.kinds):
+            raise Refusal("one of the heads has no private mechanism")
         if self.require_dp and not plan.private:
             raise Refusal("its policy requires differential privacy")
         if plan.private and plan.settings.privacy.unit == "image" and self.unit == "patient":

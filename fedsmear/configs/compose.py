@@ -161,6 +161,8 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _merge(tree: dict[str, Any], changes: dict[str, Any]) -> None:
     for key, value in changes.items():
+        if key == "heads" and not isinstance(value, dict):  # so that it leaves the other `heads.*` settings alone
+            value = {"kinds": value}
         if isinstance(value, dict) and isinstance(tree.get(key), dict):
             _merge(tree[key], value)
         else:

@@ -1,20 +1,14 @@
 """Every setting, with its type and default. docs/settings.md explains them."""
 
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
-Share = Annotated[float, Field(gt=0, lt=1)]
-Positive = Annotated[float, Field(gt=0)]
-Count = Annotated[int, Field(ge=1)]
+from fedsmear.configs.base import ADDED, AbsolutePath, Count, Frozen, Positive, Share
+from fedsmear.configs.heads import HeadSettings
+
 Fitness = Literal["accuracy", "f1", "roc_auc", "f1_auc"]
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class DataSettings(Frozen):
@@ -43,6 +37,10 @@ class DataSettings(Frozen):
             raise ValueError(f"not a regular expression ({error})") from error
         return pattern
 
+    @property
+    def validation_share_of_rest(self) -> float:
+        return self.validation_share / (1 - self.test_share)
+
     @model_validator(mode="after")
     def _leaves_training_data(self) -> Self:
         if self.validation_share + self.test_share >= 1:
@@ -53,6 +51,7 @@ class DataSettings(Frozen):
 class ImageSettings(Frozen):
     size: int = Field(64, ge=16, le=2048)
     colour: Literal["relative", "plain"] = "relative"
+    crop: Annotated[bool, ADDED] = False
 
 
 class BackboneSettings(Frozen):
@@ -102,6 +101,7 @@ class TrainSettings(Frozen):
     patience: Count | None = 8
     freeze_batch_norm: bool = True
     mixed_precision: bool = True
+    balance: Annotated[bool, ADDED] = False
 
 
 class SearchSettings(Frozen):
@@ -137,6 +137,7 @@ class PrivacySettings(Frozen):
     sample_rate: float = Field(0.25, gt=0, le=1)
     images_a_patient: Count = 16
     clip: float = Field(0.05, ge=1e-3, le=1e3)  # far smaller, and a length could underflow unclipped
+    tree_rounds: Annotated[Count, ADDED] = 16
 
 
 class SimulatedLabSettings(Frozen):
@@ -161,6 +162,9 @@ class StudySettings(Frozen):
     validation: Literal["probabilities", "counts"] | None = None
     fusion: FusionSettings = FusionSettings()
     privacy: PrivacySettings = PrivacySettings()
+    heads: Annotated[HeadSettings, ADDED] = HeadSettings()
+    folds: Annotated[int | None, Field(ge=2, le=100), ADDED] = None
+    fold: Annotated[Count | None, ADDED] = None
 
     @field_validator("backbones", mode="before")
     @classmethod
@@ -174,6 +178,11 @@ class StudySettings(Frozen):
             raise ValueError("a backbone is listed twice")
         return backbones
 
+    def check_heads(self) -> None:
+        """For a study that trains. One that only evaluates may have any head."""
+        if self.privacy.epsilon is not None:
+            self.heads.check_private()
+
     def study(self) -> "StudySettings":
         """Without what a subclass adds."""
         return StudySettings(**{name: getattr(self, name) for name in StudySettings.model_fields})
@@ -186,6 +195,12 @@ class StudySettings(Frozen):
             raise ValueError("A private study can fuse by accuracy only. Drop fusion.fitness")
         return self
 
+    @model_validator(mode="after")
+    def _has_this_fold(self) -> Self:
+        if (self.fold or 0) > (self.folds or 0):
+            raise ValueError(f"fold={self.fold} needs at least that many folds=")
+        return self
+
 
 class Settings(StudySettings):
     """A study on simulated labs."""
@@ -195,8 +210,18 @@ class Settings(StudySettings):
     partition: Literal["iid", "label", "quantity", "stain", "site"] = "iid"
     alpha: Positive = 0.5
     lab: SimulatedLabSettings = SimulatedLabSettings()
+    split: Literal["patient", "image"] = "patient"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     out: AbsolutePath | None = None
+
+    @model_validator(mode="after")
+    def _can_hold(self) -> Self:
+        self.check_heads()
+        if self.folds and self.lab.stores:
+            raise ValueError("Labs with lab.stores keep each patient's split for good. Drop it, or folds")
+        if self.split == "image" and self.privacy.epsilon is not None and self.privacy.unit == "patient":
+            raise ValueError("split=image parts a patient's images, so patients cannot be protected. Drop it")
+        return self
 
 
 class DeployedSettings(StudySettings):
@@ -213,7 +238,12 @@ class DeployedSettings(StudySettings):
     out: AbsolutePath | None = None
 
     @model_validator(mode="after")
-    def _has_a_model(self) -> Self:
+    def _can_hold(self) -> Self:
+        self.check_heads()
+        if self.evaluate_only and self.heads.kinds:
+            raise ValueError("evaluate_only fits no heads. Drop heads")
         if self.evaluate_only and not self.start_from:
             raise ValueError("evaluate_only needs a model. Add start_from=RUN/model")
+        if self.folds and self.start_from:
+            raise ValueError("The model in start_from may have seen any fold. Drop it, or folds")
         return self

@@ -14,6 +14,8 @@ from fedsmear.errors import UserError
 MAX_PIXELS = 64_000_000
 FORMATS = ("PNG", "JPEG", "BMP", "TIFF")
 BACKGROUND_LEVEL = 0.2  # of the image's brightest value
+CELL_LEVEL = 0.1  # likewise: a nucleus can be very dark
+CROPPED_SHARE = 2 / 3  # of the shorter side
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ def decode(path: Path, settings: ImageSettings) -> Decoded:
     image = open_upright(path)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
+    if settings.crop:
+        image = crop_to_cell(image)
     # Finding the background of a whole field at full size would be slow, and no more exact.
     if (factor := min(image.size) // (4 * settings.size)) > 1:
         image = image.reduce(factor)
@@ -38,6 +42,23 @@ def decode(path: Path, settings: ImageSettings) -> Decoded:
         image.paste(tuple(int(value) for value in stain.round()), mask=Image.fromarray(background))
     square = image.resize((settings.size, settings.size), Image.Resampling.BILINEAR)
     return Decoded(np.asarray(square), stain, digest)
+
+
+def crop_to_cell(image: Image.Image) -> Image.Image:
+    """A square centred on a cell that lies on black. Any other image is left whole.
+
+    The square does not shrink to fit the cell, because a cell's size is a sign of leukaemia.
+    """
+    brightness = np.asarray(image.convert("HSV").getchannel("V"))
+    regions, count = ndimage.label(brightness > CELL_LEVEL * brightness.max())
+    if not count:
+        return image
+    rows, columns = ndimage.find_objects(regions)[np.bincount(regions.ravel())[1:].argmax()]
+    side = max(round(CROPPED_SHARE * min(image.size)), rows.stop - rows.start, columns.stop - columns.start)
+    if side >= min(image.size) or (regions > 0).mean() > CROPPED_SHARE**2:
+        return image
+    left, top = ((span.start + span.stop - side) // 2 for span in (columns, rows))
+    return image.crop((left, top, left + side, top + side))
 
 
 def open_upright(path: Path) -> Image.Image:

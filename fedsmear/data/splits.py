@@ -21,15 +21,35 @@ def hold_out(counts: np.ndarray, share: float, rng: np.random.Generator) -> np.n
     chosen = np.zeros(total, dtype=bool)
     if total < 2:
         return chosen
-    sizes = counts.sum(axis=1)
-    line = np.lexsort((rng.random(total), sizes, counts.max(axis=1) / sizes, counts.argmax(axis=1)))
+    line = _lined_up(counts, rng)
     edges = np.linspace(0, total, np.clip(round(share * total), 1, total - 1) + 1).round().astype(int)
     chosen[line[rng.integers(edges[:-1], edges[1:])]] = True
     return chosen
 
 
+def _lined_up(counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    sizes = counts.sum(axis=1)
+    return np.lexsort((rng.random(len(counts)), sizes, counts.max(axis=1) / sizes, counts.argmax(axis=1)))
+
+
+def deal_folds(counts: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
+    """Each group's fold, from 1. Every stretch of the line gives one group to each."""
+    line, fold_of = _lined_up(counts, rng), np.empty(len(counts), dtype=int)
+    fold_of[line] = 1 + rng.random((len(line) // folds + 1, folds)).argsort(axis=1).ravel()[: len(line)]
+    return fold_of
+
+
 def split_by_hash(key: bytes, owners: np.ndarray, validation_share: float, test_share: float) -> np.ndarray:
     """0, 1 or 2 for training, validation or test, from each id alone: no patient's presence moves another."""
+    return np.searchsorted([1 - test_share - validation_share, 1 - test_share], _places(key, owners))
+
+
+def split_for_fold(key: bytes, owners: np.ndarray, validation_share: float, folds: int, fold: int) -> np.ndarray:
+    """Likewise, with one fold as the test. `validation_share` is of the others."""
+    tested = 1 + (_places(key + b" folds", owners) * folds).astype(int) == fold
+    return np.where(tested, 2, _places(key + f" fold {fold}".encode(), owners) < validation_share)
+
+
+def _places(key: bytes, owners: np.ndarray) -> np.ndarray:
     names, owner = np.unique(owners, return_inverse=True)
-    places = np.array([int.from_bytes(hmac.digest(key, name.encode(), "sha256")[:6]) / 2**48 for name in names])
-    return np.searchsorted([1 - test_share - validation_share, 1 - test_share], places)[owner]
+    return np.array([int.from_bytes(hmac.digest(key, name.encode(), "sha256")[:6]) / 2**48 for name in names])[owner]

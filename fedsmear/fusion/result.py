@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from fedsmear.configs.schema import Fitness, Frozen
+from fedsmear.configs.base import Frozen
+from fedsmear.configs.schema import Fitness
 
 Choice = Literal["equal", "pair", "simplex"]
 

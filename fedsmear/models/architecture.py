@@ -2,7 +2,8 @@
 
 from pydantic import Field
 
-from fedsmear.configs.schema import Frozen, ImageSettings
+from fedsmear.configs.base import Frozen
+from fedsmear.configs.schema import ImageSettings
 
 Colour = tuple[float, float, float]
 

@@ -1,4 +1,4 @@
-"""The saved model: safetensors and one JSON manifest."""
+"""The saved model: safetensors, XGBoost JSON and one JSON manifest."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from fedsmear.errors import UserError
 from fedsmear.files import read_versioned, write_json
 from fedsmear.models.members import Blend
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 NOTICE = "Research software, not a medical device."
 
@@ -41,7 +41,7 @@ class Bundle:
             "threshold": self.threshold,
             "privacy": self.privacy,
             "synthetic": self.synthetic,
-            "model": self.model.save(folder),
+            "model": self.model.save(folder, {}),
         }
         write_json(folder / MANIFEST, manifest)
 
@@ -56,11 +56,11 @@ class Bundle:
                 classes=classes,
                 positive=None if manifest["positive"] is None else classes.index(manifest["positive"]),
                 image=ImageSettings.model_validate(manifest["preprocessing"]),
-                model=Blend.load(folder, manifest["model"], device),
+                model=Blend.load(folder, manifest["model"], device, {}),
                 threshold=manifest["threshold"],
                 privacy=manifest["privacy"],
                 synthetic=manifest["synthetic"],
             )
-        except (KeyError, ValueError, TypeError, RuntimeError, OSError, SafetensorError) as error:
+        except (KeyError, ValueError, TypeError, IndexError, RuntimeError, OSError, SafetensorError) as error:
             reason = str(error).splitlines()[0]
             raise UserError(f"The model in {folder} is damaged or incomplete ({reason}). Copy it again.") from error

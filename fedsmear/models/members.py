@@ -1,28 +1,36 @@
 """Anything that gives probabilities."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 
 from fedsmear.files import write_atomically
 from fedsmear.fusion.calibration import with_temperature
+from fedsmear.heads.fitted import Fitted, prefixed
+from fedsmear.heads.forest import Forest
+from fedsmear.heads.xgboost_json import from_xgboost, to_xgboost
 from fedsmear.models.architecture import Architecture
 from fedsmear.models.network import Network
+
+# Several members may stand on one network. In here they leave for each other what they computed, wrote or read.
+Shared = dict[Any, Any]
 
 
 class Member(Protocol):
     @property
     def name(self) -> str: ...
 
-    def predict(self, pixels: np.ndarray) -> np.ndarray:
+    def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
         """Probabilities (images, classes) for uint8 pixels (images, size, size, 3)."""
 
-    def save(self, folder: Path) -> dict[str, Any]:
+    def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
         """Writes the member's files, and returns its entry in the bundle's manifest."""
 
 
@@ -33,19 +41,27 @@ class Backbone:
     temperature: float = 1.0
     tta: bool = False
 
-    def predict(self, pixels: np.ndarray) -> np.ndarray:
-        with torch.no_grad():
-            images = self.network.eval().standardise(pixels)
-            views = [images]
+    @torch.no_grad()
+    def features(self, pixels: np.ndarray, shared: Shared | None) -> list[torch.Tensor]:
+        """For each view of the images."""
+        network, shared = self.network.eval(), {} if shared is None else shared
+        if network not in shared:
+            views = [network.standardise(pixels)]
             if self.tta:
-                views = [side.rot90(turn, (2, 3)) for side in (images, images.flip(3)) for turn in range(4)]
-            probabilities = torch.stack([self.network(view).double().softmax(1) for view in views]).mean(0)
-        return with_temperature(probabilities.cpu().numpy(), self.temperature)
+                views = [side.rot90(turn, (2, 3)) for side in (views[0], views[0].flip(3)) for turn in range(4)]
+            shared[network] = [network.norm(network.pool(network.feature_map(view))) for view in views]
+        return list(shared[network])
 
-    def save(self, folder: Path) -> dict[str, Any]:
+    @torch.no_grad()
+    def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
+        views = [self.network.head(features).double().softmax(1) for features in self.features(pixels, shared)]
+        return with_temperature(torch.stack(views).mean(0).cpu().numpy(), self.temperature)
+
+    def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
         file = f"{self.name}.safetensors"
-        state = {name: value.cpu().contiguous() for name, value in self.network.state_dict().items()}
-        write_atomically(folder / file, safetensors.torch.save(state))
+        if file not in shared:
+            shared[file] = {name: value.cpu().contiguous() for name, value in self.network.state_dict().items()}
+            write_atomically(folder / file, safetensors.torch.save(shared[file]))
         return {
             "kind": "backbone",
             "name": self.name,
@@ -56,33 +72,89 @@ class Backbone:
         }
 
     @classmethod
-    def load(cls, folder: Path, entry: dict[str, Any], device: torch.device) -> Self:
-        network = Network(Architecture.model_validate(entry["architecture"]))
-        network.load_state_dict(safetensors.torch.load_file(folder / Path(entry["file"]).name))
-        return cls(entry["name"], network.to(device), entry["temperature"], entry["tta"])
+    def load(cls, folder: Path, entry: dict[str, Any], device: torch.device, shared: Shared) -> Self:
+        file = Path(entry["file"]).name
+        if file not in shared:
+            shared[file] = Network(Architecture.model_validate(entry["architecture"]))
+            shared[file].load_state_dict(safetensors.torch.load_file(folder / file))
+        return cls(entry["name"], shared[file].to(device), entry["temperature"], entry["tta"])
+
+
+@dataclass(frozen=True)
+class Head:
+    """A classical classifier on a backbone's features."""
+
+    backbone: Backbone
+    fitted: Fitted
+    temperature: float = 1.0
+
+    @property
+    def name(self) -> str:
+        return f"{self.backbone.name}/{self.fitted.kind}"
+
+    def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
+        views = [self.fitted.probabilities(view.cpu().numpy()) for view in self.backbone.features(pixels, shared)]
+        return with_temperature(np.mean(views, axis=0), self.temperature)
+
+    def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
+        kind, model, arrays = self.fitted.kind, self.fitted.model, self.fitted.arrays()
+        files = {"file": f"{self.backbone.name}.{kind}.safetensors"}
+        if kind == "xgboost":
+            assert isinstance(model, Forest)
+            files["trees"] = f"{self.backbone.name}.xgboost.json"
+            write_atomically(folder / files["trees"], json.dumps(to_xgboost(model, self.fitted.scaler.width)).encode())
+            arrays = {name: array for name, array in arrays.items() if "/model/" not in name}
+        write_atomically(folder / files["file"], safetensors.numpy.save(arrays))
+        backbone = Backbone(self.backbone.name, self.backbone.network, tta=self.backbone.tta).save(folder, shared)
+        entry = {"kind": "head", "name": self.name, "head": kind, "temperature": self.temperature}
+        return entry | files | {"backbone": backbone}
+
+    @classmethod
+    def load(cls, folder: Path, entry: dict[str, Any], device: torch.device, shared: Shared) -> Self:
+        backbone = Backbone.load(folder, entry["backbone"], device, shared)
+        arrays = safetensors.numpy.load_file(folder / Path(entry["file"]).name)
+        if "trees" in entry:
+            forest = from_xgboost(json.loads((folder / Path(entry["trees"]).name).read_bytes()))
+            arrays |= prefixed("xgboost/model/", vars(forest))
+        linear = backbone.network.head
+        return cls(
+            backbone, Fitted.of(entry["head"], arrays, linear.in_features, linear.out_features), entry["temperature"]
+        )
 
 
 @dataclass(frozen=True)
 class Blend:
     name: str
-    members: Sequence[Member]
+    members: Sequence[Backbone | Head]
     weights: Sequence[float]
 
-    def predict(self, pixels: np.ndarray) -> np.ndarray:
-        parts = zip(self.weights, self.members, strict=True)
-        return np.sum([weight * member.predict(pixels) for weight, member in parts if weight], axis=0)
+    @property
+    def heads(self) -> list[Head]:
+        return [member for member in self.members if isinstance(member, Head)]
 
-    def save(self, folder: Path) -> dict[str, Any]:
-        members = [member.save(folder) for member in self.members]
+    @property
+    def backbones(self) -> list[Backbone]:
+        under = [member.backbone if isinstance(member, Head) else member for member in self.members]
+        return list({backbone.name: backbone for backbone in under}.values())
+
+    def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
+        parts, shared = zip(self.weights, self.members, strict=True), {} if shared is None else shared
+        return np.sum([weight * member.predict(pixels, shared) for weight, member in parts if weight], axis=0)
+
+    def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
+        members = [member.save(folder, shared) for member in self.members]
         return {"kind": "blend", "name": self.name, "weights": list(self.weights), "members": members}
 
     @classmethod
-    def load(cls, folder: Path, entry: dict[str, Any], device: torch.device) -> Self:
-        return cls(entry["name"], [load_member(folder, part, device) for part in entry["members"]], entry["weights"])
+    def load(cls, folder: Path, entry: dict[str, Any], device: torch.device, shared: Shared) -> Self:
+        members = [KINDS[part["kind"]].load(folder, part, device, shared) for part in entry["members"]]
+        return cls(entry["name"], members, entry["weights"])
 
 
-KINDS: dict[str, type[Backbone] | type[Blend]] = {"backbone": Backbone, "blend": Blend}
+KINDS: dict[str, type[Backbone] | type[Head]] = {"backbone": Backbone, "head": Head}
 
 
-def load_member(folder: Path, entry: dict[str, Any], device: torch.device) -> Member:
-    return KINDS[entry["kind"]].load(folder, entry, device)
+def predict_each(members: Sequence[Member], pixels: np.ndarray) -> np.ndarray:
+    """(images, members, classes)."""
+    shared: Shared = {}
+    return np.stack([member.predict(pixels, shared) for member in members], axis=1)

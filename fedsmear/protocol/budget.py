@@ -8,6 +8,9 @@ MEANINGS = {
     "census": "how many there are, by split and class",
     "head": "gradients of the head",
     "finetune": "gradients of the whole network",
+    "moments": "feature moments, for scaling and bin edges",
+    "logistic": "gradients of logistic regression",
+    "leaves": "gradients in the leaves of trees",
     "accuracy": "accuracy, to choose a round",
     "reliability": "confidence counts, to calibrate",
     "blends": "accuracy of blends, to choose weights",
@@ -23,14 +26,21 @@ def checkpoints(plan: Plan) -> list[int]:
 
 
 def releases(plan: Plan) -> dict[str, Release]:
-    privacy, members = plan.settings.privacy, len(plan.members)
+    privacy, kinds = plan.settings.privacy, plan.settings.heads.kinds
+    trained, backbones = len(plan.trained), len(plan.backbones)
     assert privacy.epsilon is not None
     counts = {
-        "train": {"head": members * privacy.head_rounds, "finetune": members * privacy.finetune_rounds},
+        "train": {
+            "head": trained * privacy.head_rounds,
+            "finetune": trained * privacy.finetune_rounds,
+            "moments": backbones * bool(kinds),
+            "logistic": backbones * privacy.head_rounds * ("logistic_regression" in kinds),
+            "leaves": backbones * privacy.tree_rounds * ("xgboost" in kinds),
+        },
         "validation": {
-            "accuracy": members * len(checkpoints(plan)),
+            "accuracy": trained * len(checkpoints(plan)),
             "reliability": 1,
-            "blends": int(members > 1),
+            "blends": int(len(plan.members) > 1),
             "positives": int(plan.settings.fusion.target_sensitivity is not None),
         },
         "test": {"test": 1},
@@ -38,8 +48,8 @@ def releases(plan: Plan) -> dict[str, Release]:
     if plan.task == "evaluate":
         return {"test": with_noise((Release("test", ("test",), 1, 1.0),), privacy.epsilon, privacy.delta)[0]}
     wanted = [Release("census", SPLITS, 1, CENSUS_SHARE)]
-    for split, kinds in counts.items():
-        used = {name: count for name, count in kinds.items() if count}
+    for split, planned in counts.items():
+        used = {name: count for name, count in planned.items() if count}
         for name, count in used.items():
             rate = privacy.sample_rate if name == "finetune" else 1.0
             wanted.append(Release(name, (split,), count, (1 - CENSUS_SHARE) / len(used), rate))

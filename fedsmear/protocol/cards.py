@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, ValidationError
 
-from fedsmear.configs.schema import Frozen
+from fedsmear.configs.base import Frozen
 from fedsmear.errors import UserError
 from fedsmear.files import read_versioned, write_json
 

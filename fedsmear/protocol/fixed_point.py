@@ -49,11 +49,16 @@ def check_range(integers: Arrays, layout: Layout, cohort: int) -> None:
             raise UnfitAnswer(f"its {name} are too large to be summed")
 
 
+def _whole_steps(values: np.ndarray, field: Field) -> np.ndarray:
+    if not field.fraction_bits and values.dtype.kind == "i":
+        return np.asarray(values)
+    scaled = np.asarray(values * 2.0**field.fraction_bits)
+    return np.rint(scaled, out=scaled)
+
+
 def encode(values: Arrays, layout: Layout, cohort: int) -> dict[str, np.ndarray]:
     check_shapes(values, layout)
-    scaled = {name: np.asarray(values[name] * 2.0**field.fraction_bits) for name, field in layout.items()}
-    for array in scaled.values():
-        np.rint(array, out=array)
+    scaled = {name: _whole_steps(values[name], field) for name, field in layout.items()}
     check_range(scaled, layout, cohort)
     return {name: scaled[name].astype(field.dtype, order="C") for name, field in layout.items()}
 

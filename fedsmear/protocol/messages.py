@@ -7,8 +7,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import Field, TypeAdapter
 
 from fedsmear import __version__
-from fedsmear.configs.schema import Frozen
-from fedsmear.protocol import noised, requests
+from fedsmear.configs.base import Frozen
+from fedsmear.protocol import heads, noised, noised_heads, requests
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import Plan
 
@@ -27,6 +27,21 @@ AnyRequest = Annotated[
     | requests.BlendCounts
     | requests.TestTally
     | requests.Deliver
+    | heads.FeatureMoments
+    | heads.FeatureProducts
+    | heads.Prepare
+    | heads.ClassMoments
+    | heads.FineCounts
+    | heads.Bin
+    | heads.Histograms
+    | heads.Lift
+    | heads.LossGradient
+    | heads.CellPatients
+    | heads.CellSums
+    | heads.HeadLosses
+    | noised_heads.Moments
+    | noised_heads.LogisticGradient
+    | noised_heads.LeafSums
     | noised.Census
     | noised.HeadGradient
     | noised.NetworkGradient

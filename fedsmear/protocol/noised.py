@@ -50,7 +50,7 @@ class Census(Noised):
         return (len(SPLITS), len(plan.classes))
 
 
-class _ByRound(Noised, WithWeights):
+class ByRound(Noised, WithWeights):
     round: PositiveInt
 
     def question(self) -> str:
@@ -66,7 +66,7 @@ class _ByRound(Noised, WithWeights):
         return self.member * len(rounds) + rounds.index(self.round)
 
 
-class HeadGradient(_ByRound):
+class HeadGradient(ByRound):
     """For the head attached, (classes, features + 1) with the bias last, on the features that the lab kept."""
 
     kind: Literal["head_gradient"] = "head_gradient"
@@ -82,7 +82,7 @@ class HeadGradient(_ByRound):
         return (len(plan.classes), plan.backbones[self.member].features + 1)
 
 
-class NetworkGradient(_ByRound):
+class NetworkGradient(ByRound):
     """One DP-SGD step's gradient for the weights attached."""
 
     kind: Literal["network_gradient"] = "network_gradient"
@@ -97,7 +97,7 @@ class NetworkGradient(_ByRound):
         return (plan.backbones[self.member].parameters,)
 
 
-class Accuracy(_ByRound):
+class Accuracy(ByRound):
     """A unit adds the shares of its validation images that the weights attached get wrong and right."""
 
     kind: Literal["noised_accuracy"] = "noised_accuracy"

@@ -1,14 +1,15 @@
 """The whole study, fixed before it starts. Every lab holds a copy, and requests only point into it."""
 
 import hashlib
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from fedsmear.configs.schema import Frozen, StudySettings
+from fedsmear.configs.base import ADDED, Frozen
+from fedsmear.configs.schema import StudySettings
 from fedsmear.models.architecture import Architecture
 
-FORMAT = 1
+FORMAT = 2
 SPLITS = ("train", "validation", "test")
 
 
@@ -40,11 +41,34 @@ class Plan(Frozen):
 
     @property
     def members(self) -> list[str]:
-        return [backbone.name for backbone in self.backbones]
+        """All that give probabilities: each backbone unless it is frozen, and then the heads on it."""
+        endings = [""] * (not self.settings.heads.frozen) + [f"/{kind}" for kind in self.settings.heads.kinds]
+        return [backbone.name + ending for backbone in self.backbones for ending in endings]
+
+    @property
+    def trained(self) -> tuple[PlannedBackbone, ...]:
+        return () if self.settings.heads.frozen else self.backbones
+
+    def head_inputs(self, member: int) -> int:
+        features = self.backbones[member].features
+        return min(features, self.settings.heads.bottleneck or features)
 
     @property
     def private(self) -> bool:
         return self.settings.privacy.epsilon is not None
 
     def digest(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+        """Later settings count only where they are used, so an upgrade leaves approvals and charges valid."""
+        return hashlib.sha256(self.model_dump_json(exclude=_unused_additions(self)).encode()).hexdigest()
+
+
+def _unused_additions(value: object) -> dict[Any, Any]:
+    if isinstance(value, tuple):
+        return {index: _unused_additions(item) for index, item in enumerate(value)}
+    if not isinstance(value, BaseModel):
+        return {}
+    fields = type(value).model_fields
+    return {
+        name: (ADDED in fields[name].metadata and part == fields[name].default) or _unused_additions(part)
+        for name, part in value
+    }

@@ -21,8 +21,12 @@ def summed_noise(plan: Plan, release: str) -> float:
     return releases(plan)[release].noise * math.sqrt(len(plan.labs))
 
 
+def _validation_noise(plan: Plan) -> float:
+    return summed_noise(plan, "accuracy" if plan.trained else "reliability")
+
+
 def units_needed_to_choose(plan: Plan) -> int:
-    return math.ceil(summed_noise(plan, "accuracy") / USABLE_NOISE)
+    return math.ceil(_validation_noise(plan) / USABLE_NOISE)
 
 
 def guarantee(plan: Plan) -> dict[str, Any]:
@@ -80,7 +84,7 @@ def describe(plan: Plan) -> str:
     if plan.task == "evaluate":
         return "\n".join(lines)
     lines += [
-        f"Validation counts carry noise of about {summed_noise(plan, 'accuracy'):.0f} {unit}s. With fewer than "
+        f"Validation counts carry noise of about {_validation_noise(plan):.0f} {unit}s. With fewer than "
         f"{units_needed_to_choose(plan):,} validation {unit}s they are mostly noise: the study then keeps the last "
         "round and equal weights, with no calibration or threshold.",
     ]

@@ -5,16 +5,27 @@ from typing import ClassVar, Literal
 import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from fedsmear.configs.schema import Frozen
+from fedsmear.configs.base import Frozen
 from fedsmear.errors import Refusal
 from fedsmear.fusion.calibration import TEMPERATURES
 from fedsmear.fusion.counts import FOLDS
 from fedsmear.fusion.histograms import scored_classes
+from fedsmear.heads.fitted import Fitted, under
 from fedsmear.protocol.fixed_point import ANY_LENGTH, Arrays, Field, Layout
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.report.tally import REPLICATES, tally_shapes
 
 REAL = 24  # fraction bits: a step of 6e-8
+Shapes = dict[str, tuple[int, ...]]
+
+
+def shapes_of(arrays: Arrays) -> Shapes:
+    return {name: array.shape for name, array in arrays.items()}
+
+
+def heads_in(plan: Plan, member: int, arrays: Arrays) -> list[Fitted]:
+    features, classes = plan.backbones[member].features, len(plan.classes)
+    return [Fitted.of(kind, arrays, features, classes) for kind in plan.settings.heads.kinds]
 
 
 class Request(Frozen):
@@ -22,6 +33,7 @@ class Request(Frozen):
     summable: ClassVar[bool] = True
     may_stand_alone: ClassVar[bool] = False  # where the lab consents
     evaluates: ClassVar[bool] = False  # allowed in a study that only evaluates
+    keeps_cohort: ClassVar[bool] = False  # even without secure sums
 
     def layout(self, plan: Plan) -> Layout:
         raise NotImplementedError
@@ -30,13 +42,19 @@ class Request(Frozen):
         """Requests with the same question must be summed over the same labs, or their difference would show one."""
         return self.model_dump_json()
 
-    def attachment(self, plan: Plan) -> dict[str, tuple[int, ...]]:
+    def attachment(self, plan: Plan) -> Shapes:
         """The shapes of the arrays that come with the request."""
         return {}
 
     def singles_out(self) -> bool:
         """Whether even the sum may be one lab's own answer."""
         return False
+
+    def is_planned(self, plan: Plan) -> bool:
+        return True
+
+    def check_attached(self, plan: Plan, attached: Arrays) -> None:
+        """Raises if arrays of the right shapes are still malformed."""
 
     def check(self, plan: Plan, attached: Arrays) -> None:
         """Before any data is touched, so that a malformed request cannot fail in a way that depends on it."""
@@ -45,14 +63,19 @@ class Request(Frozen):
         mixes += [model.weights for model in getattr(self, "models", ())]
         planned = (
             (plan.task == "train" or self.evaluates)
-            and getattr(self, "member", 0) < members
+            and getattr(self, "member", 0) < len(plan.backbones)
+            and self.is_planned(plan)
             and (plan.private or getattr(self, "round", 0) <= plan.settings.train.rounds)
             and all(len(mix) == members for mix in mixes if mix is not None)
         )
         if not planned:
             raise Refusal("this question is not in the plan")
-        if {name: array.shape for name, array in attached.items()} != self.attachment(plan):
+        if shapes_of(attached) != self.attachment(plan):
             raise Refusal("the arrays attached do not have the plan's shapes")
+        try:
+            self.check_attached(plan, attached)
+        except (ValueError, TypeError, IndexError) as error:
+            raise Refusal("the model attached is malformed") from error
 
 
 class WithWeights(Request):
@@ -60,7 +83,7 @@ class WithWeights(Request):
 
     member: NonNegativeInt
 
-    def attachment(self, plan: Plan) -> dict[str, tuple[int, ...]]:
+    def attachment(self, plan: Plan) -> Shapes:
         return plan.backbones[self.member].shapes()
 
 
@@ -85,6 +108,9 @@ class Train(WithWeights):
     round: PositiveInt
     all_images: PositiveInt
 
+    def is_planned(self, plan: Plan) -> bool:
+        return bool(plan.trained)
+
     def question(self) -> str:
         return f"train {self.member} {self.round}"
 
@@ -104,23 +130,33 @@ class Validate(WithWeights):
     kind: Literal["validate"] = "validate"
     round: PositiveInt
 
+    def is_planned(self, plan: Plan) -> bool:
+        return bool(plan.trained)
+
     def layout(self, plan: Plan) -> Layout:
         return {"images": Field(()), "right": Field(()), "loss": Field((), REAL)}
 
 
 class Predict(WithWeights):
-    """The lab runs the weights attached on one split and keeps the probabilities. Nothing comes back."""
+    """The lab runs the backbone and heads attached on one split and keeps the probabilities. Nothing comes back."""
 
     kind: Literal["predict"] = "predict"
     evaluates: ClassVar[bool] = True
     split: Literal["validation", "test"]
+    shapes: Shapes = {}  # of the heads
+
+    def attachment(self, plan: Plan) -> Shapes:
+        return self.shapes | super().attachment(plan)
+
+    def check_attached(self, plan: Plan, attached: Arrays) -> None:
+        heads_in(plan, self.member, attached)
 
     def layout(self, plan: Plan) -> Layout:
         return {}
 
 
 class Extract(WithWeights):
-    """The lab runs the weights attached on its training images and keeps the features. Nothing comes back."""
+    """The lab runs the weights attached on its images and keeps the features. Nothing comes back."""
 
     kind: Literal["extract"] = "extract"
 
@@ -160,7 +196,7 @@ class BlendCounts(Request):
     blends: PositiveInt
     bins: int = pydantic.Field(ge=0, le=4096)
 
-    def attachment(self, plan: Plan) -> dict[str, tuple[int, ...]]:
+    def attachment(self, plan: Plan) -> Shapes:
         return {"weights": (self.blends, len(plan.members))}
 
     def layout(self, plan: Plan) -> Layout:
@@ -216,10 +252,17 @@ class Deliver(Request):
     weights: tuple[float, ...]
     threshold: float | None
     synthetic: bool
+    shapes: Shapes = {}  # of the heads
 
-    def attachment(self, plan: Plan) -> dict[str, tuple[int, ...]]:
+    def check_attached(self, plan: Plan, attached: Arrays) -> None:
+        for member in range(len(plan.backbones)):
+            heads_in(plan, member, under(f"{member}.", attached))
+
+    def attachment(self, plan: Plan) -> Shapes:
         shapes = [backbone.shapes() for backbone in plan.backbones]
-        return {f"{member}.{kind}": shape for member, each in enumerate(shapes) for kind, shape in each.items()}
+        return self.shapes | {
+            f"{member}.{kind}": shape for member, each in enumerate(shapes) for kind, shape in each.items()
+        }
 
     def layout(self, plan: Plan) -> Layout:
         return {}

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fedsmear.report.metrics import EQUAL_PAIR, FUSED, TITLES
+from fedsmear.report.metrics import FUSED, TITLES
 
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -27,27 +27,49 @@ STYLE: Any = {
     # Okabe and Ito's colours, which colour-blind readers can tell apart.
     "axes.prop_cycle": cycler(color=["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"]),
 }
+MOST_CURVES = 5
 Results = Mapping[str, Any]
 
 
 def draw_all(results: Results) -> dict[str, str]:
-    with matplotlib.rc_context(STYLE):
-        if results["privacy"]["differential_privacy"]:
-            return {"curves": _svg(3, _curves, results["exact"]["overall"])} if "exact" in results else {}
-        charts = {"learning": _svg(2, _learning, results), "curves": _svg(3, _curves, results["test"]["overall"])}
-        if results["fusion"]["pair_search"]:
-            charts["search"] = _svg(2, _search, results)
-        return charts
+    charts = {}
+    if ranked := _most_important(results.get("heads", {})):
+        charts["importance"] = svg(len(ranked), _importance, ranked)
+    if results["privacy"]["differential_privacy"]:
+        return charts | ({"curves": svg(3, _curves, results["exact"]["overall"])} if "exact" in results else {})
+    best = [results["members"][np.argmax(single["weights"])] for single in results["fusion"]["singles"]]
+    models = results["test"]["overall"]["models"]
+    charts["curves"] = svg(3, _curves, {"models": {name: models[name] for name in [*best[:MOST_CURVES], FUSED]}})
+    if results["training"]:
+        charts["learning"] = svg(2, _learning, results)
+    if results["fusion"]["pair_search"]:
+        charts["search"] = svg(2, _search, results)
+    return charts
 
 
-def _svg(panels: int, draw: Callable[[Sequence[Axes], Results], None], results: Results) -> str:
+@matplotlib.rc_context(STYLE)
+def svg(panels: int, draw: Callable[[Sequence[Axes], Any], None], results: Any) -> str:
     figure = Figure(figsize=(9.5, 3.4), layout="constrained")
-    axes = figure.subplots(1, panels)
+    axes = list(figure.subplots(1, panels, squeeze=False)[0])
     draw(axes, results)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+def _most_important(heads: Results) -> dict[str, Any]:
+    """Of one head a backbone, XGBoost if it is there."""
+    ranked = sorted((head["kind"] != "xgboost", name) for name, head in heads.items() if head["importance"])
+    first = {heads[name]["backbone"]: name for _, name in reversed(ranked)}
+    return {name: heads[name]["importance"] for name in sorted(first.values())[:3]}
+
+
+def _importance(axes: Sequence[Axes], ranked: Results) -> None:
+    for panel, (name, shares) in zip(axes, ranked.items(), strict=True):
+        panel.barh([str(index) for index, _ in shares[::-1]], [share for _, share in shares[::-1]])
+        panel.set(title=name, xlabel="Share of importance", ylabel="Input")
+        panel.xaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _learning(axes: Sequence[Axes], results: Results) -> None:
@@ -91,7 +113,7 @@ def _curves(axes: Sequence[Axes], summary: Results) -> None:
         style: dict[str, Any] = {"color": "black", "linewidth": 1.8} if name == FUSED else {"linewidth": 1}
         for panel, curve in zip(axes, ("roc", "pr", "reliability"), strict=True):
             points = np.array(scores["curves"][curve])
-            if name != EQUAL_PAIR and len(points):
+            if len(points):
                 panel.plot(
                     points[:, 0], points[:, 1], "o-" if panel is reliability else "-", markersize=3, label=name, **style
                 )

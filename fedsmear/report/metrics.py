@@ -88,10 +88,17 @@ def summarise(
                 label: {score: _number(values[index]) for score, values in by_class.items()}
                 for index, label in enumerate(classes)
             },
+            "macro": _averaged(by_class, confusion.sum(axis=1) > 0),
+            "weighted": _averaged(by_class, confusion.sum(axis=1)),
         }
         if curves:
             results[name]["curves"] = _curves(sums["fine_histogram"][model], sums["reliability"][0, model])
     return {"images": round(float(sums["confusion"][0, 0].sum())), "patients": round(patients), "models": results}
+
+
+def _averaged(by_class: dict[str, np.ndarray], weights: np.ndarray) -> dict[str, float | None]:
+    means = {score: ratio(np.nan_to_num(values) @ weights, weights.sum()) for score, values in by_class.items()}
+    return {score: _number(float(mean)) for score, mean in means.items()}
 
 
 def accuracy_gain(sums: Tally, model: int, over: int) -> dict[str, float | None]:

@@ -17,7 +17,7 @@ TEMPLATES = Environment(
     undefined=StrictUndefined,
 )
 TEMPLATES.globals |= {"TITLES": TITLES, "FUSED": FUSED, "wording": wording, "version": __version__}
-TEMPLATES.filters |= {"thousands": "{:,}".format, "entry": operator.getitem}
+TEMPLATES.filters |= {"thousands": "{:,}".format, "entry": operator.getitem, "entry_of": lambda key, table: table[key]}
 
 
 def render(results: Mapping[str, Any]) -> str:
@@ -28,5 +28,5 @@ def render(results: Mapping[str, Any]) -> str:
         return TEMPLATES.get_template("scores.html").render(results, groups=groups, about=about, with_patients=True)
     template = "private.html" if results["privacy"]["differential_privacy"] else "report.html"
     return TEMPLATES.get_template(template).render(
-        results, cautions=wording.cautions(results), charts=draw_all(results)
+        {"heads": {}, **results}, cautions=wording.cautions(results), charts=draw_all(results)
     )

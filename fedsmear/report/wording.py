@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedsmear.errors import some
 from fedsmear.report.metrics import TITLES
 
 PERCENTAGES = {"accuracy", "sensitivity", "specificity", "precision", "f1"}
@@ -44,6 +45,26 @@ def gain_verdict(gain: Estimate | None) -> str:
     return f"Fusion's gain is within noise: {change} ({span})."
 
 
+def choice(results: Mapping[str, Any]) -> str:
+    fusion = results["fusion"]
+    parts = sorted(zip(fusion["weights"], results["members"], strict=True), key=lambda part: -part[0])
+    parts = [(weight, name) for weight, name in parts if weight >= 0.0005]
+    if len(results["members"]) == 1:
+        return ""
+    if len(parts) == 1:
+        return f"Validation chose {parts[0][1]} alone."
+    if fusion["choice"] == "equal":
+        return f"Validation found nothing clearly better than all {len(parts)} models at equal weights, and kept those."
+    return f"Validation chose a blend: {some([f'{weight:.2f} of {name}' for weight, name in parts])}."
+
+
+def spread(scores: Estimate, metric: str) -> str:
+    if scores["deviation"] is None:
+        return figure(scores["mean"], metric)
+    deviation = f"{100 * scores['deviation']:.1f}" if metric in PERCENTAGES else f"{scores['deviation']:.3f}"
+    return f"{figure(scores['mean'], metric)} ± {deviation}"
+
+
 def mostly_noise(accuracy: Estimate) -> bool:
     return accuracy["value"] is None or accuracy["high"] - accuracy["low"] > 0.1
 
@@ -60,7 +81,12 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
     notes, found = results["notes"], []
     if notes.get("synthetic"):
         found.append("The images are synthetic. These scores say nothing about real smears.")
-    if notes.get("split_by") == "image":
+    if notes.get("patients_ignored"):
+        found.append(
+            "Leaky: split=image lets one patient's images lie in both training and test, as the papers' protocol "
+            "does. Scores are likely too high, and their intervals too narrow."
+        )
+    elif notes.get("split_by") == "image":
         found.append(
             "Patient ids were missing, so the split is by image. One patient's images may lie in both training "
             "and test: scores are likely too high, and their intervals too narrow."
@@ -70,6 +96,8 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
             "This run fused an earlier run's models again, and scored the same test patients. "
             "Choose between such runs by their validation figures."
         )
-    if results["fusion"].get("threshold_missing"):
+    if results.get("fusion", {}).get("threshold_missing"):
         found.append("No threshold was set for the target sensitivity: the validation counts were mostly noise.")
+    if results.get("task") == "folds" and results["privacy"]["differential_privacy"]:
+        found.append(results["privacy"]["statement"])
     return found + notes.get("stand_ins", [])

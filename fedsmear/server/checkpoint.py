@@ -14,6 +14,7 @@ from safetensors import safe_open
 from fedsmear.files import read_versioned, write_atomically, write_json
 from fedsmear.models.network import Weights
 from fedsmear.progress import say
+from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import FORMAT, Plan
 
 KEPT_WEIGHTS = ("current", "best", "average")
@@ -89,6 +90,16 @@ class Checkpoint:
         }
         facts = json.dumps({"best_round": progress.best_round, "history": progress.history})
         write_atomically(self._file(member), safetensors.numpy.save(arrays, {"progress": facts}))
+
+    def keep_head(self, member: int, kind: str, arrays: Arrays) -> None:
+        write_atomically(self.folder / f"head-{member}-{kind}.safetensors", safetensors.numpy.save(dict(arrays)))
+
+    def final(self, member: int) -> Arrays:
+        """The backbone's kept weights, and the heads on it."""
+        arrays = self.progress(member).best
+        for file in self.folder.glob(f"head-{member}-*.safetensors"):
+            arrays |= safetensors.numpy.load_file(file)
+        return arrays
 
     def _file(self, member: int) -> Path:
         return self.folder / f"backbone-{member}.safetensors"

@@ -23,6 +23,7 @@ class Federation:
         self.plan, self.receipts = checkpoint.plan(), post.receipts
         self._post, self._checkpoint, self._tolerance = post, checkpoint, tolerance
         self._attendance = Attendance(post, self.plan, tolerance, self._tell)
+        self.traffic = Counter[str](sums=0, sent=0, received=0)  # so far, with the bytes of one lab's arrays
 
     def _tell(self, event: str) -> None:
         """Who was slow to approve or connect before the start is no event of the study."""
@@ -49,9 +50,11 @@ class Federation:
                 for name, part in answer.items():
                     total[name] += part
             if len(envelopes) == len(cohort):
-                if attempt:
-                    # From here on the sum may become known, so the question stays with this cohort for good.
+                # From here on the sum may become known, so the question stays with this cohort for good.
+                if (attempt or request.keeps_cohort) and not earlier:
                     self._checkpoint.keep_cohort(request.question(), cohort)
+                self.traffic.update(sums=1, sent=_size(total), received=_size(attached or {}))
+                if attempt:
                     unmask(total, self._seeds(attempt, envelopes))
                 return decode(total, layout)
             failed.update(set(cohort) - set(envelopes))
@@ -120,6 +123,10 @@ class Federation:
                 return [bytes.fromhex(seeds[lab]) for lab in envelopes]
             self._attendance.cohort(time.monotonic(), exactly=tuple(envelopes))
         raise self._attendance.failure("The study cannot go on: the labs did not open a sum.")
+
+
+def _size(arrays: Arrays) -> int:
+    return sum(array.nbytes for array in arrays.values())
 
 
 def _fits(answer: Arrays, layout: Layout) -> bool:

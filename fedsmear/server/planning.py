@@ -3,13 +3,14 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
+from fedsmear.configs.heads import HeadSettings
 from fedsmear.configs.schema import BackboneSettings, FusionSettings, StudySettings
 from fedsmear.errors import UserError
 from fedsmear.fusion.result import Fusion
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.members import Backbone
+from fedsmear.models.members import Head
 from fedsmear.models.names import stand_in_note
 from fedsmear.models.network import Network, Weights
 from fedsmear.models.pretrained import centre_features, starting_network
@@ -40,10 +41,14 @@ class Opening:
     weights: list[Weights]
     notes: dict[str, Any]  # for the report
     done: dict[str, Any] = field(default_factory=dict)  # the results of stages that need not run
+    heads: Sequence[Head] = ()  # already fitted
 
     def keep(self, checkpoint: Checkpoint) -> None:
         for member, weights in enumerate(self.weights):
             checkpoint.keep_progress(member, Progress(weights, weights))
+        for head in self.heads:
+            member = [backbone.name for backbone in self.plan.backbones].index(head.backbone.name)
+            checkpoint.keep_head(member, head.fitted.kind, head.fitted.arrays())
         for stage, result in (self.done | {"notes": self.notes}).items():
             checkpoint.stage(stage, result.copy)
         checkpoint.keep_plan(self.plan)
@@ -91,7 +96,7 @@ def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Net
 
 def open_from_bundle(settings: StudySettings, outline: Outline, bundle: Bundle, evaluate_only: bool) -> Opening:
     """The bundle decides the backbones and their preprocessing."""
-    members = cast(Sequence[Backbone], bundle.model.members)
+    members, heads = bundle.model.backbones, bundle.model.heads
     changes: dict[str, Any] = {
         "backbones": tuple(BackboneSettings.model_validate(member.name) for member in members),
         "image": bundle.image,
@@ -99,14 +104,17 @@ def open_from_bundle(settings: StudySettings, outline: Outline, bundle: Bundle, 
     }
     if evaluate_only:
         changes["fusion"] = FusionSettings(tta=members[0].tta)
+        kinds = tuple(head.fitted.kind for head in heads)
+        changes["heads"] = HeadSettings(kinds=kinds, frozen=len(heads) == len(bundle.model.members))
     opening = open_study(settings.model_copy(update=changes), outline, [member.network for member in members])
     origin = {"started_from": bundle.privacy["statement"], "task": "evaluate" if evaluate_only else "train"}
     notes = opening.notes | {"synthetic": bundle.synthetic and evaluate_only}
     opening = replace(opening, plan=opening.plan.model_copy(update=origin), notes=notes)
     if not evaluate_only:
         return opening
-    temperatures = [member.temperature for member in members]
+    temperatures = [member.temperature for member in bundle.model.members]
     fusion = Fusion(
         fitness="accuracy", temperatures=temperatures, weights=list(bundle.model.weights), threshold=bundle.threshold
     )
-    return replace(opening, done={"census": {}, "training": {}, "fusion": fusion.model_dump(mode="json")})
+    done = {"census": {}, "training": {}, "heads": {}, "fusion": fusion.model_dump(mode="json")}
+    return replace(opening, done=done, heads=heads)

@@ -3,13 +3,14 @@
 from typing import Literal
 
 from fedsmear.progress import progress_bar
-from fedsmear.protocol.requests import Predict
+from fedsmear.protocol.requests import Predict, shapes_of
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
 
 
 def have_labs_predict(federation: Federation, checkpoint: Checkpoint, split: Literal["validation", "test"]) -> None:
-    with progress_bar(split.capitalize(), len(federation.plan.members), "models") as bar:
-        for member in range(len(federation.plan.members)):
-            federation.brief(Predict(member=member, split=split), checkpoint.progress(member).best)
+    with progress_bar(split.capitalize(), len(federation.plan.backbones), "models") as bar:
+        for member in range(len(federation.plan.backbones)):
+            arrays = checkpoint.final(member)
+            federation.brief(Predict(member=member, split=split, shapes=shapes_of(arrays)), arrays)
             bar.update()

@@ -9,6 +9,7 @@ from fedsmear.server.census import take_census
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import deliver
 from fedsmear.server.federation import Federation
+from fedsmear.server.heads.stage import check_class_sizes, fit_heads
 from fedsmear.server.testing import run_test
 from fedsmear.server.training import train_backbones
 from fedsmear.server.validation import validate_and_fuse
@@ -20,11 +21,14 @@ def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None
     if plan.private:
         census = stage("census", lambda: private.take_census(federation))
         training = stage("training", lambda: private.train_backbones(federation, checkpoint, census))
+        heads = stage("heads", lambda: fit_heads(federation, checkpoint))
         fusion = stage("fusion", lambda: private.validate_and_fuse(federation, checkpoint, census))
         test = stage("test", lambda: private.run_test(federation, checkpoint, fusion))
     else:
         census = stage("census", lambda: take_census(federation))
+        check_class_sizes(federation, census)
         training = stage("training", lambda: train_backbones(federation, checkpoint, census))
+        heads = stage("heads", lambda: fit_heads(federation, checkpoint))
         fusion = stage("fusion", lambda: validate_and_fuse(federation, checkpoint))
         test = stage("test", lambda: run_test(federation, checkpoint, fusion))
 
@@ -42,6 +46,7 @@ def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None
         "privacy": bundle.privacy,
         "census": census,
         "training": training,
+        "heads": heads,
         "fusion": fusion,
         "test": test,
     }

@@ -14,8 +14,8 @@ def train_backbones(federation: Federation, checkpoint: Checkpoint, census: dict
     all_images = sum(census["overall"]["train"]["images"].values())
     plan, results = federation.plan, {}
     rounds = plan.settings.train.rounds
-    with progress_bar("Training", rounds * len(plan.backbones), "rounds") as bar:
-        for member, backbone in enumerate(plan.backbones):
+    with progress_bar("Training", rounds * len(plan.trained), "rounds") as bar:
+        for member, backbone in enumerate(plan.trained):
             progress = checkpoint.progress(member)
             bar.n = bar.last_print_n = member * rounds + len(progress.history)
             for latest in _rounds(federation, member, progress, all_images):

@@ -10,7 +10,7 @@ import numpy as np
 from fedsmear.configs.schema import Settings
 from fedsmear.data.inventory import Inventory
 from fedsmear.data.records import Record
-from fedsmear.data.splits import class_counts, hold_out, split_by_hash
+from fedsmear.data.splits import class_counts, deal_folds, hold_out, split_by_hash, split_for_fold
 from fedsmear.errors import UserError, some
 from fedsmear.files import write_csv
 from fedsmear.protocol.plan import SPLITS
@@ -79,8 +79,7 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
     if private:
         inventory.check_no_shared_images()
         split_of = np.empty(len(counts), dtype=int)
-        shares = (settings.data.validation_share, settings.data.test_share)
-        split_of[group] = split_by_hash(_split_key(settings), inventory.owners(), *shares)
+        split_of[group] = _hashed_splits(settings, inventory.owners())
     else:
         split_of = np.where(_test_groups(settings, inventory, counts), TEST, TRAIN)
     test = split_of == TEST
@@ -95,7 +94,7 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
     if private:  # whether a split is empty depends on the data, so it cannot be an error
         return Allocation(names, lab_of[group], split_of[group])
 
-    share = settings.data.validation_share / (1 - settings.data.test_share)
+    share = settings.data.validation_share_of_rest
     for lab in range(len(names)):
         own = np.flatnonzero((lab_of == lab) & ~test)
         split_of[own[hold_out(counts[own], share, stream(settings.seed, "validation", lab))]] = VALIDATION
@@ -109,15 +108,22 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
     return Allocation(names, lab_of[group], split_of[group])
 
 
-def _split_key(settings: Settings) -> bytes:
+def _hashed_splits(settings: Settings, owners: np.ndarray) -> np.ndarray:
     """Labs that remember keep their patients' splits, whatever the seed."""
-    return b"lasting labs" if settings.lab.stores else str(settings.seed).encode()
+    key, data = b"lasting labs" if settings.lab.stores else str(settings.seed).encode(), settings.data
+    if settings.folds and settings.fold:
+        return split_for_fold(key, owners, data.validation_share_of_rest, settings.folds, settings.fold)
+    return split_by_hash(key, owners, data.validation_share, data.test_share)
 
 
 def _test_groups(settings: Settings, inventory: Inventory, counts: np.ndarray) -> np.ndarray:
     """From the seed and the data alone, so that every partition is scored on the same patients."""
     first_images = np.unique(inventory.groups, return_index=True)[1]
     sites = np.array([inventory.records[image].site or "" for image in first_images])
+    if settings.folds:
+        if settings.folds > len(counts):
+            raise UserError(f"{settings.folds} folds need as many patients, but there are {len(counts)}. Lower folds.")
+        return deal_folds(counts, settings.folds, stream(settings.seed, "folds")) == settings.fold
     test = np.zeros(len(counts), dtype=bool)
     for site in np.unique(sites):
         own = sites == site

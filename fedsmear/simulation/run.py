@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from fedsmear.client.gate import Gate
 from fedsmear.configs import compose
@@ -14,7 +14,6 @@ from fedsmear.data.cache import PixelCache
 from fedsmear.errors import Refusal, UserError
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
-from fedsmear.models.members import Backbone
 from fedsmear.progress import say
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.promise import describe
@@ -22,6 +21,7 @@ from fedsmear.report.publish import publish, read_results
 from fedsmear.runfolder import RunFolder, default_out
 from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.folds import cross_validate, wants_all_folds
 from fedsmear.server.planning import Opening, open_study
 from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.exact import exact_scores
@@ -36,6 +36,11 @@ def simulate(*overrides: str) -> dict[str, Any]:
 
 
 def start(settings: Settings) -> dict[str, Any]:
+    if wants_all_folds(settings):
+        folder = RunFolder(settings.out or default_out())
+        folder.check_free()
+        _check_outside_data(folder.path, settings, survey(settings))
+        return cross_validate(folder, settings, start, resume)
     return _start(settings, lambda found: open_study(settings.study(), found.outline))
 
 
@@ -49,6 +54,8 @@ def resume(run: str | Path) -> dict[str, Any]:
 
         return resume_on_real_labs(folder)
     settings = compose.settings(f"config={folder.config}")
+    if wants_all_folds(settings):
+        return cross_validate(folder, settings, start, resume)
     with folder.locked(), closing(PixelCache(settings.image.size, folder.path)) as cache:
         world = World(settings, survey(settings), cache)
         _check_same_data(folder, world)
@@ -63,6 +70,8 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
     if not earlier.facts()["finished"]:
         raise UserError(f"{earlier.path} is not finished. Run `fedsmear resume {earlier.path}` first.")
     before = compose.settings(f"config={earlier.config}", "out=null")
+    if wants_all_folds(before):
+        raise UserError(f"A cross-validation has no one model. Name a fold, such as {earlier.path / 'fold-1'}.")
     if before.privacy.epsilon is not None:
         raise UserError("A private run cannot be fused again: its budget is spent. Start a new study.")
     settings = compose.settings(*overrides, base=before)
@@ -70,15 +79,15 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
         name for name, value in settings if value != getattr(before, name) and name not in MAY_CHANGE_IN_FUSE
     ]:
         raise UserError(f"Changing {changed[0]} needs a new run. `fuse` takes fusion.*, validation, device and out.")
-    members = Bundle.load(earlier.path / "model", choose_device("cpu")).model.members
+    model, results = Bundle.load(earlier.path / "model", choose_device("cpu")).model, read_results(earlier.path)
 
     def reopen(found: Survey) -> Opening:
-        networks = [cast(Backbone, member).network for member in members]
-        opening = open_study(settings.study(), found.outline, networks)
+        opening = open_study(settings.study(), found.outline, [backbone.network for backbone in model.backbones])
         return replace(
             opening,
             notes=opening.notes | {"fused_again": True},
-            done={"training": read_results(earlier.path)["training"]},
+            done={"training": results["training"], "heads": results.get("heads", {})},
+            heads=model.heads,
         )
 
     return _start(settings, reopen, earlier)

@@ -36,7 +36,8 @@ class Survey:
 
 
 def survey(settings: Settings) -> Survey:
-    listing = list_images(settings.data, by_site=settings.partition == "site")
+    data = settings.data.model_copy(update={"patient_pattern": "none"}) if settings.split == "image" else settings.data
+    listing = list_images(data, by_site=settings.partition == "site")
     classes, labs = study_classes(listing.records), lab_names(settings, listing.records)
     choose_device(settings.device)
     subgroups = {
@@ -79,6 +80,7 @@ class World:
             "synthetic": self._found.listing.synthetic,
             "partition": self.settings.partition,
             "split_by": "patient" if self.inventory.has_patients else "image",
+            "patients_ignored": self.settings.split == "image",
         }
         exact_counts = {"copies": len(self.inventory.copies), "other_files": len(self._found.listing.other_files)}
         return notes | exact_counts if self.settings.privacy.epsilon is None else notes

@@ -13,6 +13,7 @@ import httpx
 import numpy as np
 import pytest
 import safetensors.numpy
+import xgboost
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.superlink.main import create_app
 from flwr.supernode import node_auth_http_interceptor
@@ -202,6 +203,23 @@ def test_a_bundle_is_evaluated_at_one_lab_or_trained_further(consortium):
     group.type("coordinator", "run", model, "train.rounds=1", "train.lr=1e-9", f"out={group.folder / 'further'}", *home)
     assert weights_of(group.folder / "further") == pytest.approx(weights_of(group.folder / "run"), abs=1e-6)
     assert "started from an earlier model" in read_results(group.folder / "further")["privacy"]["statement"]
+
+
+def test_xgboost_is_cross_validated_on_real_labs_and_its_bundle_evaluated(consortium):
+    group, run = consortium, consortium.folder / "trees"
+    heads = ("heads=[xgboost]", "heads.frozen=true", "heads.rounds=2", "heads.grid.xgboost=2")
+    group.type(*run_words(group, "trees", "backbones=[test_resnet@4]", *heads, "folds=2"))
+    folds = [read_results(run / f"fold-{number}") for number in (1, 2)]
+    earlier = read_results(group.folder / "run")["census"]["overall"]
+    tested = sum(fold["test"]["overall"]["patients"] for fold in folds)
+    assert tested == earlier["train"]["patients"] + earlier["validation"]["patients"]
+    assert xgboost.Booster(model_file=run / "fold-1/model/test_resnet@4.xgboost.json").num_boosted_rounds() >= 1
+    sent = [each for each in LabHome(group.folder / "Oslo").store().releases.verified() if each["kind"] == "histograms"]
+    assert sent and all(each["masked"] for each in sent)
+
+    again = (f"start_from={run / 'fold-1/model'}", "evaluate_only=true", f"out={group.folder / 'trees-again'}")
+    group.type("coordinator", "run", *again, "--home", group.folder / "hub")
+    assert np.array_equal(weights_of(group.folder / "trees-again"), weights_of(run / "fold-1"))
 
 
 def test_a_private_study_cannot_reuse_unbounded_patients(consortium):

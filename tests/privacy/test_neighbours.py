@@ -18,7 +18,7 @@ STUDY = (
     "partition=site", "labs=null", "backbones=[test_resnet@2,test_resnet@4]", "augment=false",
     "privacy.epsilon=8", "privacy.secure_sums=false", "privacy.head_rounds=2", "privacy.finetune_rounds=1",
     "privacy.sample_rate=1", "privacy.images_a_patient=500", "fusion.target_sensitivity=0.9",
-    "data.validation_share=0.3",
+    "data.validation_share=0.3", "heads=[xgboost,logistic_regression,naive_bayes]", "privacy.tree_rounds=2",
 )  # fmt: skip
 
 
@@ -89,6 +89,10 @@ def test_neighbouring_folders(unit, smears, tmp_path, sums):
         moved = set(kinds[moves > 1e-3]) - {"census"}
         assert any(
             moved <= group
-            for group in ({"head", "finetune"}, {"test"}, {"accuracy", "reliability", "blends", "positives"})
+            for group in (
+                {"head", "finetune", "moments", "logistic", "leaves"},
+                {"test"},
+                {"accuracy", "reliability", "blends", "positives"},
+            )
         )
     assert largest > 0.99

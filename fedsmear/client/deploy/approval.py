@@ -11,6 +11,7 @@ from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.files import write_atomically
 from fedsmear.progress import say
 from fedsmear.protocol.budget import MEANINGS, releases
+from fedsmear.protocol.heads import TREES
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.promise import guarantee
 from fedsmear.report.page import TEMPLATES
@@ -79,7 +80,7 @@ def _releases(plan: Plan, policy: Policy) -> list[dict[str, str]]:
         for name, release in releases(plan).items():
             rows.append((MEANINGS[name], release.count, summed, f"noise of {release.noise:.2f}"))
     else:
-        rounds = plan.settings.train.rounds * len(plan.members)
+        rounds = plan.settings.train.rounds * len(plan.trained)
         exact: list[tuple[str, object]] = [("test counts, with resampled copies for intervals", 1)]
         if plan.task == "train":
             exact[:0] = [
@@ -88,10 +89,37 @@ def _releases(plan: Plan, policy: Policy) -> list[dict[str, str]]:
                 ("validation loss and accuracy", rounds),
                 ("validation counts, to calibrate and fuse the models", "about 10"),
             ]
-        rows += [(meaning, times, summed, "no noise") for meaning, times in exact]
+            exact += _for_heads(plan)
+        rows += [(meaning, times, summed, "no noise") for meaning, times in exact if times]
     if policy.answers_alone and not plan.private:
         alone = "the coordinator, as this lab's own"
         rows.append(("this lab's size and test counts", 1, alone, "none"))
         if plan.task == "train":
             rows.append(("each validation image's probabilities and label, shuffled", 1, alone, "none"))
     return [dict(zip(("meaning", "times", "recipient", "protection"), map(str, row), strict=True)) for row in rows]
+
+
+def _for_heads(plan: Plan) -> list[tuple[str, object]]:
+    heads, backbones = plan.settings.heads, len(plan.backbones)
+
+    def among(*kinds: str) -> bool:
+        return bool(set(kinds) & set(heads.kinds))
+
+    return [
+        (
+            "sums of the features, their squares" + " and products" * bool(heads.bottleneck),
+            backbones * bool(heads.kinds),
+        ),
+        ("sums of the features and their squares, by class", backbones * among("naive_bayes", "knn")),
+        (
+            "histograms of the features in the nodes of trees, from which a determined coordinator "
+            "could piece together an unnamed image's features",
+            "hundreds" * among(*TREES),
+        ),
+        ("losses and gradients of the heads", "hundreds" * among("logistic_regression", "mlp", "svm")),
+        (f"mean features of groups of at least {heads.prototype_patients} patients", backbones * among("knn")),
+        (
+            "validation loss and accuracy of the heads",
+            backbones * sum(len(heads.grid_of(kind)) for kind in heads.kinds),
+        ),
+    ]

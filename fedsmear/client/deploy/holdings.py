@@ -11,7 +11,7 @@ from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
 from fedsmear.data.listing import list_images
 from fedsmear.data.records import Record, fold
-from fedsmear.data.splits import class_counts, hold_out, split_by_hash
+from fedsmear.data.splits import class_counts, hold_out, split_by_hash, split_for_fold
 from fedsmear.errors import Refusal, UserError
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.seeds import stream
@@ -40,6 +40,12 @@ def load_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan) -
         inventory.check_no_shared_images()
     images = ImageSet.of(inventory, cache, plan.classes)
     splits = _lasting_splits(images, data, store, secret, plan)
+    if plan.settings.folds and plan.settings.fold:  # the lasting test patients stay unseen, and in no fold
+        first_owners = images.owners[np.unique(images.patients, return_index=True)[1]]
+        of_group = split_for_fold(
+            secret, first_owners, data.validation_share_of_rest, plan.settings.folds, plan.settings.fold
+        )
+        splits = np.where(splits == SPLITS.index("test"), -1, of_group[images.patients])
     return Holdings({name: images.subset(splits == index) for index, name in enumerate(SPLITS)}, inventory.has_patients)
 
 
@@ -58,7 +64,7 @@ def _lasting_splits(images: ImageSet, data: DataSettings, store: Store, secret: 
     else:
         counts, rng = class_counts(images.patients, images.labels, len(plan.classes)), stream(secret, "splits")
         test = hold_out(counts[new], data.test_share, rng)
-        validation = hold_out(counts[new[~test]], data.validation_share / (1 - data.test_share), rng)
+        validation = hold_out(counts[new[~test]], data.validation_share_of_rest, rng)
         of_group[new[test]], of_group[new[~test]] = SPLITS.index("test"), validation * SPLITS.index("validation")
     splits = np.where(splits < 0, of_group[images.patients], splits)
     store.patients.keep_splits(dict(zip(images.owners.tolist(), splits.tolist(), strict=True)))

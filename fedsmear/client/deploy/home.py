@@ -14,8 +14,9 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from fedsmear.client.deploy.approval import Approvals
 from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store
+from fedsmear.configs.base import Frozen
 from fedsmear.configs.compose import read_settings
-from fedsmear.configs.schema import DataSettings, Frozen
+from fedsmear.configs.schema import DataSettings
 from fedsmear.errors import UserError
 from fedsmear.files import private_folder, read_versioned, write_atomically, write_json
 from fedsmear.protocol.cards import FederationFile, LabCard, LabName

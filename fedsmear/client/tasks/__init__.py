@@ -4,22 +4,45 @@ from collections.abc import Callable
 from typing import Any
 
 from fedsmear.client.lab import Work
-from fedsmear.client.tasks import census, noised_counts, noised_gradients, result, score, train
+from fedsmear.client.tasks import (
+    census,
+    features,
+    histograms,
+    noised_counts,
+    noised_gradients,
+    noised_heads,
+    result,
+    score,
+    train,
+)
 from fedsmear.privacy.mechanism import Query
-from fedsmear.protocol import noised, requests
+from fedsmear.protocol import heads, noised, requests
 from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.noised_heads import LeafSums, LogisticGradient, Moments
 
 TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Arrays]] = {
     requests.Census: census.census,
     requests.Train: train.train,
     requests.Validate: train.validate,
     requests.Predict: score.predict,
-    requests.Extract: noised_gradients.extract,
+    requests.Extract: features.extract,
     requests.ValidationRows: score.validation_rows,
     requests.TemperatureLosses: score.temperature_losses,
     requests.BlendCounts: score.blend_counts,
     requests.TestTally: score.tally_test,
     requests.Deliver: result.deliver,
+    heads.FeatureMoments: features.feature_moments,
+    heads.FeatureProducts: features.feature_products,
+    heads.Prepare: features.prepare,
+    heads.ClassMoments: features.class_moments,
+    heads.FineCounts: features.fine_counts,
+    heads.Bin: features.sort_into_bins,
+    heads.Histograms: histograms.histograms,
+    heads.Lift: features.lift,
+    heads.LossGradient: features.loss_gradient,
+    heads.CellPatients: features.cell_patients,
+    heads.CellSums: features.cell_patients,
+    heads.HeadLosses: features.head_losses,
 }
 # These give no answer, only a query for `private_sum`.
 NOISED_TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Query]] = {
@@ -31,4 +54,7 @@ NOISED_TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Query]]
     noised.Blends: noised_counts.blends,
     noised.Positives: noised_counts.positives,
     noised.TestCounts: noised_counts.count_test,
+    Moments: noised_heads.moments,
+    LogisticGradient: noised_heads.logistic_gradient,
+    LeafSums: noised_heads.leaf_sums,
 }

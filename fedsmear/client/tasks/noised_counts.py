@@ -12,6 +12,7 @@ from fedsmear.client.lab import Work
 from fedsmear.client.tasks.score import calibrated_probabilities, kept_probabilities, probabilities_of
 from fedsmear.fusion.histograms import bin_of, scored_classes
 from fedsmear.fusion.threshold import decide
+from fedsmear.models.members import Backbone
 from fedsmear.privacy.mechanism import Query, Vectors
 from fedsmear.protocol import noised
 from fedsmear.protocol.fixed_point import Arrays
@@ -42,7 +43,8 @@ def census(work: Work, request: noised.Census, attached: Arrays) -> Query:
 
 
 def accuracy(work: Work, request: noised.Accuracy, weights: Arrays) -> Query:
-    decided = probabilities_of(work, request.member, weights, "validation").argmax(axis=1)
+    backbone = Backbone("", work.network(request.member, weights), tta=work.plan.settings.fusion.tta)
+    decided = probabilities_of(work, [backbone], "validation")[:, 0].argmax(axis=1)
     return unit_means(work.units("validation"), _one_hot(decided == work.splits["validation"].labels, 2))
 
 

@@ -11,30 +11,19 @@ from torch.nn import functional
 from fedsmear.client.lab import Work
 from fedsmear.client.tasks.noised_counts import unit_means
 from fedsmear.data.augment import augment
-from fedsmear.models.compute import inference_batch
 from fedsmear.models.network import Network, flatten
 from fedsmear.privacy.gradients import ImageGradients, PatientGradient, trainable
 from fedsmear.privacy.mechanism import Contributions, Query
 from fedsmear.privacy.selftest import self_test
 from fedsmear.protocol import noised
 from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.requests import Extract
 
 Inputs = Callable[[np.ndarray], torch.Tensor]  # from image numbers to a standardised batch
 TEST_UNITS = 3
 
 
-def extract(work: Work, request: Extract, weights: Arrays) -> Arrays:
-    network = work.network(request.member, weights)
-    _test_frozen(work, network)
-    batches = work.splits["train"].batches(inference_batch(work.plan.settings.image.size))
-    parts = [np.empty((0, network.head.in_features), np.float32), *(network.embed(pixels) for pixels in batches)]
-    work.store.keep(work.kept_name("features", "train", request.member), {"features": np.concatenate(parts)})
-    return {}
-
-
 def head_gradient(work: Work, request: noised.HeadGradient, attached: Arrays) -> Query:
-    features = work.store.recall(work.kept_name("features", "train", request.member))["features"]
+    features = work.rows("features", request.member)
     labels, clip = work.splits["train"].labels, work.plan.settings.privacy.clip
     return head_query(attached["head"], features, labels, work.units("train"), clip)
 
@@ -43,10 +32,10 @@ def head_query(head: np.ndarray, features: np.ndarray, labels: np.ndarray, units
     inputs = np.column_stack([features, np.ones(len(features))])
     errors = softmax(inputs @ head.T, axis=1) - np.eye(len(head))[labels]
     gradients = (errors[:, :, None] * inputs[:, None]).reshape(len(inputs), head.size)
-    return unit_means(units, gradients, clip, _balanced(units, labels))
+    return unit_means(units, gradients, clip, balanced(units, labels))
 
 
-def _balanced(units: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def balanced(units: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Weights that give each of a patient's classes the same say: a few infected cells among many still count."""
     pairs, pair, sizes = np.unique(np.column_stack([units, labels]), axis=0, return_inverse=True, return_counts=True)
     return 1 / (sizes[pair] * np.bincount(pairs[:, 0])[units])
@@ -85,8 +74,8 @@ def _per_unit(
         for patient in sampled:
             own = np.flatnonzero(units == patient)
             if len(own) > privacy.images_a_patient:
-                own = rng.choice(own, privacy.images_a_patient, replace=False, p=_balanced(units[own], labels[own]))
-            weights = torch.as_tensor(_balanced(units[own], labels[own]), dtype=torch.float32, device=network.device)
+                own = rng.choice(own, privacy.images_a_patient, replace=False, p=balanced(units[own], labels[own]))
+            weights = torch.as_tensor(balanced(units[own], labels[own]), dtype=torch.float32, device=network.device)
             yield PatientGradient(network, losses(own) @ weights, moved)
 
     return by_image if privacy.unit == "image" else by_patient
@@ -113,7 +102,7 @@ def _by_loop(
         yield list(torch.autograd.grad(loss, parameters, materialize_grads=True))
 
 
-def _test_frozen(work: Work, network: Network) -> None:
+def self_test_frozen(work: Work, network: Network) -> None:
     pixels, labels, units = _made_up(work, network)
     query = head_query(network.head_matrix(), network.embed(pixels), labels, units, clip=1)
     gradients = _by_loop(network, pixels, labels, units, [network.head.weight, network.head.bias])

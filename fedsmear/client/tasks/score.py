@@ -1,27 +1,32 @@
 """A lab's part in the validation and test rounds."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fedsmear.client.lab import Work
 from fedsmear.fusion.calibration import with_temperature
 from fedsmear.fusion.rows import Rows, folds_by_position
 from fedsmear.models.compute import inference_batch
-from fedsmear.models.members import Backbone
+from fedsmear.models.members import Member, predict_each
 from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.outcome import members_on
 from fedsmear.protocol.requests import BlendCounts, Predict, TemperatureLosses, TestTally, ValidationRows
 from fedsmear.report.tally import tally
 
 
-def probabilities_of(work: Work, member: int, weights: Arrays, split: str) -> np.ndarray:
-    settings = work.plan.settings
-    backbone = Backbone(work.plan.members[member], work.network(member, weights), tta=settings.fusion.tta)
-    parts = [backbone.predict(pixels) for pixels in work.splits[split].batches(inference_batch(settings.image.size))]
-    return np.concatenate([np.empty((0, len(work.plan.classes))), *parts])
+def probabilities_of(work: Work, members: Sequence[Member], split: str) -> np.ndarray:
+    """(images, members, classes)."""
+    batches = work.splits[split].batches(inference_batch(work.plan.settings.image.size))
+    parts = [predict_each(members, pixels) for pixels in batches]
+    return np.concatenate([np.empty((0, len(members), len(work.plan.classes))), *parts])
 
 
-def predict(work: Work, request: Predict, weights: Arrays) -> Arrays:
-    probabilities = probabilities_of(work, request.member, weights, request.split)
-    work.store.keep(work.kept_name("scores", request.split, request.member), {"probabilities": probabilities})
+def predict(work: Work, request: Predict, attached: Arrays) -> Arrays:
+    members = members_on(work.plan, request.member, work.network(request.member, attached), attached)
+    for member, scores in zip(members, probabilities_of(work, members, request.split).swapaxes(0, 1), strict=True):
+        name = work.kept_name("scores", request.split, work.plan.members.index(member.name))
+        work.store.keep(name, {"probabilities": np.ascontiguousarray(scores)})
     return {}
 
 

@@ -41,6 +41,7 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     seed = derive_seed(settings.seed, work.lab.name, backbone.name)
     steps = steps_a_round(len(images), settings.train)
     first = (request.round - 1) * steps
+    offsets = torch.as_tensor(_logit_offsets(work), dtype=torch.float32, device=network.device)
     total_loss = torch.zeros((), device=network.device)
     for step, batch in enumerate(islice(batches(len(images), settings.train.batch_size, seed, first), steps), first):
         progress = (step + 0.5) / (steps * settings.train.rounds)
@@ -48,7 +49,7 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
         inputs = augment(network.standardise(images.pixels(batch)), settings.augment, stream(seed, "augment", step))
         with torch.autocast(network.device.type, precision, enabled=precision is not None):
             logits = network(inputs)
-        loss = functional.cross_entropy(logits, torch.as_tensor(images.labels[batch], device=network.device))
+        loss = functional.cross_entropy(logits + offsets, torch.as_tensor(images.labels[batch], device=network.device))
         scaler.scale(loss).backward()
         scaler.unscale_(optimiser)
         nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM, foreach=True)
@@ -64,6 +65,12 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
         "share": np.array(share),
         "loss": np.array(share * total_loss.item() / steps),
     }
+
+
+def _logit_offsets(work: Work) -> np.ndarray:
+    """With the lab's own class mix added to its logits, every lab trains towards the same, balanced, classifier."""
+    counts = np.bincount(work.splits["train"].labels, minlength=len(work.plan.classes))
+    return np.log((counts + 1) / (counts.max() + 1)) * work.plan.settings.train.balance
 
 
 def validate(work: Work, request: Validate, weights: Arrays) -> Arrays:

@@ -6,8 +6,8 @@ from typing import Self
 
 from pydantic import Field
 
+from fedsmear.configs.base import Frozen
 from fedsmear.configs.compose import read_settings
-from fedsmear.configs.schema import Frozen
 from fedsmear.errors import UserError, some
 from fedsmear.files import private_folder, write_atomically
 from fedsmear.protocol.cards import Address, FederationFile, LabCard, host_and_port

@@ -14,13 +14,14 @@ from fedsmear.progress import say
 from fedsmear.protocol.grid import COORDINATOR, context_of
 from fedsmear.protocol.promise import describe
 from fedsmear.report.publish import read_results
-from fedsmear.runfolder import RunFolder
+from fedsmear.runfolder import RunFolder, default_out
 from fedsmear.server.app import app
 from fedsmear.server.attendance import StudyFailed, Tolerance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import salvage
 from fedsmear.server.deploy.desk import LinkDown, LinkGrid, link_status
 from fedsmear.server.deploy.home import CoordinatorHome
+from fedsmear.server.folds import cross_validate, wants_all_folds
 from fedsmear.server.planning import Outline, open_from_bundle, open_study
 
 GRACE_SECONDS = 8  # labs redial every few seconds, so a coordinator that just started has none yet
@@ -32,6 +33,8 @@ def start(
 ) -> dict[str, Any]:
     """`settings.classes` is filled in, and `bundle` is what `start_from` names."""
     folder.check_free()
+    if wants_all_folds(settings):
+        return _cross_validate(home, folder, settings, positive)
     enrolled = list(link_status(home)["labs"])
     labs = tuple(sorted(set(settings.labs or enrolled)))
     if unknown := [lab for lab in labs if lab not in enrolled]:
@@ -54,11 +57,26 @@ def start(
     return resume(folder)
 
 
+def _cross_validate(
+    home: CoordinatorHome, folder: RunFolder, settings: DeployedSettings, positive: int | None
+) -> dict[str, Any]:
+    return cross_validate(
+        folder,
+        settings,
+        lambda fold: start(home, RunFolder(fold.out or default_out()), fold, positive, None),
+        lambda run: resume(RunFolder(run)),
+        coordinator=str(home.folder),
+        positive=positive,
+    )
+
+
 def resume(folder: RunFolder) -> dict[str, Any]:
     if folder.facts()["finished"]:
         return read_results(folder.path)
     home = CoordinatorHome.open(Path(folder.facts()["coordinator"]))
     settings = compose.deployed_settings(f"config={folder.config}")
+    if wants_all_folds(settings):
+        return _cross_validate(home, folder, settings, folder.facts()["positive"])
     labs = Checkpoint(folder.path).plan().labs
     quorum = settings.quorum or min(len(labs), max(SMALLEST_SUM, len(labs) // 2 + 1))
     tolerance = Tolerance(quorum, settings.deadline, settings.patience)

@@ -24,8 +24,8 @@ AVERAGED_SHARE = 0.25  # the model offered is a moving average over about this s
 def train_backbones(federation: Federation, checkpoint: Checkpoint, census: dict[str, Any]) -> dict[str, Any]:
     plan, results = federation.plan, {}
     rounds = checkpoints(plan)[-1]
-    with progress_bar("Training", rounds * len(plan.backbones), "rounds") as bar:
-        for member, backbone in enumerate(plan.backbones):
+    with progress_bar("Training", rounds * len(plan.trained), "rounds") as bar:
+        for member, backbone in enumerate(plan.trained):
             progress = checkpoint.progress(member)
             trainer = _Trainer(federation, member, progress, census)
             bar.n = bar.last_print_n = member * rounds + len(progress.history)

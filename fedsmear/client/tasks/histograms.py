@@ -1,0 +1,80 @@
+"""A lab's part in growing trees. Each row's weight is a whole number, so the sums are exact."""
+
+from itertools import groupby
+
+import numpy as np
+from scipy.special import log_softmax
+
+# scikit-learn has no public name for its compiled histogram loop, so its version is pinned.
+from sklearn.ensemble._hist_gradient_boosting.histogram import HistogramBuilder
+
+from fedsmear.client.lab import Work
+from fedsmear.heads.forest import Forest, boosted_classes, gradients
+from fedsmear.heads.scaler import on_grid
+from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.heads import Histograms
+
+
+def histograms(work: Work, request: Histograms, attached: Arrays) -> Arrays:
+    forest, labels, field = Forest(**attached), work.splits["train"].labels, request.layout(work.plan)["histograms"]
+    inputs, binned = work.rows("inputs", request.member), work.rows("bins", request.member).T
+    margins = _margins(work, request.member, forest.first(request.finished))
+    sums = np.zeros(field.shape, field.dtype)
+    for tree, places in groupby(range(len(request.nodes)), lambda place: request.nodes[place][0]):
+        first, second = (
+            np.rint(weights / request.step).astype(np.float32)
+            for weights in _row_weights(work, request, margins["train"], tree)
+        )
+        builder = HistogramBuilder(binned, work.plan.settings.heads.bins, first, second, False, 1)
+        leaves = forest.leaves(inputs, forest.roots[tree])
+        for place in places:
+            rows = np.flatnonzero(leaves == request.nodes[place][1]).astype(np.uint32)
+            columns = np.array(request.columns[place], np.uint32) if request.columns else None
+            if request.by_gradient and len(rows):
+                table = _table(builder, rows, columns)
+                sums[place, 0], sums[place, 1] = table["sum_gradients"], table["sum_hessians"]
+                if request.head == "gradient_boosting":
+                    sums[place, 2] = table["count"] / request.step
+            for label in () if request.by_gradient else np.unique(labels[rows]):
+                table = _table(builder, rows[labels[rows] == label], columns)
+                sums[place, label] = table["sum_gradients"]
+                sums[place, -1] += table["sum_hessians"].astype(field.dtype)
+    if not request.by_gradient:
+        return {"histograms": sums}
+    truth = work.splits["validation"].labels
+    losses = -log_softmax(margins["validation"], axis=1)[np.arange(len(truth)), truth]
+    return {"histograms": sums, "validation_loss": np.array(on_grid(losses).sum())}
+
+
+def _table(builder: HistogramBuilder, rows: np.ndarray, columns: np.ndarray | None) -> np.ndarray:
+    table = np.asarray(builder.compute_histograms_brute(rows, columns))
+    return table if columns is None else table[columns]
+
+
+def _row_weights(work: Work, request: Histograms, margins: np.ndarray, tree: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gradients and hessians or, for a tree that splits by class, weights and whether the row counts."""
+    labels, classes = work.splits["train"].labels, len(work.plan.classes)
+    weights = np.array(request.class_weights)[labels]
+    if request.by_gradient:
+        output = boosted_classes(classes)[tree - request.finished]
+        first, second = (part[:, output] * weights for part in gradients(margins, labels))
+        return first, second * (2 if request.head == "xgboost" and classes > 2 else 1)  # as XGBoost's softmax does
+    if request.head == "adaboost":
+        return weights * np.exp(request.shift - margins[np.arange(len(labels)), labels]), np.ones(len(labels))
+    if request.head == "random_forest":
+        draws = work.secret_stream(f"forest {tree}").poisson(1, len(labels))
+        return weights * draws, np.minimum(draws, 1)
+    return weights, np.ones(len(labels))
+
+
+def _margins(work: Work, member: int, finished: Forest) -> dict[str, np.ndarray]:
+    """Only the trees that are new since the last question are run."""
+    earlier, margins = work.memory(member).get("margins", (None, {}))
+    if earlier is None or not finished.continues(earlier):
+        earlier, margins = finished.first(0), {}
+    margins = {
+        split: finished.scores(work.rows("inputs", member, split), margins.get(split), len(earlier.roots))
+        for split in ("train", "validation")
+    }
+    work.memory(member)["margins"] = (finished, margins)
+    return margins

@@ -1,0 +1,1 @@
+"""Fitting heads from sums. No feature vector is asked for."""

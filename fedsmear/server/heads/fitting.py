@@ -1,0 +1,61 @@
+"""What all heads on one backbone share: standardised inputs, class weights and bin edges."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from fedsmear.heads.bins import quantile_edges
+from fedsmear.heads.scaler import Scaler, mean_and_variance, principal_components
+from fedsmear.protocol import heads
+from fedsmear.protocol.requests import shapes_of
+from fedsmear.seeds import stream
+from fedsmear.server.federation import Federation
+
+LEAST_DEVIATION = 0.004  # below it, the variance is mostly rounding
+
+
+class Fitting:
+    """The labs must already hold the backbone's features."""
+
+    def __init__(self, federation: Federation, member: int) -> None:
+        self.federation, self.member, self.plan = federation, member, federation.plan
+        self.settings, self.width = self.plan.settings.heads, self.plan.head_inputs(member)
+        moments = federation.ask_sum(heads.FeatureMoments(member=member))
+        self.images = moments["images"]
+        mean, variance = mean_and_variance(self.images.sum(), moments["sums"], moments["squares"])
+        self.scaler = Scaler(mean, np.where(variance > LEAST_DEVIATION**2, np.sqrt(variance), 1))
+        if self.width < len(mean):
+            standardising = {"mean": mean, "scale": self.scaler.scale}
+            products = federation.ask_sum(heads.FeatureProducts(member=member), standardising)["products"]
+            self.scaler = replace(
+                self.scaler, projection=principal_components(products / self.images.sum(), self.width)
+            )
+        federation.brief(heads.Prepare(member=member, shapes=shapes_of(vars(self.scaler))), vars(self.scaler))
+
+    @cached_property
+    def class_weights(self) -> np.ndarray:
+        if not self.plan.settings.train.balance:
+            return np.ones(len(self.images))
+        return self.images.sum() / np.count_nonzero(self.images) / np.maximum(self.images, 1)
+
+    @property
+    def priors(self) -> np.ndarray:
+        return self.images * self.class_weights / self.images.sum()
+
+    @cached_property
+    def edges(self) -> np.ndarray:
+        edges = quantile_edges(
+            self.federation.ask_sum(heads.FineCounts(member=self.member))["counts"], self.settings.bins
+        )
+        self.federation.brief(heads.Bin(member=self.member), {"edges": edges})
+        return edges
+
+    @cached_property
+    def class_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """Means and variances, (classes, inputs)."""
+        moments = self.federation.ask_sum(heads.ClassMoments(member=self.member))
+        return mean_and_variance(self.images[:, None], moments["sums"], moments["squares"])
+
+    def stream(self, kind: str) -> np.random.Generator:
+        return stream(self.plan.settings.seed, self.plan.backbones[self.member].name, kind)

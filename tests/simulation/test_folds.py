@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fedsmear
+from fedsmear.cli.main import main
+from fedsmear.data.splits import deal_folds, split_for_fold
+from fedsmear.simulation import run as running
+from tests.helpers import TINY, read_csv
+
+
+@given(st.integers(2, 10), st.integers(10, 80), st.integers(0, 99))
+def test_every_patient_is_tested_once(folds, patients, seed):
+    rng = np.random.default_rng(seed)
+    main_class = rng.integers(2, size=patients)
+    dealt = deal_folds(np.eye(2, dtype=int)[main_class], folds, rng)
+    assert np.ptp(np.bincount(dealt)[1:]) <= 1 and dealt.max() == folds
+    assert np.ptp(np.bincount(dealt[main_class == 0], minlength=folds + 1)[1:]) <= 1
+    owners = np.arange(patients).astype(str)
+    hashed = np.array([split_for_fold(bytes([seed]), owners, 0.2, folds, fold + 1) for fold in range(folds)])
+    assert ((hashed == 2).sum(axis=0) == 1).all()
+    assert np.array_equal(split_for_fold(bytes([seed]), owners[1:], 0.2, folds, 1), hashed[0, 1:])
+
+
+def test_a_stopped_cross_validation_goes_on_and_sums_up_its_folds(smears, tmp_path, monkeypatch, capsys):
+    out, whole = tmp_path / "run", running._run
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(running, "_run", lambda folder, world: 1 / 0 if "2" in folder.path.name else whole(folder, world))
+        fedsmear.simulate(*TINY, "folds=3", "heads=[naive_bayes]", f"data.root={smears}", f"out={out}")
+    assert main(["resume", str(out)]) == 0 and "3 folds" in capsys.readouterr().out
+
+    splits = [read_csv(out / f"fold-{number}/splits.csv") for number in (1, 2, 3)]
+    tested = [{row["patient"] for row in rows if row["split"] == "test"} for rows in splits]
+    assert sum(map(len, tested)) == len(set().union(*tested)) == 30
+    for rows, patients in zip(splits, tested, strict=True):
+        assert not patients & {row["patient"] for row in rows if row["split"] != "test"}
+    each = [fedsmear.resume(out / f"fold-{number}")["test"]["overall"]["models"]["fused"] for number in (1, 2, 3)]
+    values, summary = (
+        [scores["roc_auc"]["value"] for scores in each],
+        fedsmear.resume(out)["models"]["fused"]["roc_auc"],
+    )
+    assert (summary["mean"], summary["deviation"]) == pytest.approx((np.mean(values), np.std(values, ddof=1)))
+    assert "Fold 3" in (out / "report.html").read_text()
+
+
+def test_private_folds_add_up_their_epsilon(smears, tmp_path):
+    words = ("folds=2", "privacy.epsilon=3", "privacy.head_rounds=2")
+    results = fedsmear.simulate(*TINY, *words, f"data.root={smears}", f"out={tmp_path / 'run'}")
+    assert results["privacy"]["epsilon"] == 6 and "have epsilon 6" in (tmp_path / "run/report.html").read_text()
+
+
+def test_folds_that_cannot_begin_leave_nothing(smears, tmp_path):
+    with pytest.raises(fedsmear.UserError, match="Lower folds"):
+        fedsmear.simulate(*TINY, "folds=31", f"data.root={smears}", f"out={tmp_path}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_split_by_image_is_called_leaky(smears, tmp_path):
+    fedsmear.simulate(*TINY, "split=image", "train.rounds=1", f"data.root={smears}", f"out={tmp_path}")
+    assert len({row["split"] for row in read_csv(tmp_path / "splits.csv") if "/C1_" in row["path"]}) > 1
+    assert "Leaky: split=image" in (tmp_path / "report.html").read_text()
