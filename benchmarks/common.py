@@ -14,7 +14,7 @@ COMMAND = [sys.executable, "-m", "fedsmear"]
 
 def arguments(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, help="the NIH cells, in class folders")
+    parser.add_argument("data", type=Path, help="the images that docs/benchmarks.md names")
     parser.add_argument("out", type=Path, help="a folder for the runs")
     return parser.parse_args()
 

@@ -85,7 +85,7 @@ def twin(kind: str, value: float, rounds: int, training: tuple, validation: tupl
         "gradient_boosting": GradientBoostingClassifier(n_estimators=rounds, learning_rate=OURS.rate, **tree),
         "adaboost": AdaBoostClassifier(DecisionTreeClassifier(**tree), n_estimators=OURS.rounds),
         "logistic_regression": LogisticRegression(C=value, max_iter=1000),
-        "mlp": MLPClassifier(solver="lbfgs", alpha=1 / value, random_state=0),
+        "mlp": MLPClassifier(activation="tanh", solver="lbfgs", alpha=1 / value, random_state=0),
         "naive_bayes": GaussianNB(var_smoothing=value),
         "svm": SVC(C=value),
     }[kind].fit(*training)

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -73,7 +73,10 @@ class Lab:
         if plan.private and privacy.skip_spent:
             able = list(self.store.ledger.affording(work.charge, work.patients, self.policy.cap))
             work.splits = {name: split.subset(np.isin(split.owners, able)) for name, split in work.splits.items()}
-        self.store.ledger.check(work.charge, work.patients, self.policy.cap)
+        charge = work.charge
+        if charge.cost and plan.settings.folds and plan.settings.fold == 1:  # else budget could go on half the folds
+            charge = replace(charge, cost=Budget(*(plan.settings.folds * part for part in astuple(charge.cost))))
+        self.store.ledger.check(charge, work.patients, self.policy.cap)
         return work
 
 

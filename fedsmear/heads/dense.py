@@ -20,11 +20,13 @@ class Linear:
 
 @dataclass(frozen=True)
 class Perceptron:
+    """With tanh units: the gradient of a ReLU that fires for one image alone would be that image's features."""
+
     hidden: np.ndarray
     weights: np.ndarray
 
     def probabilities(self, inputs: np.ndarray) -> np.ndarray:
-        return Linear(self.weights).probabilities(np.maximum(_affine(inputs, self.hidden), 0))
+        return Linear(self.weights).probabilities(np.tanh(_affine(inputs, self.hidden)))
 
     @property
     def parameters(self) -> int:
@@ -65,7 +67,7 @@ def loss_and_gradients(
     """Summed over the rows: log loss, or the squared hinge of each class against the rest."""
     entering = [inputs]
     for layer in layers[:-1]:
-        entering.append(np.maximum(_affine(entering[-1], layer), 0))
+        entering.append(np.tanh(_affine(entering[-1], layer)))
     scores = _affine(entering[-1], layers[-1]).astype(np.float64)
     truth = np.eye(scores.shape[1])[labels]
     if hinge:
@@ -79,5 +81,5 @@ def loss_and_gradients(
     for layer, rows in zip(layers[::-1], entering[::-1], strict=True):
         gradients.insert(0, np.vstack([(slopes.T @ rows).T, slopes.sum(axis=0)]))
         if rows is not inputs:
-            slopes = (slopes @ layer[:-1].T) * (rows > 0)
+            slopes = (slopes @ layer[:-1].T) * (1 - rows**2)
     return float(weights @ losses.sum(axis=1)), gradients

@@ -45,7 +45,7 @@ def model_from(kind: str, arrays: Arrays, width: int, classes: int) -> Model:
         shapes = {name: array.shape[1:] for name, array in arrays.items()} | {"base": model.base.shape}
         if shapes != dict.fromkeys(arrays, ()) | dict.fromkeys(("base", "value"), (classes,)):
             raise ValueError("it does not fit the classes")
-    elif any(model.probabilities(np.zeros((rows, width), np.float32)).shape != (rows, classes) for rows in (0, 1, 2)):
+    if any(model.probabilities(np.zeros((rows, width), np.float32)).shape != (rows, classes) for rows in (0, 1, 2)):
         raise ValueError("it does not fit the classes")
     return model
 

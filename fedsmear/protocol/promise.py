@@ -81,6 +81,8 @@ def describe(plan: Plan) -> str:
             f"  {MEANINGS[name]:<46}{split:<12}{release.count:>6}{release.sample_rate:>9.0%}{release.noise:>8.2f}"
         )
     lines.append(f"Each lab adds that noise, as a standard deviation, to sums that one {unit} moves by at most 1.")
+    if folds := plan.settings.folds:
+        lines.append(f"This is one of {folds} folds. Together they cost epsilon {folds * promise['epsilon']:g}.")
     if plan.task == "evaluate":
         return "\n".join(lines)
     lines += [

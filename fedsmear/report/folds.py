@@ -51,7 +51,7 @@ def _together(privacy: Results, folds: int) -> Results:
     epsilon, delta = folds * privacy["epsilon"], folds * privacy["delta"]
     statement = (
         f"Each fold spends epsilon {privacy['epsilon']:g} on the same {privacy['unit']}s. "
-        f"All {folds} together, and so this summary, have epsilon {epsilon:g} and delta {delta:g}."
+        f"All {folds} models and their noised scores together have epsilon {epsilon:g} and delta {delta:g}."
     )
     return {
         "differential_privacy": True,

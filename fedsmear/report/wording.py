@@ -98,6 +98,9 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
         )
     if results.get("fusion", {}).get("threshold_missing"):
         found.append("No threshold was set for the target sensitivity: the validation counts were mostly noise.")
+    for name, head in results.get("heads", {}).items():
+        if head["never_calls"]:
+            found.append(f"{name} never calls {some(head['never_calls'])}: too few patients to form a neighbour.")
     if results.get("task") == "folds" and results["privacy"]["differential_privacy"]:
         found.append(results["privacy"]["statement"])
     return found + notes.get("stand_ins", [])

@@ -9,7 +9,7 @@ from fedsmear.server.census import take_census
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import deliver
 from fedsmear.server.federation import Federation
-from fedsmear.server.heads.stage import check_class_sizes, fit_heads
+from fedsmear.server.heads.stage import check_census, fit_heads
 from fedsmear.server.testing import run_test
 from fedsmear.server.training import train_backbones
 from fedsmear.server.validation import validate_and_fuse
@@ -26,7 +26,7 @@ def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None
         test = stage("test", lambda: private.run_test(federation, checkpoint, fusion))
     else:
         census = stage("census", lambda: take_census(federation))
-        check_class_sizes(federation, census)
+        check_census(federation, census)
         training = stage("training", lambda: train_backbones(federation, checkpoint, census))
         heads = stage("heads", lambda: fit_heads(federation, checkpoint))
         fusion = stage("fusion", lambda: validate_and_fuse(federation, checkpoint))

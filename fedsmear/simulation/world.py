@@ -103,12 +103,12 @@ class World:
     def _lab(self, number: int, masker: Masker, stores: Path, ledger: Ledger) -> Lab:
         privacy, rules = self.settings.privacy, self.settings.lab
         # Labs that last only for this run have no lifetime to guard, so the study itself is their cap.
-        own_cap = privacy.epsilon is not None and not rules.stores
+        studies = (self.settings.folds or 1) * (privacy.epsilon is not None and not rules.stores)
         policy = Policy(
             require_dp=privacy.epsilon is not None,
             unit=privacy.unit,
-            cap_epsilon=rules.cap_epsilon or (own_cap and privacy.epsilon) or DEFAULT_CAP.epsilon,
-            cap_delta=rules.cap_delta or (own_cap and privacy.delta) or DEFAULT_CAP.delta,
+            cap_epsilon=rules.cap_epsilon or studies * (privacy.epsilon or 0) or DEFAULT_CAP.epsilon,
+            cap_delta=rules.cap_delta or studies * privacy.delta or DEFAULT_CAP.delta,
             secure_sums=_secure_sums(self.settings),
             min_cohort=rules.min_cohort,
             answers_alone=privacy.epsilon is None,

@@ -127,7 +127,7 @@ def test_exact_heads_decide_as_scikit_learn_does(kind, value, twin, classes, tmp
     ("kind", "value", "twin"),
     [
         ("random_forest", 8, RandomForestClassifier(30, max_depth=8, min_samples_leaf=5, random_state=0)),
-        ("mlp", 1, MLPClassifier(solver="lbfgs", alpha=1, random_state=0)),
+        ("mlp", 1, MLPClassifier(activation="tanh", solver="lbfgs", alpha=1, random_state=0)),
         ("svm", 10, SVC(C=10)),
         ("knn", 3, KNeighborsClassifier(15)),
     ],

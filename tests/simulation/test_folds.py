@@ -5,9 +5,13 @@ from hypothesis import strategies as st
 
 import fedsmear
 from fedsmear.cli.main import main
+from fedsmear.client.deploy.holdings import load_holdings
+from fedsmear.client.policy import DEFAULT_CAP
+from fedsmear.client.store import Store
 from fedsmear.data.splits import deal_folds, split_for_fold
+from fedsmear.privacy.ledger import Charge
 from fedsmear.simulation import run as running
-from tests.helpers import TINY, read_csv
+from tests.helpers import TINY, opened_study, read_csv
 
 
 @given(st.integers(2, 10), st.integers(10, 80), st.integers(0, 99))
@@ -60,3 +64,20 @@ def test_a_split_by_image_is_called_leaky(smears, tmp_path):
     fedsmear.simulate(*TINY, "split=image", "train.rounds=1", f"data.root={smears}", f"out={tmp_path}")
     assert len({row["split"] for row in read_csv(tmp_path / "splits.csv") if "/C1_" in row["path"]}) > 1
     assert "Leaky: split=image" in (tmp_path / "report.html").read_text()
+
+
+def test_the_first_private_fold_is_refused_unless_all_fit_the_cap(smears, tmp_path):
+    with pytest.raises(fedsmear.UserError, match="needs epsilon 12"):
+        words = ("folds=4", "privacy.epsilon=3", "lab.cap_epsilon=10")
+        fedsmear.simulate(*TINY, *words, f"data.root={smears}", f"out={tmp_path}")
+
+
+def test_folds_at_a_new_lab_leave_its_test_patients_alone(smears, tmp_path):
+    store, seen = Store(tmp_path / "lab"), []
+    with opened_study(smears, tmp_path, "folds=3", "fold=1") as (opening, world, _):
+        for fold in (1, 2, 3):
+            plan = opening.plan.model_copy(update={"settings": opening.plan.settings.model_copy(update={"fold": fold})})
+            splits = load_holdings(world.settings.data, store, b"secret", plan).splits
+            seen.append({str(owner) for split in splits.values() for owner in split.owners})
+            store.ledger.reserve(Charge(str(fold), ""), seen[-1], DEFAULT_CAP)
+    assert seen[0] == seen[1] == seen[2] and len(seen[0]) == 24

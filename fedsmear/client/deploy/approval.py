@@ -102,6 +102,8 @@ def _releases(plan: Plan, policy: Policy) -> list[dict[str, str]]:
 def _for_heads(plan: Plan) -> list[tuple[str, object]]:
     heads, backbones = plan.settings.heads, len(plan.backbones)
 
+    groups = f"at least {heads.prototype_patients} patients, or images where there are no ids"
+
     def among(*kinds: str) -> bool:
         return bool(set(kinds) & set(heads.kinds))
 
@@ -111,13 +113,9 @@ def _for_heads(plan: Plan) -> list[tuple[str, object]]:
             backbones * bool(heads.kinds),
         ),
         ("sums of the features and their squares, by class", backbones * among("naive_bayes", "knn")),
-        (
-            "histograms of the features in the nodes of trees, from which a determined coordinator "
-            "could piece together an unnamed image's features",
-            "hundreds" * among(*TREES),
-        ),
+        ("histograms of the features in the nodes of trees, and validation losses", "hundreds" * among(*TREES)),
         ("losses and gradients of the heads", "hundreds" * among("logistic_regression", "mlp", "svm")),
-        (f"mean features of groups of at least {heads.prototype_patients} patients", backbones * among("knn")),
+        (f"sizes and mean features of groups, which the coordinator keeps to {groups}", "tens" * among("knn")),
         (
             "validation loss and accuracy of the heads",
             backbones * sum(len(heads.grid_of(kind)) for kind in heads.kinds),

@@ -52,7 +52,9 @@ def load_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan) -
 def _lasting_splits(images: ImageSet, data: DataSettings, store: Store, secret: bytes, plan: Plan) -> np.ndarray:
     """Once a study has used a patient, their split is fixed, so growing data never moves them into the test."""
     used = store.ledger.spent("patient")
-    fixed = {patient: split for patient, split in store.patients.splits().items() if patient in used}
+    # A cross-validation uses no test patient, but relies on their staying so. Under DP the hash sees to that.
+    spared = SPLITS.index("test") if used and not plan.private else None
+    fixed = {name: split for name, split in store.patients.splits().items() if name in used or split == spared}
     splits = np.array([fixed.get(owner, -1) for owner in images.owners])
     of_group = np.full(images.patients.max() + 1, -1)
     np.maximum.at(of_group, images.patients, splits)

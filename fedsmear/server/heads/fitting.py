@@ -1,5 +1,6 @@
 """What all heads on one backbone share: standardised inputs, class weights and bin edges."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,9 +11,20 @@ from fedsmear.heads.scaler import Scaler, mean_and_variance, principal_component
 from fedsmear.protocol import heads
 from fedsmear.protocol.requests import shapes_of
 from fedsmear.seeds import stream
+from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.federation import Federation
 
 LEAST_DEVIATION = 0.004  # below it, the variance is mostly rounding
+FEWEST_IMAGES = 5
+
+
+def check_class_sizes(images: Mapping[str, float]) -> None:
+    for name, count in images.items():
+        if 0 < count < FEWEST_IMAGES:
+            raise StudyFailed(
+                f"{name} has {count:g} training images, and sums over fewer than {FEWEST_IMAGES} would show their "
+                "features. Add images, ignore the class, or drop the heads."
+            )
 
 
 class Fitting:
@@ -23,6 +35,7 @@ class Fitting:
         self.settings, self.width = self.plan.settings.heads, self.plan.head_inputs(member)
         moments = federation.ask_sum(heads.FeatureMoments(member=member))
         self.images = moments["images"]
+        check_class_sizes(dict(zip(self.plan.classes, self.images, strict=True)))
         mean, variance = mean_and_variance(self.images.sum(), moments["sums"], moments["squares"])
         self.scaler = Scaler(mean, np.where(variance > LEAST_DEVIATION**2, np.sqrt(variance), 1))
         if self.width < len(mean):

@@ -8,17 +8,16 @@ import numpy as np
 
 from fedsmear.configs.heads import KINDS
 from fedsmear.heads.fitted import Fitted, Model
+from fedsmear.heads.summaries import Prototypes
 from fedsmear.progress import progress_bar
 from fedsmear.protocol.heads import HeadLosses
 from fedsmear.protocol.requests import Extract, shapes_of
-from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
 from fedsmear.server.heads import descent, summaries, trees
-from fedsmear.server.heads.fitting import Fitting
+from fedsmear.server.heads.fitting import Fitting, check_class_sizes
 from fedsmear.server.heads.noised import NoisedFitting
 
-FEWEST_IMAGES = 5
 MOST_IMPORTANT = 15
 FITTERS: dict[str, Callable[[Fitting, Any, list[float]], Iterator[Model]]] = {
     "xgboost": trees.gradient_trees,
@@ -34,14 +33,10 @@ FITTERS: dict[str, Callable[[Fitting, Any, list[float]], Iterator[Model]]] = {
 }
 
 
-def check_class_sizes(federation: Federation, census: dict[str, Any]) -> None:
+def check_census(federation: Federation, census: dict[str, Any]) -> None:
+    """Before any training. The heads check again, since a lab may have dropped out by then."""
     if federation.plan.settings.heads.kinds and federation.plan.task == "train":
-        for name, count in census["overall"]["train"]["images"].items():
-            if 0 < count < FEWEST_IMAGES:
-                raise StudyFailed(
-                    f"{name} has {count} training images, and sums over fewer than {FEWEST_IMAGES} would show their "
-                    "features. Add images, ignore the class, or drop the heads."
-                )
+        check_class_sizes(census["overall"]["train"]["images"])
 
 
 def fit_heads(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -77,6 +72,11 @@ def _fit(fitting: Any, kind: str, checkpoint: Checkpoint) -> dict[str, Any]:
         "kind": kind,
         "title": KINDS[kind].title,
         "differs": KINDS[kind].private if plan.private else KINDS[kind].differs,
+        "never_calls": [
+            name
+            for index, name in enumerate(plan.classes)
+            if isinstance(model, Prototypes) and not model.votes[:, index].any()
+        ],
         "inputs": fitting.scaler.width,
         "parameters": model.parameters,
         "searched": KINDS[kind].searched,
