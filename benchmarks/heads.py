@@ -196,6 +196,9 @@ def main(cells: Path, fields: Path, out: Path, parts: list[str]) -> None:
         tuned = tables(out / "cells-tuned.npz", on_cells, out / "cells")
     if "tuned" in parts:
         compare(targets, "cells, fine-tuned", tuned, out)
+        on_fields = ("preset=leukemia", f"data.root={fields}", *SKEW, "seed=0")
+        simulate(out / "leukemia-0", *on_fields)
+        compare(targets, "fields, fine-tuned", tables(out / "fields-tuned.npz", on_fields, out / "leukemia-0"), out)
     if "speed" in parts:
         speed(targets, replace(frozen[0], features=np.hstack([frozen[0].features, tuned[0].features])), out)
     targets.exit()

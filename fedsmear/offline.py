@@ -10,6 +10,9 @@ SWITCHES = {
     "FLWR_SUPERGRID_API_URL": "disabled://hub",
     "FLWR_SUPERGRID_ADDRESS": "disabled",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "YOLO_OFFLINE": "1",
+    "YOLO_AUTOINSTALL": "0",
+    "ULTRALYTICS_SAFE_LOAD": "1",
 }
 
 
@@ -17,3 +20,5 @@ def stay_offline() -> None:
     os.environ.update(SWITCHES)
     # The user's own Flower home may name a remote connection.
     os.environ["FLWR_HOME"] = str(Path("~/.cache/fedsmear/flower").expanduser())
+    os.environ["YOLO_CONFIG_DIR"] = str(Path("~/.cache/fedsmear").expanduser())
+    os.environ.pop("ULTRALYTICS_API_KEY", None)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import settings
 
 import fedsmear  # sets the offline switches before any test imports Flower
-from fedsmear.simulation.synthetic import write_smears
+from fedsmear.simulation.synthetic import write_fields, write_smears
 from tests.helpers import TINY
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
@@ -28,3 +28,10 @@ def run(smears, tmp_path_factory):
         f"out={out}",
     )
     return out
+
+
+@pytest.fixture(scope="session")
+def fields(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "fields é"
+    write_fields(folder, patients=20)
+    return folder

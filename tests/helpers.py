@@ -32,6 +32,20 @@ TINY = (
     "fusion.search.population=64",
     "fusion.search.generations=10",
 )
+TINY_DETECTOR = (
+    "preset=detect",
+    "detect.width=0.125",
+    "image.size=64",
+    "labs=2",
+    "data.patient_pattern=^P[0-9]+",
+    "train.rounds=4",
+    "train.local_epochs=0.1",
+    "train.min_steps=30",
+    "train.batch_size=12",
+    "train.lr=0.008",
+    "fusion.search.whales=64",
+    "fusion.search.population=64",
+)
 
 
 def read_csv(file):
@@ -60,9 +74,9 @@ def noisy_models(seed, rows=2000, members=2, classes=2):
 
 
 @contextmanager
-def opened_study(root, folder, *overrides):
+def opened_study(root, folder, *overrides, base=TINY):
     """The parts of a simulation, before anything is asked: (opening, world, gates)."""
-    settings = fedsmear.settings(*TINY, f"data.root={root}", *overrides)
+    settings = fedsmear.settings(*base, f"data.root={root}", *overrides)
     found = survey(settings)
     opening = open_study(settings.study(), found.outline)
     with closing(PixelCache(settings.image.size)) as cache:

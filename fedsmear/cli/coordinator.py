@@ -89,25 +89,32 @@ def status(arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    home, settings = CoordinatorHome.open(arguments.home), compose.deployed_settings(*arguments.overrides)
+    home, words = CoordinatorHome.open(arguments.home), arguments.overrides
     from fedsmear.cli.study import show_results
     from fedsmear.data.classes import positive_class
     from fedsmear.data.records import fold
-    from fedsmear.models.bundle import Bundle
+    from fedsmear.detection.bundle import DetectorBundle, load_either
     from fedsmear.models.compute import choose_device
     from fedsmear.server.deploy.run import start as start_study
 
-    bundle = Bundle.load(settings.start_from, choose_device("cpu")) if settings.start_from else None
+    settings = compose.deployed_settings(*words)
+    bundle = load_either(settings.start_from, choose_device("cpu")) if settings.start_from else None
     if bundle:
-        fixed = ("backbones", "image.", "classes", "positive")
-        if clash := [word for word in arguments.overrides if word.startswith(fixed)]:
+        fixed = ("backbones", "image.", "classes", "positive", "detect.model", "detect.depth", "detect.w")
+        if clash := [word for word in words if word.startswith(fixed)]:
             raise UserError(f"{clash[0]} cannot be set: the model in start_from decides it.")
-        classes, positive = bundle.classes, bundle.positive
+        if isinstance(bundle, DetectorBundle):
+            settings = settings if settings.detects else compose.deployed_settings(*words, "preset=detect")
+            classes, positive = bundle.classes, None
+        elif settings.detects:
+            raise UserError(f"{settings.start_from} is a classifier, so a detector cannot start from it.")
+        else:
+            classes, positive = bundle.classes, bundle.positive
     else:
         classes = settings.classes or home.settings().classes
-        if len({fold(name) for name in classes}) < max(2, len(classes)):
-            raise UserError("A study needs at least two classes, each named once.")
-        positive = positive_class(classes, settings.positive, setting="positive")
+        if len({fold(name) for name in classes}) < max(1 if settings.detects else 2, len(classes)):
+            raise UserError("A study needs each class named once, and a classifier needs at least two.")
+        positive = None if settings.detects else positive_class(classes, settings.positive, setting="positive")
     out: Path = settings.out or default_out()
     show_results(
         start_study(home, RunFolder(out), settings.model_copy(update={"classes": classes}), positive, bundle), out

@@ -6,7 +6,7 @@ from argparse import Namespace
 import fedsmear
 from fedsmear.data import fetch as public
 from fedsmear.errors import UserError, some
-from fedsmear.simulation.synthetic import write_smears
+from fedsmear.simulation.synthetic import write_fields, write_smears
 
 
 def check(arguments: Namespace) -> None:
@@ -14,9 +14,14 @@ def check(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps(found, indent=1))
         return
+    from fedsmear.report.wording import box_flaws
+
+    detects = "detects" in found
     print(f"{found['images']:,} {'synthetic ' if found['synthetic'] else ''}images, all readable.")
     for name, count in found["classes"].items():
-        print(f"  {name}: {count:,}{' (the positive class)' if name == found['positive'] else ''}")
+        print(f"  {name}: {count:,}{' boxes' * detects}{' (the positive class)' * (name == found['positive'])}")
+    if detects:
+        print(f"Images without a box: {found['negatives']:,}.", *box_flaws(found), sep="\n")
     if found["patients"]:
         print(f"{found['patients']:,} patients.")
     else:
@@ -26,7 +31,8 @@ def check(arguments: Namespace) -> None:
     if copies := [f"{copy} = {kept}" for kept, copy in found["copies"]]:
         print(f"{len(copies):,} exact copies are set aside: {some(copies, 3)}.")
     if others := found["other_files"]:
-        print(f"{len(others):,} files are not PNG, JPEG, BMP or TIFF, and are not used: {some(others, 3)}.")
+        why = "images are not listed in the label file" if detects else "files are not PNG, JPEG, BMP or TIFF"
+        print(f"{len(others):,} {why}, and are not used: {some(others, 3)}.")
 
 
 def fetch(arguments: Namespace) -> None:
@@ -38,4 +44,5 @@ def fetch(arguments: Namespace) -> None:
 def synthetic(arguments: Namespace) -> None:
     if arguments.patients < 1:
         raise UserError("--patients must be at least 1.")
-    print(f"Drew {write_smears(arguments.folder, arguments.patients):,} synthetic cells in {arguments.folder}.")
+    write, what = (write_fields, "fields") if arguments.fields else (write_smears, "cells")
+    print(f"Drew {write(arguments.folder, arguments.patients):,} synthetic {what} in {arguments.folder}.")

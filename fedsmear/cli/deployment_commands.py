@@ -39,7 +39,9 @@ def add_lab_commands(commands: Any) -> None:
     add = _adder(commands, "lab", "take part as a real lab")
     init = add("init", "check the data, and make keys and a policy")
     init.add_argument("--name", required=True)
-    init.add_argument("--data", required=True, type=Path, help="class folders, or a CSV manifest")
+    init.add_argument(
+        "--data", required=True, type=Path, help="class folders, a CSV manifest, or fields with box labels"
+    )
     init.add_argument("--dp", choices=("required", "optional"), help="must studies use differential privacy?")
     add_settings(init, "data.class_map.sick=Parasitized")
     join = add("join", "pin the coordinator and the other labs")

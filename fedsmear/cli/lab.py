@@ -8,8 +8,8 @@ from fedsmear.cli.confirm import ask
 from fedsmear.client.deploy.home import LabHome, LabSettings
 from fedsmear.configs import compose
 from fedsmear.data.inventory import take_inventory
-from fedsmear.data.listing import list_images
 from fedsmear.data.records import fold
+from fedsmear.data.sources import list_either
 from fedsmear.errors import UserError, some
 from fedsmear.files import check_unused
 from fedsmear.protocol.cards import FederationFile
@@ -30,7 +30,7 @@ def init(arguments: Namespace) -> None:
     settings = compose.validated(
         LabSettings, {"name": arguments.name, "data": chosen.data, "policy": {"require_dp": dp == "required"}}
     )
-    listing = list_images(settings.data)
+    listing = list_either(settings.data)
     if home.folder.is_relative_to(listing.root):
         raise UserError(f"{home.folder} lies in the image folder, which is never written to. Give another --home.")
     inventory = take_inventory(listing.records, chosen.image)
@@ -38,7 +38,7 @@ def init(arguments: Namespace) -> None:
         inventory.check_no_shared_images()
     home.create(settings)
     patients = f"{len(set(inventory.owners())):,} patients" if inventory.has_patients else "no patient ids"
-    classes = some(sorted({record.label for record in inventory.records}), 20)
+    classes = some(sorted({name for record in inventory.records for name in record.names}), 20)
     print(f"{len(inventory.records):,} images, all readable; {patients}; classes {classes}.")
     if not inventory.has_patients:
         print("Without ids, splits are by image, patients cannot be protected and none can withdraw.")
@@ -147,7 +147,7 @@ def _known_patient(home: LabHome, typed: str) -> str:
     """A typing mistake must not pass for a withdrawal."""
     patient, store = fold(typed), home.store()
     if patient not in store.patients.splits() | store.patients.withdrawn():
-        records = list_images(home.settings().data).records
+        records = list_either(home.settings().data).records
         if patient not in {fold(record.patient) for record in records if record.patient}:
             raise UserError(f"This lab has no patient {typed}.")
     return patient

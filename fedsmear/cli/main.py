@@ -53,26 +53,33 @@ def _add_study_commands(commands: Any) -> None:
 
 
 def _add_model_commands(commands: Any) -> None:
-    predict = add_command(commands, "predict", "model.predict", "classify images with a saved model")
+    predict = add_command(commands, "predict", "model.predict", "classify images, or find and count cells")
     predict.add_argument("model", type=Path, help="the `model` folder of a run")
-    predict.add_argument("images", nargs="+", type=Path, help="files or folders")
+    predict.add_argument("images", nargs="+", type=Path, help="files, folders or CSV manifests")
     predict.add_argument("--out", type=Path, default=Path("predictions.csv"), help="default: predictions.csv")
     predict.add_argument("--force", action="store_true", help="replace the CSV file if it exists")
     predict.add_argument(
-        "--explain", nargs="?", const="", metavar="DIR", help="write Grad-CAM overlays, by default beside the CSV file"
+        "--explain",
+        "--annotate",
+        nargs="?",
+        const="",
+        metavar="DIR",
+        help="write Grad-CAM overlays or drawn boxes, by default beside the CSV file",
     )
+    predict.add_argument("--min-score", type=float, help="list all of a detector's boxes from this score, as AP needs")
+    predict.add_argument("--patient-pattern", metavar="REGEX", help="finds the id in a name, for a detector's summary")
     predict.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
 
     evaluate = add_command(commands, "evaluate", "model.evaluate", "score a saved model on labelled images")
     evaluate.add_argument("model", type=Path, help="the `model` folder of a run")
-    evaluate.add_argument("source", type=Path, help="class folders, or a CSV manifest")
+    evaluate.add_argument("source", type=Path, help="class folders, a CSV manifest, or fields with box labels")
     add_settings(evaluate, "data.class_map.sick=Parasitized")
     evaluate.add_argument("--json", action="store_true")
 
 
 def _add_data_commands(commands: Any) -> None:
     check = add_command(commands, "check", "data.check", "open every image, and describe the set")
-    check.add_argument("source", type=Path, help="class folders, or a CSV manifest")
+    check.add_argument("source", type=Path, help="class folders, a CSV manifest, or fields with box labels")
     add_settings(check, "data.positive=sick")
     check.add_argument("--json", action="store_true")
 
@@ -84,6 +91,7 @@ def _add_data_commands(commands: Any) -> None:
     synthetic = add_command(commands, "synthetic", "data.synthetic", "draw synthetic cells to try things on")
     synthetic.add_argument("folder", type=Path)
     synthetic.add_argument("--patients", type=int, default=60)
+    synthetic.add_argument("--fields", action="store_true", help="whole fields with boxes, for a detector")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,21 +6,33 @@ from collections import Counter
 from pathlib import Path
 
 import fedsmear
+from fedsmear.detection.bundle import is_detector
 from fedsmear.errors import UserError
-from fedsmear.report.wording import score_lines
+from fedsmear.fusion.boxes import CLASS
+from fedsmear.inference.detect import Detections, summary_files
+from fedsmear.report.wording import box_flaws, box_lines, score_lines
 
 
 def predict(arguments: Namespace) -> None:
     out: Path = arguments.out
     if out.is_dir():
         raise UserError(f"{out} is a folder. Give --out a file name, such as {out / 'cells.csv'}.")
-    if out.exists() and not arguments.force:
-        raise UserError(f"{out} exists. Give --out another name, or add --force to replace it.")
+    for file in (out, *summary_files(out)) if is_detector(arguments.model) else (out,):
+        if file.exists() and not arguments.force:
+            raise UserError(f"{file} exists. Give --out another name, or add --force to replace it.")
     overlays = out.with_name(f"{out.stem}-explained") if arguments.explain == "" else arguments.explain
-    found = fedsmear.predict(arguments.model, *arguments.images, explain=overlays, device=arguments.device)
+    options = {name: getattr(arguments, name) for name in ("device", "min_score", "patient_pattern")}
+    found = fedsmear.predict(arguments.model, *arguments.images, explain=overlays, **options)
     found.write_csv(out)
-    counts = Counter(found.labels)
+    if isinstance(found, Detections):
+        counts = Counter(found.classes[int(label)] for own in found.boxes for label in own[:, CLASS])
+    else:
+        counts = Counter(found.labels)
     print(f"Wrote {out}: " + ", ".join(f"{counts[name]:,} {name}" for name in found.classes) + ".")
+    if isinstance(found, Detections):
+        by_image, by_patient = summary_files(out)
+        more = f" and {by_patient}." if found.patients else ". For patients too, give --patient-pattern or a manifest."
+        print(f"Counts are in {by_image}{more}")
     if overlays:
         print(f"Overlays are in {overlays}.")
 
@@ -33,6 +45,9 @@ def evaluate(arguments: Namespace) -> None:
     whose = (
         f" of {scores['patients']:,} patients" if scores["patients"] else " (no patient ids: intervals resample images)"
     )
+    if "detects" in scores:
+        print(f"{scores['images']:,} fields{whose}:", *box_lines(scores), *box_flaws(scores), sep="\n")
+        return
     print(f"{scores['images']:,} images{whose}:", *score_lines(scores), sep="\n")
     for name, row in zip(scores["classes"], scores["confusion"], strict=True):
         print(

@@ -10,8 +10,19 @@ import fedsmear
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.errors import UserError
-from fedsmear.report.metrics import FUSED, TITLES
-from fedsmear.report.wording import cautions, choice, gain_verdict, mostly_noise, noised_verdict, score_lines, spread
+from fedsmear.report.detection import METHODS
+from fedsmear.report.metrics import FUSED
+from fedsmear.report.wording import (
+    box_flaws,
+    box_lines,
+    cautions,
+    choice,
+    gain_verdict,
+    mostly_noise,
+    noised_verdict,
+    score_lines,
+    spread,
+)
 from fedsmear.runfolder import RunFolder, default_out
 
 HEADLINE = ("accuracy", "sensitivity", "specificity", "roc_auc")
@@ -57,13 +68,20 @@ def show_results(results: dict[str, Any], run: Path) -> None:
     lines = []
     if results["task"] == "folds":
         lines.append(f"{results['scores_are']}, as the mean and standard deviation of {len(results['folds'])} folds:")
-        lines += [f"  {TITLES[metric]:<18}{spread(results['models'][FUSED][metric], metric)}" for metric in HEADLINE]
+        for metric in HEADLINE if "accuracy" in results["metrics"] else results["metrics"]:
+            lines.append(f"  {results['metrics'][metric]:<18}{spread(results['models'][FUSED][metric], metric)}")
     elif results["task"] == "evaluate":
         for name, summary in ({"All labs together": results["test"]["overall"]} | results["test"]["labs"]).items():
-            lines += (
-                [f"{name}:", *score_lines(summary["models"][FUSED], HEADLINE)] if summary else [f"{name}: withheld"]
-            )
+            lines += [f"{name}:", *_scores(summary)] if summary else [f"{name}: withheld"]
         lines.append("Labs find the model and their own scores in their results folder.")
+    elif results.get("detects") and results["privacy"]["differential_privacy"]:
+        lines += ["By noised counts, with intervals that cover the noise only:", *_scores(results["test"]["overall"])]
+        if "exact" in results:
+            lines += _headline("Outside the guarantee, the exact scores", results["exact"]["overall"], results)
+        lines += [results["privacy"]["statement"]]
+    elif results.get("detects"):
+        lines += _headline("The detector", results["test"]["overall"], results)
+        lines += [f"Validation chose {METHODS[results['fusion']['choice']]}.", *box_flaws(results["notes"])]
     elif results["privacy"]["differential_privacy"]:
         noised = results["test"]["overall"]["models"][FUSED]
         lines.append(noised_verdict(noised["accuracy"]))
@@ -88,5 +106,10 @@ def _headline(subject: str, overall: dict[str, Any], results: dict[str, Any]) ->
     patients = f" of {overall['patients']:,} unseen patients" if results["notes"]["split_by"] == "patient" else ""
     return [
         f"{subject} on {overall['images']:,} test images{patients}:",
-        *score_lines(overall["models"][FUSED], HEADLINE),
+        *_scores(overall),
     ]
+
+
+def _scores(summary: dict[str, Any]) -> list[str]:
+    scores = summary["models"][FUSED]
+    return box_lines(scores) if "map50" in scores else score_lines(scores, HEADLINE)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,10 @@ import torch
 from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store, StudyStore
 from fedsmear.data.imageset import ImageSet
+from fedsmear.detection import yolo
+from fedsmear.detection.network import Detector
 from fedsmear.errors import Refusal
+from fedsmear.models.architecture import Architecture, DetectorArchitecture
 from fedsmear.models.network import Network
 from fedsmear.privacy.ledger import Budget, Charge
 from fedsmear.privacy.secure_sum import Masker
@@ -62,6 +65,8 @@ class Lab:
         self.policy.check(plan)
         if self.name not in plan.labs:
             raise Refusal("it is not one of the study's labs")
+        if plan.detects and not yolo.is_installed():
+            raise Refusal("it has not installed fedsmear's detect extra")
         if self.approver:
             self.approver.check(plan)
         if plan.private:
@@ -83,11 +88,16 @@ class Lab:
 def _check_declared_sizes(plan: Plan) -> None:
     """With a false size, a step would fail or not according to the data, and that would be a release."""
     for backbone in plan.backbones:
-        network = Network(backbone.architecture)
+        network, architecture = _build(backbone.architecture), backbone.architecture
         shapes = {kind: vector.shape for kind, vector in network.weights().items()}
-        real = (shapes, network.head.weight.shape, backbone.architecture.image)
-        if real != (backbone.shapes(), (len(plan.classes), backbone.features), plan.settings.image):
+        features = network.head.in_features if isinstance(network, Network) else 0
+        real = (shapes, architecture.classes, features, architecture.image)
+        if real != (backbone.shapes(), len(plan.classes), backbone.features, plan.settings.image):
             raise Refusal("the plan's sizes do not fit its models")
+
+
+def _build(architecture: Architecture | DetectorArchitecture) -> Network | Detector:
+    return Network(architecture) if isinstance(architecture, Architecture) else Detector(architecture)
 
 
 @dataclass
@@ -158,12 +168,18 @@ class Work:
     def secret_stream(self, purpose: str) -> np.random.Generator:
         return stream(self.lab.secret, purpose)
 
-    def network(self, member: int, weights: Arrays) -> Network:
+    def model(self, member: int, weights: Arrays) -> Network | Detector:
         wanted = (self.plan.backbones[member].architecture, self.lab.device)
         if getattr(_workbench, "holds", None) != wanted:
             _workbench.holds = _workbench.network = None  # free the old one first
-            _workbench.network = Network(wanted[0]).to(self.lab.device)
+            _workbench.network = _build(wanted[0]).to(self.lab.device)
             _workbench.holds = wanted
-        network: Network = _workbench.network
+        network: Network | Detector = _workbench.network
         network.load_weights(weights)
         return network.eval()
+
+    def network(self, member: int, weights: Arrays) -> Network:
+        return cast(Network, self.model(member, weights))
+
+    def detector(self, member: int, weights: Arrays) -> Detector:
+        return cast(Detector, self.model(member, weights))

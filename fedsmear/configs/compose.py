@@ -29,10 +29,21 @@ TEXT_KEYS = {
     "lab.stores",
     "data.root",
     "data.manifest",
+    "data.boxes",
+    "detect.weights",
     "data.positive",
     "data.patient_pattern",
 }
 CLASS_MAP = "data.class_map"
+ONLY_FOR = {
+    "detect": ("detect.", "image.scale"),
+    "classify": (
+        "backbones", "pretrained", "validation", "positive", "data.positive", "data.group_by", "data.class_level",
+        "image.crop", "train.balance", "train.freeze_batch_norm", "augment.noise", "augment.erasing", "fusion.fitness",
+        "fusion.guard", "fusion.target_sensitivity", "fusion.tta", "privacy.head_", "privacy.finetune_",
+        "privacy.tree_rounds", "privacy.images_a_patient",
+    ),
+}  # fmt: skip
 Model = TypeVar("Model", bound=BaseModel)
 Study = TypeVar("Study", bound=StudySettings)
 
@@ -63,7 +74,7 @@ def read_settings(schema: type[Model], file: Path, newest: int) -> Model:
 
 def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None = None) -> Study:
     changes = dict(_parse(override) for override in overrides)
-    preset = changes.pop("preset", "malaria")
+    preset = changes.pop("preset", "detect" if changes.get("task") == "detect" else "malaria")
     tree = (
         base.model_dump(mode="json")
         if base
@@ -89,6 +100,13 @@ def _check_effect(chosen: StudySettings, keys: Sequence[str]) -> None:
     for key in keys if chosen.privacy.epsilon is None else ():
         if key.startswith("privacy.") and key not in ("privacy.epsilon", "privacy.secure_sums"):
             raise UserError(f"{key} does nothing without a budget. Add privacy.epsilon, such as privacy.epsilon=8.")
+    other = "classify" if chosen.detects else "detect"
+    if idle := [key for key in keys if key.startswith(ONLY_FOR[other])]:
+        raise UserError(
+            f"{idle[0]} does nothing for a detector. Drop it."
+            if chosen.detects
+            else f"{idle[0]} is for a detector. Add preset=detect."
+        )
 
 
 def sweep(overrides: Sequence[str]) -> list[tuple[str, list[str]]]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedsmear.configs.base import ADDED, AbsolutePath, Count, Frozen, Positive, Share
+from fedsmear.configs.detect import STRIDE, DetectSettings
 from fedsmear.configs.heads import HeadSettings
 
 Fitness = Literal["accuracy", "f1", "roc_auc", "f1_auc"]
@@ -14,6 +15,7 @@ Fitness = Literal["accuracy", "f1", "roc_auc", "f1_auc"]
 class DataSettings(Frozen):
     root: AbsolutePath | None = None
     manifest: AbsolutePath | None = None
+    boxes: AbsolutePath | None = None
     class_map: dict[str, str | None] | None = None
     class_level: Count | None = None
     positive: str | None = None
@@ -52,6 +54,7 @@ class ImageSettings(Frozen):
     size: int = Field(64, ge=16, le=2048)
     colour: Literal["relative", "plain"] = "relative"
     crop: Annotated[bool, ADDED] = False
+    scale: Annotated[float | None, Field(ge=0.01, le=4), ADDED] = None
 
 
 class BackboneSettings(Frozen):
@@ -165,6 +168,12 @@ class StudySettings(Frozen):
     heads: Annotated[HeadSettings, ADDED] = HeadSettings()
     folds: Annotated[int | None, Field(ge=2, le=100), ADDED] = None
     fold: Annotated[Count | None, ADDED] = None
+    task: Annotated[Literal["classify", "detect"], ADDED] = "classify"
+    detect: Annotated[DetectSettings, ADDED] = DetectSettings()
+
+    @property
+    def detects(self) -> bool:
+        return self.task == "detect"
 
     @field_validator("backbones", mode="before")
     @classmethod
@@ -193,6 +202,14 @@ class StudySettings(Frozen):
             raise ValueError("Rows of probabilities cannot be made private. Drop validation=probabilities")
         if self.privacy.epsilon is not None and self.fusion.fitness != "accuracy":
             raise ValueError("A private study can fuse by accuracy only. Drop fusion.fitness")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_the_detector(self) -> Self:
+        if self.detects and (self.image.size % STRIDE or self.image.size < 2 * STRIDE):
+            raise ValueError(f"A detector needs an image.size of {2 * STRIDE} or a greater multiple of {STRIDE}")
+        if self.detects and self.heads.kinds:
+            raise ValueError("A detector has no heads. Drop them")
         return self
 
     @model_validator(mode="after")

@@ -22,6 +22,11 @@ def augment(images: torch.Tensor, settings: AugmentSettings, rng: np.random.Gene
     return _erase(images, settings.erasing, rng)
 
 
+def restain(images: torch.Tensor, settings: AugmentSettings, rng: np.random.Generator) -> torch.Tensor:
+    """For the detector's crops, which were already turned together with their boxes."""
+    return _recolour(images, settings.colour, rng) if settings.enabled else images
+
+
 def _like(images: torch.Tensor, values: np.ndarray) -> torch.Tensor:
     return torch.as_tensor(values, dtype=images.dtype, device=images.device)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsmear.configs.schema import ImageSettings
-from fedsmear.data.images import Decoded, decode
+from fedsmear.data.images import Decoded, decode, decode_field
 from fedsmear.errors import UserError
 from fedsmear.machine import usable_cores
 from fedsmear.progress import progress_bar
@@ -19,22 +19,22 @@ MAX_DECODERS = 8  # each may hold a whole field in memory
 CHUNK = 64
 
 
-def decode_all(paths: Sequence[Path], settings: ImageSettings) -> Iterator[Decoded]:
+def decode_all(paths: Sequence[Path], settings: ImageSettings, fields: bool = False) -> Iterator[Decoded]:
     """Decodes in order. Bad files are reported together at the end, so that they can be mended in one go."""
 
     def attempt(path: Path) -> Decoded | UserError:
         try:
-            return decode(path, settings)
+            return (decode_field if fields else decode)(path, settings)
         except UserError as error:
             return error
 
-    problems = []
+    problems, chunk = [], MAX_DECODERS if fields else CHUNK
     with (
         ThreadPoolExecutor(min(usable_cores(), MAX_DECODERS)) as pool,
         progress_bar("Reading", len(paths), "images") as bar,
     ):
-        for start in range(0, len(paths), CHUNK):
-            for result in list(pool.map(attempt, paths[start : start + CHUNK])):
+        for start in range(0, len(paths), chunk):
+            for result in list(pool.map(attempt, paths[start : start + chunk])):
                 if isinstance(result, UserError):
                     problems.append(str(result))
                 elif not problems:
@@ -52,11 +52,12 @@ class PixelCache:
         self._shape = (size, size, 3)
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives until `close`)
         self._lock = threading.Lock()
+        self._places: list[tuple[int, int, int]] = []  # each image's offset, height and width
         self.close = weakref.finalize(self, self._file.close)
 
     def append(self, pixels: np.ndarray) -> None:
         with self._lock:
-            self._file.seek(0, 2)
+            self._places.append((self._file.seek(0, 2), pixels.shape[0], pixels.shape[1]))
             self._file.write(pixels.tobytes())
 
     def read(self, rows: np.ndarray) -> np.ndarray:
@@ -66,3 +67,17 @@ class PixelCache:
                 self._file.seek(int(row) * image.nbytes)
                 self._file.readinto(image.data)
         return batch
+
+    def size(self, row: int) -> tuple[int, int]:
+        """A field's width and height."""
+        _, height, width = self._places[row]
+        return width, height
+
+    def band(self, row: int, top: int = 0, bottom: int | None = None) -> np.ndarray:
+        """Some or all of a field's lines."""
+        offset, height, width = self._places[row]
+        lines = np.empty((len(range(height)[top:bottom]), width, 3), dtype=np.uint8)
+        with self._lock:
+            self._file.seek(offset + top * width * 3)
+            self._file.readinto(lines.data)
+        return lines

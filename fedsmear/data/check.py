@@ -5,20 +5,24 @@ from pathlib import Path
 from typing import Any
 
 from fedsmear.configs.compose import settings
-from fedsmear.data.classes import positive_class, study_classes
+from fedsmear.data.boxes.listing import list_fields
+from fedsmear.data.classes import positive_class
 from fedsmear.data.inventory import take_inventory
-from fedsmear.data.listing import list_images
+from fedsmear.data.sources import classes_of, list_either
 
 
 def check_data(source: str | Path, *overrides: str) -> dict[str, Any]:
     """Opens every image in a folder or manifest, and describes the set."""
     chosen = settings(f"data.root={source}", *overrides)
-    listing = list_images(chosen.data, by_site=chosen.partition == "site")
-    classes = study_classes(listing.records)
-    positive = positive_class(classes, chosen.data.positive)
+    by_site = chosen.partition == "site"
+    listing = list_fields(chosen.data, by_site) if chosen.detects else list_either(chosen.data, by_site)
+    classes, detects = classes_of(listing.records), bool(listing.records[0].marks)
+    positive = None if detects else positive_class(classes, chosen.data.positive)
     inventory = take_inventory(listing.records, chosen.image)
-    labels = Counter(record.label for record in inventory.records)
-    return {
+    labels = Counter(name for each in inventory.placed or inventory.records for name in each.names)
+    negatives = sum(not each.names for each in inventory.placed)
+    boxes = {"detects": True, "negatives": negatives} | inventory.box_flaws() if detects else {}
+    return boxes | {
         "images": len(inventory.records),
         "classes": {name: labels[name] for name in classes},
         "positive": None if positive is None else classes[positive],

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fedsmear.data.records import Record, fold, usual_spellings
@@ -32,15 +32,20 @@ def map_classes(records: Sequence[Record], class_map: Mapping[str, str | None]) 
     return [replace(record, label=usual[label]) for record, label in zip(kept, labels, strict=True)]
 
 
-def match_classes(records: Sequence[Record], classes: Sequence[str], owner: str) -> list[Record]:
-    """Gives labels the spelling of a model's or a study's classes."""
+def known_spellings(labels: Collection[str], classes: Sequence[str], owner: str) -> dict[str, str]:
+    """Each label as a model's or a study's classes spell it."""
     known = {fold(name): name for name in classes}
-    if strange := sorted({record.label for record in records if fold(record.label) not in known}):
+    if strange := sorted(label for label in labels if fold(label) not in known):
         raise UserError(
             f"The {owner}'s classes are {some(classes)}, not {some(strange)}. "
             f"Translate with data.class_map='{{{strange[0]}:{classes[0]}}}'."
         )
-    return [replace(record, label=known[fold(record.label)]) for record in records]
+    return {label: known[fold(label)] for label in labels}
+
+
+def match_classes(records: Sequence[Record], classes: Sequence[str], owner: str) -> list[Record]:
+    known = known_spellings({record.label for record in records}, classes, owner)
+    return [replace(record, label=known[record.label]) for record in records]
 
 
 def study_classes(records: Sequence[Record]) -> tuple[str, ...]:

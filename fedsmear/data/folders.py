@@ -12,8 +12,8 @@ IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff"}
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 
-def find_files(root: Path) -> tuple[list[Path], list[Path]]:
-    """The images below `root`, and the other files that are not an operating system's clutter."""
+def files_below(root: Path) -> list[Path]:
+    """All but an operating system's clutter."""
     files: list[Path] = []
     visited: set[str] = set()
     for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_cannot_list):
@@ -24,6 +24,12 @@ def find_files(root: Path) -> tuple[list[Path], list[Path]]:
         visited.add(real)
         subfolders[:] = sorted(filter(_wanted, subfolders))
         files += [Path(folder, name) for name in sorted(filter(_wanted, names))]
+    return files
+
+
+def find_files(root: Path) -> tuple[list[Path], list[Path]]:
+    """The images below `root`, and the other files."""
+    files = files_below(root)
     images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     if not images:
         raise UserError(f"{root} holds no PNG, JPEG, BMP or TIFF image.")

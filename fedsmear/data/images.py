@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from scipy import ndimage
 
+from fedsmear.configs.detect import FIELD_GREY
 from fedsmear.configs.schema import ImageSettings
 from fedsmear.errors import UserError
 
@@ -20,15 +21,14 @@ CROPPED_SHARE = 2 / 3  # of the shorter side
 
 @dataclass(frozen=True)
 class Decoded:
-    pixels: np.ndarray  # size x size x 3, uint8
+    pixels: np.ndarray  # height x width x 3, uint8
     stain: np.ndarray  # the mean colour of all that is not background
     digest: bytes  # of the file
+    size: tuple[int, int] = (0, 0)  # of a field before it was scaled
 
 
 def decode(path: Path, settings: ImageSettings) -> Decoded:
     image = open_upright(path)
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").digest()
     if settings.crop:
         image = crop_to_cell(image)
     # Finding the background of a whole field at full size would be slow, and no more exact.
@@ -36,12 +36,37 @@ def decode(path: Path, settings: ImageSettings) -> Decoded:
         image = image.reduce(factor)
     pixels = np.asarray(image)
     background = _background(pixels)
-    foreground = (~background).ravel().astype(np.float32)
-    stain = foreground @ pixels.reshape(-1, 3).astype(np.float32) / foreground.sum()
+    stain = _mean_colour(pixels, background)
     if settings.colour == "relative":
         image.paste(tuple(int(value) for value in stain.round()), mask=Image.fromarray(background))
     square = image.resize((settings.size, settings.size), Image.Resampling.BILINEAR)
-    return Decoded(np.asarray(square), stain, digest)
+    return Decoded(np.asarray(square), stain, _digest(path))
+
+
+def decode_field(path: Path, settings: ImageSettings) -> Decoded:
+    """A whole field for the detector. It keeps its shape, and with relative colour its mean becomes grey."""
+    image = open_upright(path)
+    scale = settings.scale or settings.size / max(image.size)
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    if width * height > MAX_PIXELS:
+        raise UserError(f"{path} would have more than {MAX_PIXELS // 10**6} million pixels. Lower image.scale.")
+    scaled = image.resize((width, height), Image.Resampling.BILINEAR)
+    sample = np.asarray(scaled.reduce(1 + min(width, height) // 256))
+    stain = _mean_colour(sample, _background(sample))
+    if settings.colour == "relative":
+        levels = np.arange(256) * FIELD_GREY / np.maximum(stain, 1)[:, None]
+        scaled = scaled.point(levels.round().clip(0, 255).astype(int).ravel().tolist())
+    return Decoded(np.asarray(scaled), stain, _digest(path), image.size)
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _mean_colour(pixels: np.ndarray, background: np.ndarray) -> np.ndarray:
+    foreground = (~background).ravel().astype(np.float32)
+    return foreground @ pixels.reshape(-1, 3).astype(np.float32) / foreground.sum()
 
 
 def crop_to_cell(image: Image.Image) -> Image.Image:

@@ -17,6 +17,7 @@ class ImageSet:
     patients: np.ndarray  # equal for images that are not independent of each other
     owners: np.ndarray  # the name in the ledger: a patient's id or, where there is none, the file's digest
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    boxes: Sequence[np.ndarray] = ()  # of each field: rows of four corners and a class
 
     @classmethod
     def of(cls, inventory: Inventory, cache: PixelCache, classes: Sequence[str]) -> "ImageSet":
@@ -24,7 +25,8 @@ class ImageSet:
         records = inventory.records
         columns = {name: np.array([record.columns[name] for record in records]) for name in records[0].columns}
         labels = inventory.labels(classes)
-        return cls(cache, np.arange(len(records)), labels, inventory.groups, inventory.owners(), columns)
+        boxes = [each.boxes(classes) for each in inventory.placed]
+        return cls(cache, np.arange(len(records)), labels, inventory.groups, inventory.owners(), columns, boxes)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -36,8 +38,12 @@ class ImageSet:
         for start in range(0, len(self), size):
             yield self.cache.read(self.rows[start : start + size])
 
+    def fields(self) -> Iterator[np.ndarray]:
+        return (self.cache.band(row) for row in self.rows)
+
     def subset(self, chosen: np.ndarray) -> "ImageSet":
         columns = {name: values[chosen] for name, values in self.columns.items()}
         parts = (self.rows, self.labels, self.patients, self.owners)
         rows, labels, patients, owners = (part[chosen] for part in parts)
-        return ImageSet(self.cache, rows, labels, patients, owners, columns)
+        boxes = [self.boxes[index] for index in np.arange(len(self))[chosen]] if self.boxes else ()
+        return ImageSet(self.cache, rows, labels, patients, owners, columns, boxes)

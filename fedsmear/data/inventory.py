@@ -9,8 +9,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from fedsmear.configs.schema import ImageSettings
+from fedsmear.data.boxes.placing import Placed, place
 from fedsmear.data.cache import decode_all
-from fedsmear.data.records import Record, fold
+from fedsmear.data.records import Marks, Record, fold
 from fedsmear.errors import UserError
 
 
@@ -23,6 +24,7 @@ class Inventory:
     stains: np.ndarray
     groups: np.ndarray  # a patient, or several who share an image; without ids, the image itself
     copies: list[tuple[Record, Record]]  # (kept, set aside)
+    placed: Sequence[Placed] = ()  # of fields
 
     @property
     def has_patients(self) -> bool:
@@ -30,11 +32,18 @@ class Inventory:
 
     def labels(self, classes: Sequence[str]) -> np.ndarray:
         index = {name: number for number, name in enumerate(classes)}
-        return np.array([index[record.label] for record in self.records])
+        return np.array([index[record.label] if record.label else 0 for record in self.records])
 
     def owners(self) -> np.ndarray:
         pairs = zip(self.records, self.digests, strict=True)
         return np.array([fold(record.patient) if record.patient else digest.hex() for record, digest in pairs])
+
+    def box_flaws(self) -> dict[str, int]:
+        return {
+            "clipped": sum(each.clipped for each in self.placed),
+            "dropped": sum(each.dropped for each in self.placed),
+            "without_label_file": sum(record.marks == Marks() for record in self.records),
+        }
 
     def check_no_shared_images(self) -> None:
         """Under DP, joining two patients would let one of them move the other."""
@@ -50,6 +59,8 @@ class Inventory:
         for record, digest in zip(self.records, self.digests, strict=True):
             facts = (record.name, record.label, record.patient, record.site, sorted(record.columns.items()))
             total.update(digest + ascii(facts).encode())
+            if record.marks:
+                total.update(ascii((record.marks.names, record.marks.corners)).encode())
         return total.hexdigest()
 
 
@@ -58,27 +69,32 @@ def take_inventory(
 ) -> Inventory:
     """`keep` is handed the pixels of each distinct image, in order."""
     distinct: dict[bytes, Record] = {}
-    stains, copies = [], []
-    for image, record in zip(decode_all([record.path for record in records], settings), records, strict=True):
+    stains, copies, placed = [], [], []
+    decoded = decode_all([record.path for record in records], settings, fields=bool(records[0].marks))
+    for image, record in zip(decoded, records, strict=True):
         if first := distinct.get(image.digest):
-            if first.label != record.label:
+            if set(first.names) != set(record.names):
+                one, other = (" + ".join(sorted(set(each.names))) or "empty" for each in (first, record))
                 raise UserError(
-                    f"{first.name} and {record.name} are the same image, labelled both {first.label} and "
-                    f"{record.label}. Remove the wrong one."
+                    f"{first.name} and {record.name} are the same image, labelled both {one} and {other}. "
+                    "Remove the wrong one."
                 )
             copies.append((first, record))
             continue
         distinct[image.digest] = record
         stains.append(image.stain)
+        if record.marks:
+            placed.append(place(record, image))
         if keep:
             keep(image.pixels)
     kept = list(distinct.values())
-    return Inventory(kept, list(distinct), np.array(stains), _groups(kept, copies), copies)
+    return Inventory(kept, list(distinct), np.array(stains), _groups(kept, copies), copies, placed)
 
 
 def _groups(records: list[Record], copies: list[tuple[Record, Record]]) -> np.ndarray:
     if records[0].patient is None:
-        return np.arange(len(records))
+        first: dict[object, int] = {}
+        return np.array([first.setdefault(record.original or row, len(first)) for row, record in enumerate(records)])
     everyone = sorted({str(record.patient) for record in [*records, *(copy for _, copy in copies)]})
     number = {patient: index for index, patient in enumerate(everyone)}
     links = np.array([[number[str(record.patient)] for record in pair] for pair in copies], int).reshape(-1, 2)

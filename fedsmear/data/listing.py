@@ -44,8 +44,11 @@ def list_images(data: DataSettings, by_site: bool = False, known_classes: Collec
         other_files = [path for path in other_files if path.name != SYNTHETIC_MARKER]
         known = [*known_classes, *class_map, *filter(None, [data.positive])]
         records = label_by_folder(root, images, data.class_level, known, by_site)
-    records = _one_spelling(map_classes(records, class_map))
-    records = identify_patients(records, data.patient_pattern, data.ids_per_lab)
+    return finish_listing(data, root, map_classes(records, class_map), other_files)
+
+
+def finish_listing(data: DataSettings, root: Path, records: list[Record], other_files: list[Path]) -> Listing:
+    records = identify_patients(_one_spelling(records), data.patient_pattern, data.ids_per_lab)
     # Sorted, so that the order of a manifest's rows changes nothing.
     return Listing(root, sorted(records, key=lambda record: record.name), other_files)
 

@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 
 from fedsmear.data.records import Record, fold, tidy
+from fedsmear.data.text import read_text
 from fedsmear.errors import UserError, some
 
-MAX_BYTES = 200_000_000
 HEADER_WITHIN = 50
 HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
@@ -20,11 +20,13 @@ HEADINGS = {
 }
 
 
-def read_manifest(file: Path, root: Path, group_by: Sequence[str] = ()) -> list[Record]:
-    text = _read_text(file)
+def read_manifest(file: Path, root: Path, group_by: Sequence[str] = (), labelled: bool = True) -> list[Record]:
+    text = read_text(file)
     try:
-        separator, header_row, header = _find_header(file, text)
+        separator, header_row, header = _find_header(file, text, ("path", "label") if labelled else ("path",))
         columns = _locate(file, header, group_by)
+        if not labelled:
+            columns.pop("label", None)
         rows = enumerate(csv.reader(io.StringIO(text, newline=""), delimiter=separator), start=1)
         records = [
             _record(f"{file}, row {number}", row, len(header), columns, root, group_by)
@@ -38,29 +40,19 @@ def read_manifest(file: Path, root: Path, group_by: Sequence[str] = ()) -> list[
     return records
 
 
-def _read_text(file: Path) -> str:
-    if not file.is_file():
-        raise UserError(f"The manifest {file} does not exist.")
-    if file.stat().st_size > MAX_BYTES:
-        raise UserError(f"{file} is larger than the {MAX_BYTES // 10**6} MB allowed for a manifest.")
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f'{file} is not UTF-8 text. Save it again as "CSV UTF-8".') from error
-
-
 def _heading(cell: str) -> str:
     return re.sub(r"[\s_.-]", "", fold(cell))
 
 
-def _find_header(file: Path, text: str) -> tuple[str, int, list[str]]:
+def _find_header(file: Path, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:
     for separator in ",;\t|":
         rows = csv.reader(io.StringIO(text[:100_000], newline=""), delimiter=separator)
         for number, row in enumerate(islice(rows, HEADER_WITHIN), start=1):
             header = [_heading(cell) for cell in row]
-            if all(set(HEADINGS[column]) & set(header) for column in ("path", "label")):
+            if all(set(HEADINGS[column]) & set(header) for column in required):
                 return separator, number, header
-    raise UserError(f"{file} has no header with the columns `path` and `label` in its first {HEADER_WITHIN} rows.")
+    wanted = " and ".join(f"`{column}`" for column in required)
+    raise UserError(f"{file} has no header with {wanted} in its first {HEADER_WITHIN} rows.")
 
 
 def _locate(file: Path, header: list[str], group_by: Sequence[str]) -> dict[str, int]:
@@ -96,7 +88,7 @@ def _record(
     return Record(
         path=root / name,
         name=name,
-        label=cells["label"],
+        label=cells.get("label", ""),
         patient=cells.get("patient"),
         site=cells.get("lab") or None,
         columns={column: tidy(cells[column]) or "(blank)" for column in group_by},

@@ -6,15 +6,35 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+Corners = tuple[float, float, float, float]  # left, top, right, bottom
+
+
+@dataclass(frozen=True, slots=True)
+class Marks:
+    """An image's boxes, as its label file has them."""
+
+    file: Path | None = None
+    names: tuple[str, ...] = ()
+    corners: tuple[Corners, ...] = ()
+    size: tuple[float, float] | None = None  # of the image, where the file states it
+    relative: bool = False  # shares of the image's sides, not pixels
+    crowds: int = 0  # boxes around many objects, which are not used
+
 
 @dataclass(frozen=True, slots=True)
 class Record:
     path: Path
     name: str  # the path as the user knows it, relative to the data folder
-    label: str
+    label: str  # of a field with boxes, its rarest class, by which splits are stratified
     patient: str | None = None
     site: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
+    marks: Marks | None = None
+    original: str | None = None  # the same for augmented copies of one image
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.marks.names if self.marks else (self.label,)
 
 
 def tidy(text: str) -> str:

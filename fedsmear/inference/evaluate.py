@@ -8,13 +8,15 @@ import numpy as np
 
 from fedsmear.configs.compose import settings
 from fedsmear.data.cache import PixelCache
-from fedsmear.data.classes import match_classes
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
-from fedsmear.data.listing import list_images
+from fedsmear.data.sources import list_for, spelt_as
+from fedsmear.detection import matching
+from fedsmear.detection.bundle import DetectorBundle, is_detector, load_either
 from fedsmear.errors import UserError
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device, inference_batch
+from fedsmear.report.detection import summarise_matches
 from fedsmear.report.metrics import FUSED, summarise
 from fedsmear.report.tally import tally
 from fedsmear.seeds import stream
@@ -24,18 +26,22 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
     """`source` is class folders or a manifest, and `overrides` are `data.*` settings, `seed` and `device`."""
     if unused := [word for word in overrides if not word.lstrip("+").startswith(("data.", "seed=", "device="))]:
         raise UserError(f"{unused[0]} does not apply to a saved model. `evaluate` takes data.*, seed and device.")
-    chosen = settings(f"data.root={source}", *overrides)
-    bundle = Bundle.load(Path(model), choose_device(chosen.device))
-    records = match_classes(list_images(chosen.data, known_classes=bundle.classes).records, bundle.classes, "model")
+    detects = is_detector(Path(model))
+    chosen = settings(*["preset=detect"] * detects, f"data.root={source}", *overrides)
+    bundle = load_either(Path(model), choose_device(chosen.device))
+    records = spelt_as(list_for(chosen.data, detects, known=bundle.classes).records, bundle.classes, "model")
     with closing(PixelCache(bundle.image.size)) as cache:
         inventory = take_inventory(records, bundle.image, cache.append)
         images = ImageSet.of(inventory, cache, bundle.classes)
+        if isinstance(bundle, DetectorBundle):
+            summary = score_fields(bundle, images, find_in_set(bundle, images), stream(chosen.seed))
+            facts = {"classes": list(bundle.classes), "detects": True, "copies_set_aside": len(inventory.copies)}
+            return facts | inventory.box_flaws() | _flat(summary, inventory.has_patients)
         probabilities = predict_set(bundle, images)
 
     def scores(chosen_rows: np.ndarray) -> dict[str, Any]:
         summary = score_set(bundle, images.subset(chosen_rows), probabilities[chosen_rows], stream(chosen.seed))
-        patients = summary["patients"] if inventory.has_patients else None
-        return {"images": summary["images"], "patients": patients} | summary["models"][FUSED]
+        return _flat(summary, inventory.has_patients)
 
     return {
         "classes": list(bundle.classes),
@@ -47,6 +53,27 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
             for name, values in images.columns.items()
         },
     }
+
+
+def _flat(summary: dict[str, Any], has_patients: bool) -> dict[str, Any]:
+    return {"images": summary["images"], "patients": summary["patients"] if has_patients else None} | summary["models"][
+        FUSED
+    ]
+
+
+def find_in_set(bundle: DetectorBundle, fields: ImageSet) -> list[matching.Found]:
+    return [bundle.find(field) for field in fields.fields()]
+
+
+def score_fields(
+    bundle: DetectorBundle,
+    fields: ImageSet,
+    found: list[matching.Found],
+    rng: np.random.Generator,
+    curves: bool = False,
+) -> dict[str, Any]:
+    sums = matching.tally(found, fields.boxes, fields.patients, [bundle.combination], bundle.roles, rng)
+    return summarise_matches(sums, [FUSED], bundle.classes, curves)
 
 
 def predict_set(bundle: Bundle, images: ImageSet) -> np.ndarray:

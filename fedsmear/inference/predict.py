@@ -7,11 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsmear.configs.compose import validated
+from fedsmear.configs.schema import DataSettings
 from fedsmear.data.cache import decode_all
 from fedsmear.data.folders import find_files
+from fedsmear.data.manifest import read_manifest
+from fedsmear.data.patients import identify_patients
+from fedsmear.data.records import Record
+from fedsmear.detection.bundle import DetectorBundle, load_either
 from fedsmear.errors import UserError
 from fedsmear.files import check_unused, write_csv
 from fedsmear.fusion.threshold import decide
+from fedsmear.inference.annotate import write_annotated
+from fedsmear.inference.detect import Detections, detect
 from fedsmear.inference.explain import write_overlays
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device, inference_batch
@@ -31,16 +39,31 @@ class Predictions:
 
 
 def predict(
-    model: str | Path, *images: str | Path, explain: str | Path | None = None, device: str = "auto"
-) -> Predictions:
-    """`images` are files or folders. `explain` names a new folder for Grad-CAM overlays."""
-    bundle = Bundle.load(Path(model), choose_device(device))
+    model: str | Path,
+    *images: str | Path,
+    explain: str | Path | None = None,
+    device: str = "auto",
+    min_score: float | None = None,
+    patient_pattern: str | None = None,
+) -> Predictions | Detections:
+    """`images` are files, folders or manifests. `explain` names a new folder for Grad-CAM overlays or drawn boxes."""
+    bundle = load_either(Path(model), choose_device(device))
     sources = [Path(source) for source in images]
-    paths = list(dict.fromkeys(path for source in sources for path in _images_in(source)))
+    records = list({record.path: record for source in sources for record in _images_in(source)}.values())
+    paths = [record.path for record in records]
     if not paths:
         raise UserError("Name at least one image or folder.")
     if explain is not None:
         _check_overlay_folder(Path(explain), sources)
+    if isinstance(bundle, DetectorBundle):
+        if min_score is not None and not 0 <= min_score <= 1:
+            raise UserError("--min-score must be from 0 to 1.")
+        found = detect(bundle, _with_patients(records, patient_pattern), min_score)
+        if explain is not None:
+            write_annotated(found, bundle.roles, Path(explain))
+        return found
+    if min_score is not None or patient_pattern:
+        raise UserError("--min-score and --patient-pattern are for a detector, and this model is a classifier.")
     probabilities = np.concatenate([bundle.model.predict(pixels) for pixels in _batches(bundle, paths)])
     decided = decide(probabilities, bundle.positive, bundle.threshold)
     if explain is not None:
@@ -48,10 +71,20 @@ def predict(
     return Predictions(paths, [bundle.classes[index] for index in decided], bundle.classes, probabilities)
 
 
-def _images_in(source: Path) -> list[Path]:
+def _images_in(source: Path) -> list[Record]:
     if not source.exists():
         raise UserError(f"{source} does not exist.")
-    return find_files(source)[0] if source.is_dir() else [source]
+    if source.is_dir():
+        return [Record(path, path.relative_to(source).as_posix(), "") for path in find_files(source)[0]]
+    if source.suffix.lower() == ".csv":
+        return read_manifest(source, source.parent, labelled=False)
+    return [Record(source, source.as_posix(), "")]
+
+
+def _with_patients(records: list[Record], pattern: str | None) -> list[Record]:
+    if len({record.patient is None for record in records}) > 1:
+        raise UserError("Only some of the images have a patient. List them all in one manifest.")
+    return identify_patients(records, validated(DataSettings, {"patient_pattern": pattern}).patient_pattern, False)
 
 
 def _batches(bundle: Bundle, paths: Sequence[Path]) -> Iterator[np.ndarray]:
@@ -61,6 +94,6 @@ def _batches(bundle: Bundle, paths: Sequence[Path]) -> Iterator[np.ndarray]:
 
 
 def _check_overlay_folder(folder: Path, sources: Sequence[Path]) -> None:
-    check_unused(folder, "Give --explain a new folder.")
+    check_unused(folder, "Name a new folder for the overlays.")
     if any(folder.resolve().is_relative_to(source.resolve()) for source in sources):
-        raise UserError(f"Overlays in {folder} would lie among your images. Give --explain a folder elsewhere.")
+        raise UserError(f"Overlays in {folder} would lie among your images. Name a folder elsewhere.")

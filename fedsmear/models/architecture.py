@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from fedsmear.configs.base import Frozen
+from fedsmear.configs.detect import MOST_CLASSES, Multiple, YoloName
 from fedsmear.configs.schema import ImageSettings
 
 Colour = tuple[float, float, float]
@@ -16,3 +17,13 @@ class Architecture(Frozen):
     image: ImageSettings
     mean: Colour = (0.485, 0.456, 0.406)
     std: Colour = (0.229, 0.224, 0.225)
+
+
+class DetectorArchitecture(Frozen):
+    backbone: YoloName
+    classes: int = Field(ge=1, le=MOST_CLASSES)
+    image: ImageSettings
+    depth: Multiple | None
+    width: Multiple | None
+    group_norm: bool  # for private training from scratch, where no batch statistics can be had
+    frozen_backbone: bool

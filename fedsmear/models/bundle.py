@@ -1,5 +1,7 @@
 """The saved model: safetensors, XGBoost JSON and one JSON manifest."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -33,8 +35,6 @@ class Bundle:
 
     def save(self, folder: Path) -> None:
         manifest = {
-            "format": FORMAT,
-            "notice": NOTICE,
             "classes": self.classes,
             "positive": self.positive_name,
             "preprocessing": self.image.model_dump(mode="json"),
@@ -43,14 +43,11 @@ class Bundle:
             "synthetic": self.synthetic,
             "model": self.model.save(folder, {}),
         }
-        write_json(folder / MANIFEST, manifest)
+        write_manifest(folder, manifest)
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
-        if not (folder / MANIFEST).is_file():
-            raise UserError(f"{folder} is not a model: it has no {MANIFEST}. Give the `model` folder of a run.")
-        manifest = read_versioned(folder / MANIFEST, FORMAT)
-        try:
+        with opened_manifest(folder) as manifest:
             classes = tuple(manifest["classes"])
             return cls(
                 classes=classes,
@@ -61,6 +58,18 @@ class Bundle:
                 privacy=manifest["privacy"],
                 synthetic=manifest["synthetic"],
             )
-        except (KeyError, ValueError, TypeError, IndexError, RuntimeError, OSError, SafetensorError) as error:
-            reason = str(error).splitlines()[0]
-            raise UserError(f"The model in {folder} is damaged or incomplete ({reason}). Copy it again.") from error
+
+
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    write_json(folder / MANIFEST, {"format": FORMAT, "notice": NOTICE} | manifest)
+
+
+@contextmanager
+def opened_manifest(folder: Path) -> Iterator[dict[str, Any]]:
+    if not (folder / MANIFEST).is_file():
+        raise UserError(f"{folder} is not a model: it has no {MANIFEST}. Give the `model` folder of a run.")
+    try:
+        yield read_versioned(folder / MANIFEST, FORMAT)
+    except (KeyError, ValueError, TypeError, IndexError, RuntimeError, OSError, SafetensorError) as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"The model in {folder} is damaged or incomplete ({reason}). Copy it again.") from error

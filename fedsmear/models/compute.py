@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from fedsmear.errors import UserError
-from fedsmear.models.network import Network
+from fedsmear.models.weights import FlatModule
 
 PIXELS_A_BATCH = 64 * 64 * 64
 
@@ -21,7 +21,7 @@ def inference_batch(size: int) -> int:
     return max(4, PIXELS_A_BATCH // size**2)
 
 
-def low_precision(network: Network) -> torch.dtype | None:
+def low_precision(network: FlatModule) -> torch.dtype | None:
     """The 16-bit type in which this network trains faster here, if there is one."""
     if network.device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

@@ -1,6 +1,5 @@
-"""A timm backbone with a linear head, and its weights as two flat vectors."""
+"""A timm backbone with a linear head."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ from torch import nn
 
 from fedsmear.errors import UserError
 from fedsmear.models.architecture import Architecture
+from fedsmear.models.weights import FlatModule
 
-Weights = dict[str, np.ndarray]  # "parameters" and "buffers", float32
 # Stain varies by a few percent within a cell; this brings it to the range that pretrained filters expect.
 RELATIVE_GAIN = 10.0
 
 
-class Network(nn.Module):
+class Network(FlatModule):
     """Takes standardised images. With a stride, the backbone ends where its map has shrunk by that much."""
 
     def __init__(self, architecture: Architecture, backbone: nn.Module | None = None) -> None:
@@ -58,10 +57,6 @@ class Network(nn.Module):
         except (RuntimeError, AssertionError) as error:
             name = self.architecture.backbone
             raise UserError(f"{name} cannot run on images of {size} pixels. Raise image.size.") from error
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
 
     def blank_image(self) -> torch.Tensor:
         return torch.zeros(1, 3, self.architecture.image.size, self.architecture.image.size, device=self.device)
@@ -110,32 +105,6 @@ class Network(nn.Module):
         classes, size = self.head.out_features, sum(parameter.numel() for parameter in self.parameters())
         weights = np.arange(size - classes - self.head.weight.numel(), size - classes).reshape(classes, -1)
         return np.column_stack([weights, np.arange(size - classes, size)])
-
-    def _tensors(self) -> dict[str, list[torch.Tensor]]:
-        stored = self.state_dict().keys()
-        # Integer buffers only count batches, and averaging them means nothing.
-        buffers = [value for name, value in self.named_buffers() if name in stored and value.is_floating_point()]
-        return {"parameters": [value.data for value in self.parameters()], "buffers": buffers}
-
-    def weights(self) -> Weights:
-        return {kind: flatten(tensors) for kind, tensors in self._tensors().items()}
-
-    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        for kind, tensors in self._tensors().items():
-            unflatten(weights[kind], tensors)
-
-
-def flatten(tensors: list[torch.Tensor]) -> np.ndarray:
-    vector = torch.empty(sum(tensor.numel() for tensor in tensors))
-    for part, tensor in zip(vector.split([tensor.numel() for tensor in tensors]), tensors, strict=False):
-        part.view(tensor.shape).copy_(tensor)
-    return vector.numpy()
-
-
-def unflatten(vector: np.ndarray, tensors: list[torch.Tensor]) -> None:
-    parts = torch.tensor(vector).split([tensor.numel() for tensor in tensors])
-    for part, tensor in zip(parts, tensors, strict=False):
-        tensor.copy_(part.view(tensor.shape))
 
 
 def create_backbone(name: str, size: int, **options: Any) -> nn.Module:

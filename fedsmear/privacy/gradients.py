@@ -160,12 +160,12 @@ class ImageGradients:
 
 
 class PatientGradient:
-    """One patient's whole gradient, by an ordinary backward pass."""
+    """One unit's whole gradient, by an ordinary backward pass."""
 
     def __init__(self, model: nn.Module, loss: Tensor, moved: np.ndarray) -> None:
         places = _places(model)
         parameters = [each for each in model.parameters() if moved[places[id(each)].start]]
-        gradients = torch.autograd.grad(loss, parameters)
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         self._parts = [(places[id(each)], gradient) for each, gradient in zip(parameters, gradients, strict=True)]
 
     def lengths(self) -> np.ndarray:

@@ -16,6 +16,7 @@ MEANINGS = {
     "blends": "accuracy of blends, to choose weights",
     "positives": "scores of diseased images, for the threshold",
     "test": "confusion and score counts",
+    "matches": "right, found and labelled boxes",
 }
 
 
@@ -45,8 +46,11 @@ def releases(plan: Plan) -> dict[str, Release]:
         },
         "test": {"test": 1},
     }
+    if plan.detects:
+        counts = {"train": {"finetune": trained * plan.settings.detect.private_rounds}, "test": {"matches": 1}}
     if plan.task == "evaluate":
-        return {"test": with_noise((Release("test", ("test",), 1, 1.0),), privacy.epsilon, privacy.delta)[0]}
+        (name,) = counts["test"]
+        return {name: with_noise((Release(name, ("test",), 1, 1.0),), privacy.epsilon, privacy.delta)[0]}
     wanted = [Release("census", SPLITS, 1, CENSUS_SHARE)]
     for split, planned in counts.items():
         used = {name: count for name, count in planned.items() if count}

@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter
 
 from fedsmear import __version__
 from fedsmear.configs.base import Frozen
-from fedsmear.protocol import heads, noised, noised_heads, requests
+from fedsmear.protocol import detection, heads, noised, noised_heads, requests
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import Plan
 
@@ -39,6 +39,15 @@ AnyRequest = Annotated[
     | heads.CellPatients
     | heads.CellSums
     | heads.HeadLosses
+    | detection.FieldCensus
+    | detection.ValidateBoxes
+    | detection.FindBoxes
+    | detection.MatchCounts
+    | detection.MatchTally
+    | detection.DeliverDetector
+    | detection.NoisedFieldCensus
+    | detection.DetectorGradient
+    | detection.NoisedMatches
     | noised_heads.Moments
     | noised_heads.LogisticGradient
     | noised_heads.LeafSums

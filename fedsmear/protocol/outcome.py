@@ -28,7 +28,7 @@ def members_on(plan: Plan, member: int, network: Network, arrays: Arrays) -> lis
 def bundle_of(plan: Plan, result: Deliver, attached: Arrays) -> Bundle:
     members = []
     for member, backbone in enumerate(plan.backbones):
-        network, arrays = Network(backbone.architecture), under(f"{member}.", attached)
+        network, arrays = backbone.network(), under(f"{member}.", attached)
         network.load_weights(arrays)
         members += members_on(plan, member, network, arrays)
     calibrated = [replace(each, temperature=value) for each, value in zip(members, result.temperatures, strict=True)]

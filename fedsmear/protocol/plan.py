@@ -1,13 +1,14 @@
 """The whole study, fixed before it starts. Every lab holds a copy, and requests only point into it."""
 
 import hashlib
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from fedsmear.configs.base import ADDED, Frozen
 from fedsmear.configs.schema import StudySettings
-from fedsmear.models.architecture import Architecture
+from fedsmear.models.architecture import Architecture, DetectorArchitecture
+from fedsmear.models.network import Network
 
 FORMAT = 2
 SPLITS = ("train", "validation", "test")
@@ -15,12 +16,17 @@ SPLITS = ("train", "validation", "test")
 
 class PlannedBackbone(Frozen):
     name: str = Field(pattern=r"^\w[\w.@ -]*$", max_length=100)
-    architecture: Architecture
+    architecture: Architecture | DetectorArchitecture
     parameters: int
     buffers: int
     features: int
     lr: float
     freeze_batch_norm: bool
+
+    def network(self) -> Network:
+        """With random weights."""
+        assert isinstance(self.architecture, Architecture)
+        return Network(self.architecture)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {"parameters": (self.parameters,), "buffers": (self.buffers,)}
@@ -56,6 +62,16 @@ class Plan(Frozen):
     @property
     def private(self) -> bool:
         return self.settings.privacy.epsilon is not None
+
+    @property
+    def detects(self) -> bool:
+        return self.settings.detects
+
+    @model_validator(mode="after")
+    def _of_one_task(self) -> Self:
+        if any(isinstance(each.architecture, DetectorArchitecture) != self.detects for each in self.backbones):
+            raise ValueError("the models do not fit the task")
+        return self
 
     def digest(self) -> str:
         """Later settings count only where they are used, so an upgrade leaves approvals and charges valid."""

@@ -21,6 +21,10 @@ def summed_noise(plan: Plan, release: str) -> float:
     return releases(plan)[release].noise * math.sqrt(len(plan.labs))
 
 
+def _validates(plan: Plan) -> bool:
+    return plan.task == "train" and not plan.detects
+
+
 def _validation_noise(plan: Plan) -> float:
     return summed_noise(plan, "accuracy" if plan.trained else "reliability")
 
@@ -53,7 +57,7 @@ def guarantee(plan: Plan) -> dict[str, Any]:
         "faults, other studies (a patient at two labs spends at "
         "both), settings that were tuned on the same data, and a simulation's exact scores and split lists.",
         "releases": [asdict(release) | {"meaning": MEANINGS[name]} for name, release in releases(plan).items()],
-        "units_needed_to_choose": units_needed_to_choose(plan) if plan.task == "train" else None,
+        "units_needed_to_choose": units_needed_to_choose(plan) if _validates(plan) else None,
     }
 
 
@@ -83,7 +87,7 @@ def describe(plan: Plan) -> str:
     lines.append(f"Each lab adds that noise, as a standard deviation, to sums that one {unit} moves by at most 1.")
     if folds := plan.settings.folds:
         lines.append(f"This is one of {folds} folds. Together they cost epsilon {folds * promise['epsilon']:g}.")
-    if plan.task == "evaluate":
+    if not _validates(plan):
         return "\n".join(lines)
     lines += [
         f"Validation counts carry noise of about {_validation_noise(plan):.0f} {unit}s. With fewer than "

@@ -34,6 +34,7 @@ class Request(Frozen):
     may_stand_alone: ClassVar[bool] = False  # where the lab consents
     evaluates: ClassVar[bool] = False  # allowed in a study that only evaluates
     keeps_cohort: ClassVar[bool] = False  # even without secure sums
+    tasks: ClassVar[tuple[str, ...]] = ("classify",)
 
     def layout(self, plan: Plan) -> Layout:
         raise NotImplementedError
@@ -60,9 +61,10 @@ class Request(Frozen):
         """Before any data is touched, so that a malformed request cannot fail in a way that depends on it."""
         members = len(plan.members)
         mixes = [getattr(self, "temperatures", None), getattr(self, "weights", None)]
-        mixes += [model.weights for model in getattr(self, "models", ())]
+        mixes += [getattr(model, "weights", None) for model in getattr(self, "models", ())]
         planned = (
             (plan.task == "train" or self.evaluates)
+            and plan.settings.task in self.tasks
             and getattr(self, "member", 0) < len(plan.backbones)
             and self.is_planned(plan)
             and (plan.private or getattr(self, "round", 0) <= plan.settings.train.rounds)
@@ -105,6 +107,7 @@ class Train(WithWeights):
     """One round from the weights attached. The answer is the change, times the lab's share of all images."""
 
     kind: Literal["train"] = "train"
+    tasks: ClassVar[tuple[str, ...]] = ("classify", "detect")
     round: PositiveInt
     all_images: PositiveInt
 

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 
 from fedsmear.files import write_atomically, write_csv, write_json
 from fedsmear.report.charts import svg
+from fedsmear.report.detection import BOX_TITLES, draw_precision
 from fedsmear.report.metrics import FUSED, TITLES
 from fedsmear.report.page import TEMPLATES
 from fedsmear.report.publish import FORMAT
@@ -19,7 +20,7 @@ Results = dict[str, Any]
 
 
 def publish_folds(run: Path, folds: list[Results]) -> None:
-    first, metrics = folds[0], TITLES
+    first, metrics = folds[0], BOX_TITLES if folds[0]["detects"] else TITLES
     tested = [(fold.get("exact") or fold["test"])["overall"]["models"] for fold in folds]
     values = {
         name: {metric: [models[name][metric]["value"] for models in tested] for metric in metrics} for name in tested[0]
@@ -40,7 +41,7 @@ def publish_folds(run: Path, folds: list[Results]) -> None:
     }
     write_json(run / "metrics.json", results)
     write_csv(run / "metrics.csv", ("fold", "model", "metric", "value"), _tidy(values))
-    chart = svg(2, _curves, results["folds"]) if results["folds"][0]["curves"] else ""
+    chart = _chart(results["folds"], first["detects"]) if results["folds"][0]["curves"] else ""
     page = TEMPLATES.get_template("folds.html").render(results, cautions=cautions(results), chart=chart)
     write_atomically(run / "report.html", page.encode(errors="replace"))
 
@@ -76,6 +77,15 @@ def _tidy(values: Results) -> Iterator[tuple[object, ...]]:
     for name, own in values.items():
         for metric, each in own.items():
             yield from ((fold, name, metric, value) for fold, value in enumerate(each, 1))
+
+
+def _chart(folds: list[Results], detects: bool) -> str:
+    if not detects:
+        return svg(2, _curves, folds)
+    each = {
+        f"Fold {number}: {name}": own for number, fold in enumerate(folds, 1) for name, own in fold["curves"].items()
+    }
+    return svg(1, draw_precision, each)
 
 
 def _curves(axes: Sequence[Axes], folds: list[Results]) -> None:

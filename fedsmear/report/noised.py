@@ -26,7 +26,8 @@ def summarise_noised(counts: Tables, noise: Tables, models: Sequence[str], posit
     scores["calibration_error"] = np.full(confusion.shape[:2], np.nan)  # it would measure the noise
     results = {
         name: {
-            metric: _estimate(scores[metric][:, model], -1 if metric in ("kappa", "mcc") else 0) for metric in TITLES
+            metric: noised_estimate(scores[metric][:, model], -1 if metric in ("kappa", "mcc") else 0)
+            for metric in TITLES
         }
         | {"confusion": counts[0][model].round(1).tolist()}
         for model, name in enumerate(models)
@@ -34,7 +35,7 @@ def summarise_noised(counts: Tables, noise: Tables, models: Sequence[str], posit
     return {"noised": True, "images": None, "patients": None, "models": results}
 
 
-def _estimate(draws: np.ndarray, lowest: float) -> dict[str, float | None]:
+def noised_estimate(draws: np.ndarray, lowest: float) -> dict[str, float | None]:
     if np.isnan(draws[0]):
         return {"value": None, "low": None, "high": None}
     # A draw that leaves a score undefined could have given anything.

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedsmear.detection.bundle import DetectorBundle
 from fedsmear.files import read_versioned, write_atomically, write_csv, write_json
 from fedsmear.models.bundle import Bundle
+from fedsmear.report.detection import BOX_TITLES
 from fedsmear.report.metrics import TITLES
 from fedsmear.report.page import TEMPLATES, render
 
@@ -20,11 +22,14 @@ def publish(run: Path, results: dict[str, Any]) -> None:
     write_atomically(run / "report.html", render(read_results(run)).encode(errors="replace"))
 
 
-def publish_scores(folder: Path, bundle: Bundle, groups: dict[str, Any], about: str, with_patients: bool) -> None:
+def publish_scores(
+    folder: Path, bundle: Bundle | DetectorBundle, groups: dict[str, Any], about: str, with_patients: bool
+) -> None:
     """A lab's own report."""
     scores = {
         "classes": bundle.classes,
-        "positive": bundle.positive_name,
+        "detects": isinstance(bundle, DetectorBundle),
+        "positive": bundle.positive_name if isinstance(bundle, Bundle) else None,
         "privacy": bundle.privacy,
         "groups": groups,
     }
@@ -45,6 +50,9 @@ def _tidy(results: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     for scope, groups in scopes:
         for group, summary in groups.items():
             for model, scores in summary["models"].items() if summary else ():
-                for metric in TITLES:
-                    figures = (scores[metric][part] for part in ("value", "low", "high"))
+                named = {metric: scores[metric] for metric in (BOX_TITLES if results.get("detects") else TITLES)}
+                for label, own in scores["per_class"].items() if results.get("detects") else ():
+                    named |= {f"{metric}: {label}": own[metric] for metric in BOX_TITLES}
+                for metric, score in named.items():
+                    figures = (score[part] for part in ("value", "low", "high"))
                     yield (scope, group, model, metric, *figures, summary["images"], summary["patients"])

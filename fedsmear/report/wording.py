@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedsmear.errors import some
+from fedsmear.report.detection import BOX_TITLES
 from fedsmear.report.metrics import TITLES
 
-PERCENTAGES = {"accuracy", "sensitivity", "specificity", "precision", "f1"}
+PERCENTAGES = {"accuracy", "sensitivity", "specificity", "precision", "f1", "recall", "count_error"}
 Estimate = Mapping[str, Any]
 
 
@@ -25,10 +26,28 @@ def interval(estimate: Estimate, metric: str = "accuracy") -> str:
 
 def score_lines(scores: Mapping[str, Estimate], metrics: tuple[str, ...] = tuple(TITLES)) -> list[str]:
     return [
-        f"  {TITLES[metric]:<18}{figure(scores[metric]['value'], metric):>7}"
+        f"  {(TITLES | BOX_TITLES)[metric]:<18}{figure(scores[metric]['value'], metric):>7}"
         + (f"   (95% interval {span})" if (span := interval(scores[metric], metric)) else "")
         for metric in metrics
     ]
+
+
+def box_lines(scores: Mapping[str, Any]) -> list[str]:
+    lines = score_lines(scores, tuple(metric for metric in BOX_TITLES if scores[metric]["value"] is not None))
+    for name, own in scores["per_class"].items():
+        if "labelled" in own:
+            counts = f"{own['found']:,} found, {own['labelled']:,} labelled"
+            lines.append(f"  {name}: AP@0.5 {figure(own['map50']['value'], 'map50')}; {counts}")
+    return lines
+
+
+def box_flaws(counts: Mapping[str, Any]) -> list[str]:
+    told = {
+        "clipped": "Boxes that ran over the edge and were clipped",
+        "dropped": "Boxes that were empty, outside the image or marked as crowds, and were dropped",
+        "without_label_file": "Images without a label file, taken to hold nothing",
+    }
+    return [f"{text}: {counts[key]:,}." for key, text in told.items() if counts.get(key)]
 
 
 def gain_verdict(gain: Estimate | None) -> str:

@@ -24,3 +24,8 @@ def take_census(federation: Federation) -> dict[str, Any]:
         "overall": by_split(total),
         "labs": {lab: answer and by_split(answer) for lab, answer in federation.ask_each(Census()).items()},
     }
+
+
+def training_images(census: dict[str, Any]) -> int:
+    held = census["overall"]["train"]
+    return int(held["fields"] if "fields" in held else sum(held["images"].values()))

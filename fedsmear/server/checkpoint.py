@@ -12,12 +12,12 @@ import safetensors.numpy
 from safetensors import safe_open
 
 from fedsmear.files import read_versioned, write_atomically, write_json
-from fedsmear.models.network import Weights
+from fedsmear.models.weights import Weights
 from fedsmear.progress import say
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import FORMAT, Plan
 
-KEPT_WEIGHTS = ("current", "best", "average")
+KEPT_WEIGHTS = ("current", "best", "average", "memory")
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Progress:
     best_round: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
     average: Weights = field(default_factory=dict)  # of recent rounds, in private training
+    memory: Weights = field(default_factory=dict)  # what the coordinator's own optimiser keeps
 
     def summary(self, parameters: int) -> dict[str, Any]:
         return {"parameters": parameters, "best_round": self.best_round, "history": self.history}

@@ -7,16 +7,22 @@ from typing import Any
 
 from fedsmear.configs.heads import HeadSettings
 from fedsmear.configs.schema import BackboneSettings, FusionSettings, StudySettings
+from fedsmear.detection.bundle import DetectorBundle
+from fedsmear.detection.network import Detector
+from fedsmear.detection.roles import roles_of
+from fedsmear.detection.starting import starting_detectors
 from fedsmear.errors import UserError
 from fedsmear.fusion.result import Fusion
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.members import Head
 from fedsmear.models.names import stand_in_note
-from fedsmear.models.network import Network, Weights
+from fedsmear.models.network import Network
 from fedsmear.models.pretrained import centre_features, starting_network
+from fedsmear.models.weights import Weights
 from fedsmear.progress import say
 from fedsmear.protocol.plan import Plan, PlannedBackbone
 from fedsmear.server.checkpoint import Checkpoint, Progress
+from fedsmear.server.detection import shipping
 
 # The rate that suits a few early stages wrecks a whole pretrained network.
 CUT_LR, WHOLE_LR = 2e-3, 3e-4
@@ -42,10 +48,11 @@ class Opening:
     notes: dict[str, Any]  # for the report
     done: dict[str, Any] = field(default_factory=dict)  # the results of stages that need not run
     heads: Sequence[Head] = ()  # already fitted
+    last: Weights | None = None  # of a detector that is evaluated with two checkpoints
 
     def keep(self, checkpoint: Checkpoint) -> None:
         for member, weights in enumerate(self.weights):
-            checkpoint.keep_progress(member, Progress(weights, weights))
+            checkpoint.keep_progress(member, Progress(self.last or weights, weights))
         for head in self.heads:
             member = [backbone.name for backbone in self.plan.backbones].index(head.backbone.name)
             checkpoint.keep_head(member, head.fitted.kind, head.fitted.arrays())
@@ -56,6 +63,8 @@ class Opening:
 
 def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Network] | None = None) -> Opening:
     """`networks` replace the backbones' usual starting points."""
+    if settings.detects:
+        return _open_detection(settings, outline, starting_detectors(settings, len(outline.classes)))
     if settings.fusion.target_sensitivity is not None and outline.positive is None:
         raise UserError("fusion.target_sensitivity needs exactly two classes. Drop it, or merge classes.")
     private = settings.privacy.epsilon is not None
@@ -94,6 +103,55 @@ def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Net
     return Opening(plan, weights, {"stand_ins": stand_ins})
 
 
+def _open_detection(settings: StudySettings, outline: Outline, detectors: Sequence[Detector]) -> Opening:
+    roles_of(outline.classes, settings.detect)  # so that a wrong name is told before training
+    weights = [detector.weights() for detector in detectors]
+    planned = [
+        PlannedBackbone(
+            name=detector.architecture.backbone + " transfer" * detector.architecture.frozen_backbone,
+            architecture=detector.architecture,
+            **{kind: len(vector) for kind, vector in own.items()},
+            features=0,
+            lr=settings.train.lr or CUT_LR,
+            freeze_batch_norm=False,
+        )
+        for detector, own in zip(detectors, weights, strict=True)
+    ]
+    without_paths = {
+        "detect": settings.detect.model_copy(update={"weights": None}),
+        "backbones": StudySettings().backbones,
+    }
+    plan = Plan(
+        study=secrets.token_hex(8),
+        **vars(outline),
+        backbones=tuple(planned),
+        settings=settings.model_copy(update=without_paths),
+    )
+    return Opening(plan, weights, {})
+
+
+def open_from_detector(
+    settings: StudySettings, outline: Outline, bundle: DetectorBundle, evaluate_only: bool
+) -> Opening:
+    first, *others = bundle.networks.values()
+    roles = {role: tuple(bundle.classes[index] for index in own) for role, own in bundle.roles}
+    model = {"model": first.architecture.backbone} | first.architecture.model_dump(include={"depth", "width"})
+    changes = {"task": "detect", "image": bundle.image, "detect": settings.detect.model_copy(update=roles | model)}
+    opening = _open_detection(settings.model_copy(update=changes), outline, [first])
+    opening = _continuing(opening, bundle, evaluate_only)
+    if not evaluate_only:
+        return opening
+    combination = bundle.combination if others else bundle.combination.model_copy(update={"method": "best"})
+    done = {"census": {}, "training": {}, "fusion": shipping(combination)}
+    return replace(opening, done=done, last=others[0].weights() if others else None)
+
+
+def _continuing(opening: Opening, bundle: Bundle | DetectorBundle, evaluate_only: bool) -> Opening:
+    origin = {"started_from": bundle.privacy["statement"], "task": "evaluate" if evaluate_only else "train"}
+    notes = opening.notes | {"synthetic": bundle.synthetic and evaluate_only}
+    return replace(opening, plan=opening.plan.model_copy(update=origin), notes=notes)
+
+
 def open_from_bundle(settings: StudySettings, outline: Outline, bundle: Bundle, evaluate_only: bool) -> Opening:
     """The bundle decides the backbones and their preprocessing."""
     members, heads = bundle.model.backbones, bundle.model.heads
@@ -107,9 +165,7 @@ def open_from_bundle(settings: StudySettings, outline: Outline, bundle: Bundle, 
         kinds = tuple(head.fitted.kind for head in heads)
         changes["heads"] = HeadSettings(kinds=kinds, frozen=len(heads) == len(bundle.model.members))
     opening = open_study(settings.model_copy(update=changes), outline, [member.network for member in members])
-    origin = {"started_from": bundle.privacy["statement"], "task": "evaluate" if evaluate_only else "train"}
-    notes = opening.notes | {"synthetic": bundle.synthetic and evaluate_only}
-    opening = replace(opening, plan=opening.plan.model_copy(update=origin), notes=notes)
+    opening = _continuing(opening, bundle, evaluate_only)
     if not evaluate_only:
         return opening
     temperatures = [member.temperature for member in bundle.model.members]

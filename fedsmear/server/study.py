@@ -1,24 +1,51 @@
 """The whole study, stage by stage. A stage that is in the checkpoint is not run again."""
 
 from pathlib import Path
+from typing import Any
 
 from fedsmear.files import write_json
 from fedsmear.report.publish import publish
-from fedsmear.server import private
-from fedsmear.server.census import take_census
+from fedsmear.server import detection, private
+from fedsmear.server.census import take_census, training_images
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import deliver
 from fedsmear.server.federation import Federation
 from fedsmear.server.heads.stage import check_census, fit_heads
+from fedsmear.server.private import detection as private_detection
 from fedsmear.server.testing import run_test
 from fedsmear.server.training import train_backbones
 from fedsmear.server.validation import validate_and_fuse
 
 
 def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None:
-    plan, stage = federation.plan, checkpoint.stage
+    plan = federation.plan
     federation.begin()
-    if plan.private:
+    found = (_detection_stages if plan.detects else _classification_stages)(federation, checkpoint)
+    by_patient = plan.private and plan.settings.privacy.unit == "patient"
+    split_by = "patient" if by_patient else found["census"].get("split_by", "unknown")
+    notes = {"split_by": split_by} | checkpoint.stage("notes", dict)
+    bundle = deliver(federation, checkpoint, found["fusion"], notes.get("synthetic", False), run / "model")
+    results = {
+        "task": plan.task,
+        "detects": plan.detects,
+        "labs": plan.labs,
+        "classes": plan.classes,
+        "positive": None if plan.positive is None else plan.classes[plan.positive],
+        "members": plan.members,
+        "notes": notes,
+        "events": checkpoint.events(),
+        "privacy": bundle.privacy,
+    }
+    publish(run, results | found)
+    _keep_receipts(federation, run)
+    checkpoint.stage("published", dict)
+    federation.close()
+    _keep_receipts(federation, run)
+
+
+def _classification_stages(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
+    stage = checkpoint.stage
+    if federation.plan.private:
         census = stage("census", lambda: private.take_census(federation))
         training = stage("training", lambda: private.train_backbones(federation, checkpoint, census))
         heads = stage("heads", lambda: fit_heads(federation, checkpoint))
@@ -27,34 +54,26 @@ def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None
     else:
         census = stage("census", lambda: take_census(federation))
         check_census(federation, census)
-        training = stage("training", lambda: train_backbones(federation, checkpoint, census))
+        training = stage("training", lambda: train_backbones(federation, checkpoint, training_images(census)))
         heads = stage("heads", lambda: fit_heads(federation, checkpoint))
         fusion = stage("fusion", lambda: validate_and_fuse(federation, checkpoint))
         test = stage("test", lambda: run_test(federation, checkpoint, fusion))
+    return {"census": census, "training": training, "heads": heads, "fusion": fusion, "test": test}
 
-    by_patient = plan.private and plan.settings.privacy.unit == "patient"
-    notes = {"split_by": "patient" if by_patient else census.get("split_by", "unknown")} | stage("notes", dict)
-    bundle = deliver(federation, checkpoint, fusion, notes.get("synthetic", False), run / "model")
-    results = {
-        "task": plan.task,
-        "labs": plan.labs,
-        "classes": plan.classes,
-        "positive": bundle.positive_name,
-        "members": plan.members,
-        "notes": notes,
-        "events": checkpoint.events(),
-        "privacy": bundle.privacy,
-        "census": census,
-        "training": training,
-        "heads": heads,
-        "fusion": fusion,
-        "test": test,
-    }
-    publish(run, results)
-    _keep_receipts(federation, run)
-    stage("published", dict)
-    federation.close()
-    _keep_receipts(federation, run)
+
+def _detection_stages(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
+    stage = checkpoint.stage
+    if federation.plan.private:
+        census = stage("census", lambda: private_detection.take_census(federation))
+        training = stage("training", lambda: private_detection.train(federation, checkpoint))
+        fusion = stage("fusion", lambda: detection.unchosen(federation.plan))
+        test = stage("test", lambda: private_detection.run_test(federation, checkpoint, fusion))
+    else:
+        census = stage("census", lambda: detection.take_census(federation))
+        training = stage("training", lambda: train_backbones(federation, checkpoint, training_images(census)))
+        fusion = stage("fusion", lambda: detection.choose(federation, checkpoint))
+        test = stage("test", lambda: detection.run_test(federation, checkpoint, fusion))
+    return {"census": census, "training": training, "fusion": fusion, "test": test}
 
 
 def _keep_receipts(federation: Federation, run: Path) -> None:

@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
+from fedsmear.detection.matching import mean_precisions
 from fedsmear.progress import progress_bar
+from fedsmear.protocol.detection import ValidateBoxes
+from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.requests import Train, Validate
 from fedsmear.server.checkpoint import Checkpoint, Progress
 from fedsmear.server.federation import Federation
 from fedsmear.strategies import fedavg
 
 
-def train_backbones(federation: Federation, checkpoint: Checkpoint, census: dict[str, Any]) -> dict[str, Any]:
-    all_images = sum(census["overall"]["train"]["images"].values())
+def train_backbones(federation: Federation, checkpoint: Checkpoint, all_images: int) -> dict[str, Any]:
     plan, results = federation.plan, {}
     rounds = plan.settings.train.rounds
     with progress_bar("Training", rounds * len(plan.trained), "rounds") as bar:
@@ -20,7 +22,7 @@ def train_backbones(federation: Federation, checkpoint: Checkpoint, census: dict
             bar.n = bar.last_print_n = member * rounds + len(progress.history)
             for latest in _rounds(federation, member, progress, all_images):
                 checkpoint.keep_progress(member, progress)
-                bar.set_postfix_str(f"{backbone.name} at {latest['validation_accuracy']:.1%}", refresh=False)
+                bar.set_postfix_str(f"{backbone.name} at {_headline(latest)}", refresh=False)
                 bar.update()
             results[backbone.name] = progress.summary(backbone.parameters)
         bar.n = bar.total
@@ -34,14 +36,34 @@ def _rounds(federation: Federation, member: int, progress: Progress, all_images:
             return
         trained = federation.ask_sum(Train(member=member, round=number, all_images=all_images), progress.current)
         progress.current = fedavg.update(progress.current, trained)
-        checked = federation.ask_sum(Validate(member=member, round=number), progress.current)
-        latest = {
-            "round": number,
-            "train_loss": float(trained["loss"] / trained["share"]),
-            "validation_loss": float(checked["loss"] / checked["images"]),
-            "validation_accuracy": float(checked["right"] / checked["images"]),
-        }
-        if all(latest["validation_loss"] < earlier["validation_loss"] for earlier in progress.history):
+        latest = {"round": number, "train_loss": float(trained["loss"] / trained["share"])}
+        latest |= _validate(federation, member, number, progress.current)
+        if all(_beats(latest, earlier) for earlier in progress.history):
             progress.best, progress.best_round = progress.current, number
         progress.history.append(latest)
         yield latest
+
+
+def _validate(federation: Federation, member: int, number: int, weights: Arrays) -> dict[str, float]:
+    if federation.plan.detects:
+        sums = federation.ask_sum(ValidateBoxes(member=member, round=number), weights)
+        loose, strict = mean_precisions(sums["matches"], sums["boxes"])
+        return {"validation_map50": float(loose), "validation_map": float(strict)}
+    sums = federation.ask_sum(Validate(member=member, round=number), weights)
+    return {
+        "validation_loss": float(sums["loss"] / sums["images"]),
+        "validation_accuracy": float(sums["right"] / sums["images"]),
+    }
+
+
+def _beats(one: dict[str, float], other: dict[str, float]) -> bool:
+    if "validation_loss" in one:
+        return one["validation_loss"] < other["validation_loss"]
+    # A tie goes to the later round, because a detector from scratch finds nothing at first.
+    return one["validation_map50"] + one["validation_map"] >= other["validation_map50"] + other["validation_map"]
+
+
+def _headline(latest: dict[str, float]) -> str:
+    if "validation_accuracy" in latest:
+        return f"{latest['validation_accuracy']:.1%}"
+    return f"mAP@0.5 {latest['validation_map50']:.2f}"

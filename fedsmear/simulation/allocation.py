@@ -101,7 +101,8 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
 
     if not (split_of == VALIDATION).any() or not test.any():
         raise UserError("There are too few patients to keep some for validation and test. Lower labs, or add data.")
-    if untrained := [name for name, held in zip(classes, counts[split_of == TRAIN].T, strict=True) if not held.any()]:
+    trained = {name for image in np.flatnonzero(split_of[group] == TRAIN) for name in inventory.records[image].names}
+    if untrained := [name for name in classes if name not in trained]:
         raise UserError(
             f"No image of {some(untrained)} is left for training. Add more, or ignore it in data.class_map."
         )

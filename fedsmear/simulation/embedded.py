@@ -32,8 +32,10 @@ class EmbeddedGrid(PlainGrid):
         self._ids = count()
         self._pending: dict[str, Future[Message]] = {}
         self._threads_before = torch.get_num_threads()
-        workers = min(len(gates), usable_cores()) if side_by_side else 1
-        self._pool = ThreadPoolExecutor(workers, "lab", _use_threads, (usable_cores() // workers,))
+        # Three labs on two cores all run at once: taking turns would leave a core idle for half of each round.
+        workers = len(gates) if len(gates) < 2 * usable_cores() else usable_cores()
+        workers = workers if side_by_side else 1
+        self._pool = ThreadPoolExecutor(workers, "lab", _use_threads, (max(1, usable_cores() // workers),))
 
     def __enter__(self) -> Self:
         return self

@@ -72,6 +72,8 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
     before = compose.settings(f"config={earlier.config}", "out=null")
     if wants_all_folds(before):
         raise UserError(f"A cross-validation has no one model. Name a fold, such as {earlier.path / 'fold-1'}.")
+    if before.detects:
+        raise UserError("`fuse` is for classifiers. A detector's report already compares its ensembles.")
     if before.privacy.epsilon is not None:
         raise UserError("A private run cannot be fused again: its budget is spent. Start a new study.")
     settings = compose.settings(*overrides, base=before)

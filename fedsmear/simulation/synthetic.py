@@ -11,6 +11,8 @@ from fedsmear.seeds import stream
 
 STAINS = np.array([[215, 145, 140], [175, 160, 200], [200, 165, 130], [165, 170, 175], [205, 125, 160]])
 CHROMATIN = np.array([0.75, 0.3, 0.65])  # the share of red, green and blue that a parasite lets through
+PITCH = 64  # pixels from cell to cell in a field
+SYNTHETIC_NOTE = "These images are synthetic. fedsmear drew them; no patient is real.\n"
 
 
 def draw_cell(stain: np.ndarray, infected: bool, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -36,7 +38,7 @@ def write_smears(folder: Path, patients: int = 60, cells: int = 24, size: int = 
     check_unused(folder)
     for label in ("Parasitized", "Uninfected"):
         (folder / label).mkdir(parents=True)
-    (folder / SYNTHETIC_MARKER).write_text("These images are synthetic. fedsmear drew them; no patient is real.\n")
+    (folder / SYNTHETIC_MARKER).write_text(SYNTHETIC_NOTE)
     for patient in range(patients):
         rng = stream(seed, "patient", patient)
         stain = STAINS[patient % len(STAINS)] + rng.normal(0, 4, 3)
@@ -46,3 +48,34 @@ def write_smears(folder: Path, patients: int = 60, cells: int = 24, size: int = 
             file = folder / ("Parasitized" if infected else "Uninfected") / f"C{patient}_synthetic_cell_{cell}.png"
             Image.fromarray(draw_cell(stain, infected, size, rng)).save(file)
     return patients * cells
+
+
+def draw_field(stain: np.ndarray, across: int, down: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Cells on a jittered grid, and their boxes: four corners, then 1 for an infected one."""
+    pixels = np.clip(stain * 1.25 + rng.normal(0, 3, (down * PITCH, across * PITCH, 3)), 0, 255).astype(np.uint8)
+    boxes = []
+    for row, column in np.argwhere(rng.random((down, across)) < 0.8):
+        size, infected = int(rng.integers(44, 58)), bool(rng.random() < 0.2)
+        left, top = np.array([column, row]) * PITCH + rng.integers(PITCH - size, size=2)
+        cell = draw_cell(stain * (CHROMATIN**0.3 if infected else 1), infected, size, rng)
+        np.copyto(pixels[top : top + size, left : left + size], cell, where=cell.any(axis=2, keepdims=True))
+        boxes.append([left, top, left + size, top + size, infected])
+    return pixels, np.reshape(boxes, (-1, 5))
+
+
+def write_fields(folder: Path, patients: int = 60, fields: int = 2, across: int = 5, seed: int = 0) -> int:
+    """With YOLO labels. The patient is the `P` and number that begin a name. Returns the number of images."""
+    check_unused(folder)
+    for part in ("images", "labels"):
+        (folder / part).mkdir(parents=True)
+    (folder / SYNTHETIC_MARKER).write_text(SYNTHETIC_NOTE)
+    (folder / "data.yaml").write_text("names: [red blood cell, infected]\n")
+    for patient in range(patients):
+        rng = stream(seed, "fields", patient)
+        for field in range(fields):
+            pixels, boxes = draw_field(STAINS[patient % len(STAINS)], across, across - 1, rng)
+            Image.fromarray(pixels).save(folder / f"images/P{patient}_{field}.png")
+            starts, ends = boxes[:, :2] / pixels.shape[1::-1], boxes[:, 2:4] / pixels.shape[1::-1]
+            rows = np.column_stack([boxes[:, 4], (starts + ends) / 2, ends - starts])
+            np.savetxt(folder / f"labels/P{patient}_{field}.txt", rows, "%d %.6f %.6f %.6f %.6f")
+    return patients * fields

@@ -12,10 +12,11 @@ from fedsmear.client.policy import DEFAULT_CAP, Policy
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
-from fedsmear.data.classes import positive_class, study_classes
+from fedsmear.data.classes import positive_class
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import Inventory, take_inventory
-from fedsmear.data.listing import Listing, list_images
+from fedsmear.data.listing import Listing
+from fedsmear.data.sources import classes_of, list_for
 from fedsmear.errors import UserError
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.ledger import Ledger
@@ -37,8 +38,8 @@ class Survey:
 
 def survey(settings: Settings) -> Survey:
     data = settings.data.model_copy(update={"patient_pattern": "none"}) if settings.split == "image" else settings.data
-    listing = list_images(data, by_site=settings.partition == "site")
-    classes, labs = study_classes(listing.records), lab_names(settings, listing.records)
+    listing = list_for(data, settings.detects, by_site=settings.partition == "site")
+    classes, labs = classes_of(listing.records), lab_names(settings, listing.records)
     choose_device(settings.device)
     subgroups = {
         column: tuple(sorted({record.columns[column] for record in listing.records}))
@@ -58,7 +59,7 @@ def survey(settings: Settings) -> Survey:
             f"Secure sums need at least {settings.lab.min_cohort} labs. Add labs, or set privacy.secure_sums=false."
             + (" Two labs can each work out the other's part; lab.min_cohort=2 accepts that." * (len(labs) == 2))
         )
-    positive = positive_class(classes, settings.data.positive)
+    positive = None if settings.detects else positive_class(classes, settings.data.positive)
     return Survey(listing, Outline(tuple(labs), classes, positive, subgroups, _secure_sums(settings)))
 
 
@@ -83,6 +84,8 @@ class World:
             "patients_ignored": self.settings.split == "image",
         }
         exact_counts = {"copies": len(self.inventory.copies), "other_files": len(self._found.listing.other_files)}
+        if self.settings.detects:
+            exact_counts |= self.inventory.box_flaws()
         return notes | exact_counts if self.settings.privacy.epsilon is None else notes
 
     def splits(self, lab: int) -> Splits:

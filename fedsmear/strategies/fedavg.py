@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedsmear.models.network import Weights
+from fedsmear.models.weights import Weights
 
 
 def contribution(start: Weights, trained: Weights, share: float) -> Weights:

@@ -4,7 +4,6 @@ import pytest
 
 from fedsmear import UserError, check_data
 from fedsmear.configs.schema import DataSettings
-from fedsmear.data import manifest
 from fedsmear.data.classes import positive_class, study_classes
 from fedsmear.data.listing import list_images
 from fedsmear.data.patients import identify_patients
@@ -151,7 +150,7 @@ def test_a_bad_manifest_names_the_cause(sheet, text, message):
 def test_other_encodings_and_huge_manifests_are_refused(sheet, monkeypatch):
     with pytest.raises(UserError, match="CSV UTF-8"):
         sheet(CLEAN, "cp1252")
-    monkeypatch.setattr(manifest, "MAX_BYTES", 10)
+    monkeypatch.setattr("fedsmear.data.text.MAX_BYTES", 10)
     with pytest.raises(UserError, match="larger than"):
         sheet(CLEAN)
 

@@ -34,7 +34,7 @@ from fedsmear.server.deploy.home import CoordinatorHome
 from fedsmear.server.planning import Outline, open_study
 from fedsmear.server.post import Post
 from fedsmear.simulation.embedded import EmbeddedGrid
-from tests.helpers import TINY, files_in
+from tests.helpers import TINY, TINY_DETECTOR, files_in
 
 STUDY = [word for word in TINY if not word.startswith(("labs=", "backbones="))] + [
     "backbones=[test_resnet@4,test_resnet@2]"
@@ -225,6 +225,32 @@ def test_xgboost_is_cross_validated_on_real_labs_and_its_bundle_evaluated(consor
 def test_a_private_study_cannot_reuse_unbounded_patients(consortium):
     printed = consortium.type(*run_words(consortium, "private", "privacy.epsilon=1"), succeeds=False)
     assert printed.count("only epsilon 0 and delta 0 left") >= 3
+
+
+def test_a_detector_is_trained_on_real_labs_and_evaluated(consortium, fields):
+    group, home = consortium, ("--home", consortium.folder / "hub")
+    policies = {name: (group.folder / name / "policy.yaml").read_text() for name in group.labs}
+    for number, name in enumerate(group.labs):
+        own = shutil.copytree(fields, group.folder / f"fields-{number}")
+        for file in list(own.glob("*/P*")):
+            if int(file.name[1:].partition("_")[0]) % 3 != number:
+                file.unlink()
+        group.edit_policy(name, f"{group.marker}-{number}", own.name)
+        group.edit_policy(name, '{"sick": "Parasitized"}', "null")
+    words = [word for word in TINY_DETECTOR if not word.startswith(("labs=", "data."))]
+    words += ["train.rounds=1", "train.min_steps=2", "classes=[Infected,red blood cell]"]
+    group.type("coordinator", "run", *words, f"out={group.folder / 'boxes'}", *home)
+    again = (f"start_from={group.folder / 'boxes/model'}", "evaluate_only=true", f"out={group.folder / 'boxes-again'}")
+    group.type("coordinator", "run", *again, *home)
+    first, second = (read_results(group.folder / run)["test"] for run in ("boxes", "boxes-again"))
+    assert first["overall"]["models"]["fused"] == second["overall"]["models"]["fused"] and not any(
+        first["labs"].values()
+    )
+    assert first["overall"]["models"]["fused"]["per_class"]["Infected"]["labelled"]
+    study = json.loads((group.folder / "boxes/receipts.json").read_text())["study"]
+    assert "test fields" in (group.folder / "Oslo/results" / study / "report.html").read_text()
+    for name, text in policies.items():
+        group.edit_policy(name, (group.folder / name / "policy.yaml").read_text(), text)
 
 
 def test_a_withdrawn_patient_is_left_out_and_caches_are_purged(consortium):

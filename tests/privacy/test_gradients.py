@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from fedsmear import settings
 from fedsmear.errors import Refusal
-from fedsmear.models.network import flatten
 from fedsmear.models.pretrained import starting_network
+from fedsmear.models.weights import flatten
 from fedsmear.privacy.gradients import ImageGradients, trainable
 from fedsmear.privacy.mechanism import clipped_sum
 from fedsmear.privacy.selftest import self_test

@@ -7,12 +7,14 @@ import pytest
 from PIL import Image
 
 from fedsmear.client.tasks import NOISED_TASKS
+from fedsmear.data.crops import Cropper
+from fedsmear.detection.combination import Combination
 from fedsmear.privacy import mechanism
 from fedsmear.protocol.messages import Reply, unpack
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.private import census
 from tests.faults import FlakyGrid
-from tests.helpers import opened_study
+from tests.helpers import TINY_DETECTOR, opened_study
 
 STUDY = (
     "partition=site", "labs=null", "backbones=[test_resnet@2,test_resnet@4]", "augment=false",
@@ -34,6 +36,10 @@ def sums(monkeypatch):
     monkeypatch.setattr(mechanism, "clipped_sum", spy)
     monkeypatch.setattr(census, "units_needed_to_choose", lambda _: -np.inf)  # so that every release is asked for
     return seen
+
+
+def tasks_of(task):
+    return {request for request in NOISED_TASKS if task in request.tasks}
 
 
 def neighbours(world, unit, rng):
@@ -59,7 +65,7 @@ def test_neighbouring_folders(unit, smears, tmp_path, sums):
         grid.run_study(tmp_path / "run")
         changes = list(neighbours(world, unit, rng))
     before = list(sums)
-    assert {type(getattr(letter, "request", None)) for _, letter, _, _ in grid.carried} >= set(NOISED_TASKS)
+    assert {type(getattr(letter, "request", None)) for _, letter, _, _ in grid.carried} >= tasks_of("classify")
 
     largest = 0
     for number, (gone, added) in enumerate(changes):
@@ -96,3 +102,32 @@ def test_neighbouring_folders(unit, smears, tmp_path, sums):
             )
         )
     assert largest > 0.99
+
+
+def test_neighbouring_fields(fields, tmp_path, sums, monkeypatch):
+    words = (
+        "labs=1",
+        "privacy.epsilon=8",
+        "privacy.secure_sums=false",
+        "privacy.sample_rate=1",
+        "detect.private_rounds=1",
+    )
+    draw = Cropper.draw  # fixes each unit's own crops, which are otherwise random
+    monkeypatch.setattr(Cropper, "draw", lambda self, count, _: draw(self, count, np.random.default_rng(0)))
+    monkeypatch.setattr(Combination, "decided", lambda self, boxes, roles: boxes)  # so that there are boxes to count
+    study = {"base": (*TINY_DETECTOR, *words, "augment.colour=0")}
+    with opened_study(fields, tmp_path / "run", **study) as (_, world, gates), FlakyGrid(gates) as grid:
+        grid.run_study(tmp_path / "run")
+    assert {type(getattr(letter, "request", None)) for _, letter, _, _ in grid.carried} >= tasks_of("detect")
+    before = list(sums)
+    for split, moving in enumerate(([1, 1, 0], [1, 0, 0], [1, 0, 1])):  # the census, the gradient and the test
+        patient = world.inventory.records[np.flatnonzero(world.allocation.splits == split)[0]].patient
+        root = shutil.copytree(fields, tmp_path / patient)
+        for file in list(root.glob(f"*/{patient}_*")):
+            file.unlink()
+        sums.clear()
+        with opened_study(root, tmp_path / f"run-{split}", **study) as (_, _, (gate,)):
+            for content in grid.contents:
+                gate.handle(content)
+        moves = np.array([np.linalg.norm(one - two) for one, two in zip(before, sums, strict=True)])
+        assert moves.max() <= 1 and (moves > 1e-3).tolist() == moving

@@ -82,7 +82,13 @@ def _releases(plan: Plan, policy: Policy) -> list[dict[str, str]]:
     else:
         rounds = plan.settings.train.rounds * len(plan.trained)
         exact: list[tuple[str, object]] = [("test counts, with resampled copies for intervals", 1)]
-        if plan.task == "train":
+        if plan.task == "train" and plan.detects:
+            exact[:0] = [
+                ("numbers of fields, patients and boxes, by split and class", 1),
+                ("changes to the model's weights, and the training loss", rounds),
+                ("numbers of found and right validation boxes, by class and score", rounds + 1),
+            ]
+        elif plan.task == "train":
             exact[:0] = [
                 ("numbers of images and patients, by split and class", 1),
                 ("changes to the model's weights, and the training loss", rounds),
@@ -94,7 +100,7 @@ def _releases(plan: Plan, policy: Policy) -> list[dict[str, str]]:
     if policy.answers_alone and not plan.private:
         alone = "the coordinator, as this lab's own"
         rows.append(("this lab's size and test counts", 1, alone, "none"))
-        if plan.task == "train":
+        if plan.task == "train" and not plan.detects:
             rows.append(("each validation image's probabilities and label, shuffled", 1, alone, "none"))
     return [dict(zip(("meaning", "times", "recipient", "protection"), map(str, row), strict=True)) for row in rows]
 

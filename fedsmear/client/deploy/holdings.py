@@ -6,11 +6,10 @@ from fedsmear.client.lab import Holdings
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import DataSettings
 from fedsmear.data.cache import PixelCache
-from fedsmear.data.classes import match_classes
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
-from fedsmear.data.listing import list_images
 from fedsmear.data.records import Record, fold
+from fedsmear.data.sources import list_for, spelt_as
 from fedsmear.data.splits import class_counts, hold_out, split_by_hash, split_for_fold
 from fedsmear.errors import Refusal, UserError
 from fedsmear.protocol.plan import SPLITS, Plan
@@ -21,10 +20,10 @@ FEWEST_TO_STRATIFY = 5
 
 def study_records(data: DataSettings, store: Store, plan: Plan) -> list[Record]:
     withdrawn = store.patients.withdrawn()
-    records = list_images(data, known_classes=plan.classes).records
+    records = list_for(data, plan.detects, known=plan.classes).records
     records = [record for record in records if fold(record.patient or "") not in withdrawn]
     try:
-        return match_classes(records, plan.classes, "study")
+        return spelt_as(records, plan.classes, "study")
     except UserError as error:
         raise Refusal("its class names differ from the study's, and need a class_map in its policy") from error
 

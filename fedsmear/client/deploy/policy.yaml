@@ -3,9 +3,11 @@ format: 1
 name: $name
 
 data:
-  # Class folders, or a CSV manifest.
+  # Class folders, a CSV manifest, or fields with box labels.
   root: $root
   manifest: $manifest
+  # Where the box labels are, if not in that folder.
+  boxes: $boxes
   # This lab's class names, as the study calls them. Example: {sick: Parasitized, blurred: ignore}
   class_map: $class_map
   # Which folder level names the class, where that is not clear.
@@ -30,7 +32,7 @@ policy:
 
   # Does a person approve each study, with `fedsmear lab approve`?
   approval: true
-  # What may be asked, and with which timm models. A * matches anything.
+  # What may be asked, and with which timm or YOLO models. A * matches anything.
   tasks: [train, evaluate]
   models: ["*"]
 

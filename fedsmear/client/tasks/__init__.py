@@ -5,9 +5,11 @@ from typing import Any
 
 from fedsmear.client.lab import Work
 from fedsmear.client.tasks import (
+    boxes,
     census,
     features,
     histograms,
+    noised_boxes,
     noised_counts,
     noised_gradients,
     noised_heads,
@@ -16,7 +18,7 @@ from fedsmear.client.tasks import (
     train,
 )
 from fedsmear.privacy.mechanism import Query
-from fedsmear.protocol import heads, noised, requests
+from fedsmear.protocol import detection, heads, noised, requests
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.noised_heads import LeafSums, LogisticGradient, Moments
 
@@ -43,6 +45,12 @@ TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Arrays]] = {
     heads.CellPatients: features.cell_patients,
     heads.CellSums: features.cell_patients,
     heads.HeadLosses: features.head_losses,
+    detection.FieldCensus: boxes.field_census,
+    detection.ValidateBoxes: boxes.validate_boxes,
+    detection.FindBoxes: boxes.find_boxes,
+    detection.MatchCounts: boxes.match_counts,
+    detection.MatchTally: boxes.match_tally,
+    detection.DeliverDetector: result.deliver,
 }
 # These give no answer, only a query for `private_sum`.
 NOISED_TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Query]] = {
@@ -57,4 +65,7 @@ NOISED_TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Query]]
     Moments: noised_heads.moments,
     LogisticGradient: noised_heads.logistic_gradient,
     LeafSums: noised_heads.leaf_sums,
+    detection.NoisedFieldCensus: noised_boxes.field_census,
+    detection.DetectorGradient: noised_boxes.detector_gradient,
+    detection.NoisedMatches: noised_boxes.matches,
 }

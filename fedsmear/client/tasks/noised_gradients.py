@@ -11,7 +11,8 @@ from torch.nn import functional
 from fedsmear.client.lab import Work
 from fedsmear.client.tasks.noised_counts import unit_means
 from fedsmear.data.augment import augment
-from fedsmear.models.network import Network, flatten
+from fedsmear.models.network import Network
+from fedsmear.models.weights import flatten
 from fedsmear.privacy.gradients import ImageGradients, PatientGradient, trainable
 from fedsmear.privacy.mechanism import Contributions, Query
 from fedsmear.privacy.selftest import self_test

@@ -3,19 +3,24 @@
 from pathlib import Path
 
 from fedsmear.client.lab import Work
-from fedsmear.inference.evaluate import predict_set, score_set
+from fedsmear.detection.bundle import load_either
+from fedsmear.inference.evaluate import find_in_set, predict_set, score_fields, score_set
 from fedsmear.models.bundle import Bundle
+from fedsmear.protocol.detection import DeliverDetector
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.outcome import bundle_of
 from fedsmear.protocol.requests import Deliver
 from fedsmear.report.publish import publish_scores
 
 
-def deliver(work: Work, request: Deliver, attached: Arrays) -> Arrays:
+def deliver(work: Work, request: Deliver | DeliverDetector, attached: Arrays) -> Arrays:
     if work.lab.results is None:  # a simulated lab shares the run's folder
         return {}
     folder = work.lab.results / work.plan.study
-    bundle_of(work.plan, request, attached).save(folder / "model")
+    bundle = (
+        bundle_of(work.plan, request, attached) if isinstance(request, Deliver) else request.bundle(work.plan, attached)
+    )
+    bundle.save(folder / "model")
     try:
         _write_report(work, folder)
     except Exception as error:  # whether scoring fails depends on the images, so the coordinator must not learn it
@@ -24,7 +29,10 @@ def deliver(work: Work, request: Deliver, attached: Arrays) -> Arrays:
 
 
 def _write_report(work: Work, folder: Path) -> None:
-    bundle, images = Bundle.load(folder / "model", work.lab.device), work.splits["test"]
-    scores = score_set(bundle, images, predict_set(bundle, images), work.secret_stream("bootstrap"))
+    bundle, images = load_either(folder / "model", work.lab.device), work.splits["test"]
+    if isinstance(bundle, Bundle):
+        scores = score_set(bundle, images, predict_set(bundle, images), work.secret_stream("bootstrap"))
+    else:
+        scores = score_fields(bundle, images, find_in_set(bundle, images), work.secret_stream("bootstrap"))
     about = "These are this lab's own exact scores. They were worked out here, and this report was sent to nobody."
     publish_scores(folder, bundle, {work.lab.name: scores}, about, work.has_patient_ids)

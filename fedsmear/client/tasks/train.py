@@ -4,7 +4,6 @@ The optimiser's moments, the order of batches and the schedule all run on from r
 lab with all the data does exactly what ordinary training would.
 """
 
-import math
 from collections.abc import Iterator
 from itertools import count, islice
 
@@ -15,13 +14,17 @@ from torch.nn import functional
 
 from fedsmear.client.lab import Work
 from fedsmear.configs.schema import TrainSettings
-from fedsmear.data.augment import augment
+from fedsmear.data.augment import augment, restain
+from fedsmear.data.crops import Cropper
+from fedsmear.detection.network import Detector
 from fedsmear.models.compute import inference_batch, low_precision
-from fedsmear.models.network import Network, flatten, unflatten
+from fedsmear.models.network import Network
+from fedsmear.models.weights import FlatModule, flatten, unflatten
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.requests import Train, Validate
 from fedsmear.seeds import derive_seed, stream
 from fedsmear.strategies import fedavg
+from fedsmear.strategies.schedule import schedule
 
 MAX_GRADIENT_NORM = 1.0
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -32,7 +35,7 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     images = work.splits["train"]
     if not len(images):
         return {name: np.zeros(field.shape) for name, field in request.layout(work.plan).items()}
-    network = work.network(request.member, start).train(not backbone.freeze_batch_norm)
+    network = work.model(request.member, start).train(not backbone.freeze_batch_norm)
     state_name = f"optimiser-{request.member}"
     optimiser = _optimiser(network, settings.train, work.store.state_before(state_name, request.round))
     precision = low_precision(network) if settings.train.mixed_precision else None
@@ -41,15 +44,14 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     seed = derive_seed(settings.seed, work.lab.name, backbone.name)
     steps = steps_a_round(len(images), settings.train)
     first = (request.round - 1) * steps
-    offsets = torch.as_tensor(_logit_offsets(work), dtype=torch.float32, device=network.device)
+    if isinstance(network, Detector):
+        losses = _detection_losses(work, network, precision, seed, first)
+    else:
+        losses = _classification_losses(work, network, precision, seed, first)
     total_loss = torch.zeros((), device=network.device)
-    for step, batch in enumerate(islice(batches(len(images), settings.train.batch_size, seed, first), steps), first):
+    for step, loss in enumerate(islice(losses, steps), first):
         progress = (step + 0.5) / (steps * settings.train.rounds)
         optimiser.param_groups[0]["lr"] = backbone.lr * schedule(progress, settings.train.warmup)
-        inputs = augment(network.standardise(images.pixels(batch)), settings.augment, stream(seed, "augment", step))
-        with torch.autocast(network.device.type, precision, enabled=precision is not None):
-            logits = network(inputs)
-        loss = functional.cross_entropy(logits + offsets, torch.as_tensor(images.labels[batch], device=network.device))
         scaler.scale(loss).backward()
         scaler.unscale_(optimiser)
         nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM, foreach=True)
@@ -65,6 +67,29 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
         "share": np.array(share),
         "loss": np.array(share * total_loss.item() / steps),
     }
+
+
+def _classification_losses(
+    work: Work, network: Network, precision: torch.dtype | None, seed: int, first: int
+) -> Iterator[torch.Tensor]:
+    settings, images = work.plan.settings, work.splits["train"]
+    offsets = torch.as_tensor(_logit_offsets(work), dtype=torch.float32, device=network.device)
+    for step, batch in enumerate(batches(len(images), settings.train.batch_size, seed, first), first):
+        inputs = augment(network.standardise(images.pixels(batch)), settings.augment, stream(seed, "augment", step))
+        with torch.autocast(network.device.type, precision, enabled=precision is not None):
+            logits = network(inputs)
+        yield functional.cross_entropy(logits + offsets, torch.as_tensor(images.labels[batch], device=network.device))
+
+
+def _detection_losses(
+    work: Work, detector: Detector, precision: torch.dtype | None, seed: int, first: int
+) -> Iterator[torch.Tensor]:
+    settings = work.plan.settings
+    cropper = Cropper(work.splits["train"], settings.image.size, settings.augment)
+    for step in count(first):
+        rng = stream(seed, "crops", step)
+        pixels, boxes = cropper.draw(settings.train.batch_size, rng)
+        yield detector.loss(restain(detector.standardise(pixels), settings.augment, rng), boxes, precision)
 
 
 def _logit_offsets(work: Work) -> np.ndarray:
@@ -92,11 +117,6 @@ def steps_a_round(images: int, settings: TrainSettings) -> int:
     return max(settings.min_steps, round(images * settings.local_epochs / settings.batch_size))
 
 
-def schedule(progress: float, warmup: float) -> float:
-    """Linear warm-up, then a cosine down to zero at the end of the last round."""
-    return min(progress / warmup if warmup else 1.0, (1 + math.cos(math.pi * progress)) / 2)
-
-
 def batches(images: int, size: int, seed: int, first: int = 0) -> Iterator[np.ndarray]:
     """Full batches from one shuffled epoch after another, starting at batch number `first`."""
     epoch, offset = divmod(first * size, images)
@@ -109,7 +129,7 @@ def batches(images: int, size: int, seed: int, first: int = 0) -> Iterator[np.nd
         waiting = waiting[size:]
 
 
-def _optimiser(network: Network, settings: TrainSettings, state: Arrays | None) -> torch.optim.AdamW:
+def _optimiser(network: FlatModule, settings: TrainSettings, state: Arrays | None) -> torch.optim.AdamW:
     parameters = list(network.parameters())
     optimiser = torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
     for parameter in parameters:

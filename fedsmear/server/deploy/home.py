@@ -32,7 +32,7 @@ class CoordinatorSettings(Frozen):
     format: int = FORMAT
     address: Address
     listen: Address | None = None
-    classes: tuple[str, ...] = Field(min_length=2)
+    classes: tuple[str, ...] = Field(min_length=1)
     max_message_mb: int = Field(2000, ge=1)
 
     def where_to_listen(self) -> tuple[str, int]:

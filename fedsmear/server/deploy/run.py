@@ -8,6 +8,7 @@ from typing import Any
 
 from fedsmear.configs import compose
 from fedsmear.configs.schema import DeployedSettings
+from fedsmear.detection.bundle import DetectorBundle
 from fedsmear.errors import UserError, some
 from fedsmear.models.bundle import Bundle
 from fedsmear.progress import say
@@ -22,14 +23,18 @@ from fedsmear.server.delivery import salvage
 from fedsmear.server.deploy.desk import LinkDown, LinkGrid, link_status
 from fedsmear.server.deploy.home import CoordinatorHome
 from fedsmear.server.folds import cross_validate, wants_all_folds
-from fedsmear.server.planning import Outline, open_from_bundle, open_study
+from fedsmear.server.planning import Outline, open_from_bundle, open_from_detector, open_study
 
 GRACE_SECONDS = 8  # labs redial every few seconds, so a coordinator that just started has none yet
 SMALLEST_SUM = 3
 
 
 def start(
-    home: CoordinatorHome, folder: RunFolder, settings: DeployedSettings, positive: int | None, bundle: Bundle | None
+    home: CoordinatorHome,
+    folder: RunFolder,
+    settings: DeployedSettings,
+    positive: int | None,
+    bundle: Bundle | DetectorBundle | None,
 ) -> dict[str, Any]:
     """`settings.classes` is filled in, and `bundle` is what `start_from` names."""
     folder.check_free()
@@ -44,7 +49,9 @@ def start(
     if (settings.quorum or 1) > len(labs):
         raise UserError(f"quorum={settings.quorum}, but the study has {len(labs)} labs.")
     outline = Outline(labs, settings.classes, positive, {}, secure_sums=settings.privacy.secure_sums is not False)
-    if bundle:
+    if isinstance(bundle, DetectorBundle):
+        opening = open_from_detector(settings.study(), outline, bundle, settings.evaluate_only)
+    elif bundle:
         opening = open_from_bundle(settings.study(), outline, bundle, settings.evaluate_only)
     else:
         opening = open_study(settings.study(), outline)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsmear.models.network import Network, Weights
+from fedsmear.models.weights import Weights
 from fedsmear.privacy.gradients import trainable
 from fedsmear.progress import progress_bar
 from fedsmear.protocol import noised
@@ -44,7 +44,7 @@ class _Trainer:
         self._privacy = self._plan.settings.privacy
         # A noised count can be tiny or negative, and dividing by it would make the steps wild.
         self._units = max(census["units"]["train"], 2 * census["noise"])
-        network = Network(self._plan.backbones[member].architecture)
+        network = self._plan.backbones[member].network()
         self._head = network.head_places()
         if self._privacy.finetune_rounds:
             self._moved = trainable(network, network.blank_image())

@@ -1,0 +1,106 @@
+"""COCO's and IML-Malaria's JSON: one file for many images."""
+
+import json
+import json.decoder
+import json.scanner
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fedsmear.data.boxes.parsing import Images, class_name, number, ordered
+from fedsmear.data.records import Corners, Marks
+from fedsmear.data.text import read_text
+from fedsmear.errors import UserError
+
+IML_CLASSES = dict.fromkeys(("ring", "trophozoite", "schizont", "gametocyte"), "infected") | {"difficult": "ignore"}
+
+
+class Entry(dict[str, Any]):
+    """A JSON object that knows where it stands."""
+
+    where: str
+
+    def entries(self, key: str) -> list["Entry"]:
+        found = self.get(key)
+        if not isinstance(found, list) or not all(isinstance(each, Entry) for each in found):
+            raise UserError(f"{self.where}: `{key}` must be a list of objects.")
+        return found
+
+
+def parse(file: Path) -> Any:
+    text, decoder, place = read_text(file), json.JSONDecoder(), [0, 1]
+
+    def parse_object(start: tuple[str, int], *rest: Any) -> tuple[Entry, int]:
+        place[:] = start[1], place[1] + text.count("\n", place[0], start[1])
+        where = f"{file}, line {place[1]}" + (f", character {start[1]:,}" if place[1] == 1 else "")
+        values, end = json.decoder.JSONObject(start, *rest)  # type: ignore[attr-defined]
+        entry = Entry(values)
+        entry.where = where
+        return entry, end
+
+    vars(decoder)["parse_object"] = parse_object  # only the scanner written in Python tells where an object begins
+    vars(decoder)["scan_once"] = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    try:
+        return decoder.decode(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file}, line {error.lineno}: this is not valid JSON ({error.msg}).") from error
+    except RecursionError as error:
+        raise UserError(f"{file} is nested too deeply to be a label file.") from error
+
+
+def is_coco(tree: Any) -> bool:
+    return isinstance(tree, Entry) and "images" in tree and bool({"annotations", "categories"} & tree.keys())
+
+
+def is_iml(tree: Any) -> bool:
+    return isinstance(tree, list) and any(isinstance(each, Entry) and "image_name" in each for each in tree)
+
+
+def _from_top_left(values: list[Any], where: str) -> Corners:
+    x, y, width, height = (number(value, f"a box's {what}", where) for value, what in zip(values, "xywh", strict=True))
+    return ordered(x, y, x + width, y + height, where)
+
+
+def read_iml(file: Path, tree: list[Any], images: Images) -> Iterator[tuple[Path, Marks]]:
+    for field in tree:
+        if not isinstance(field, Entry) or not isinstance(field.get("image_name"), str):
+            raise UserError(f"{getattr(field, 'where', file)}: an entry has no `image_name`.")
+        things, corners = field.entries("objects"), []
+        for thing in things:
+            if not isinstance(thing.get("bbox"), Entry):
+                raise UserError(f"{thing.where}: `bbox` must have x, y, w and h.")
+            corners.append(_from_top_left([thing["bbox"].get(key) for key in "xywh"], thing["bbox"].where))
+        names = tuple(class_name(thing.get("type"), thing.where) for thing in things)
+        yield images.find(field["image_name"], file, field.where), Marks(file, names, tuple(corners))
+
+
+def read_coco(file: Path, tree: Entry, images: Images) -> Iterator[tuple[Path, Marks]]:
+    names = {key: class_name(each.get("name"), each.where) for key, each in _by_id(tree, "categories").items()}
+    fields, things = _by_id(tree, "images"), defaultdict(list)
+    for thing in tree.entries("annotations"):
+        for key, known in (("image_id", fields), ("category_id", names)):
+            if str(thing.get(key)) not in known:
+                raise UserError(f"{thing.where}: the {key} {thing.get(key)!r:.40} is not listed.")
+        if not isinstance(thing.get("bbox"), list) or len(thing["bbox"]) != 4:
+            raise UserError(f"{thing.where}: `bbox` must be [x, y, width, height].")
+        things[str(thing["image_id"])].append(thing)
+    for key, field in fields.items():
+        single = [thing for thing in things[key] if thing.get("iscrowd") not in (1, "1")]
+        width, height = (number(field.get(side) or 0, side, field.where) for side in ("width", "height"))
+        marks = Marks(
+            file,
+            tuple(names[str(thing["category_id"])] for thing in single),
+            tuple(_from_top_left(thing["bbox"], thing.where) for thing in single),
+            (width, height),
+            crowds=len(things[key]) - len(single),
+        )
+        yield images.find(str(field.get("file_name")), file, field.where), marks
+
+
+def _by_id(tree: Entry, key: str) -> dict[str, Entry]:
+    found: dict[str, Entry] = {}
+    for entry in tree.entries(key):
+        if found.setdefault(str(entry.get("id")), entry) is not entry:
+            raise UserError(f"{entry.where}: the id {entry.get('id')!r:.40} is used twice among the {key}.")
+    return found

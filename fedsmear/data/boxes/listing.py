@@ -1,0 +1,137 @@
+"""From data settings to fields with boxes, without opening an image."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fedsmear.configs.detect import MOST_CLASSES
+from fedsmear.configs.schema import DataSettings
+from fedsmear.data.boxes import json_sets, yolo
+from fedsmear.data.boxes.parsing import Images
+from fedsmear.data.boxes.voc import read_voc
+from fedsmear.data.folders import files_below, find_files
+from fedsmear.data.listing import Listing, finish_listing
+from fedsmear.data.manifest import read_manifest
+from fedsmear.data.records import Marks, Record, fold, usual_spellings
+from fedsmear.errors import UserError, some
+
+ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]+$")
+
+
+class NoBoxes(UserError):
+    """The folder has no label file of any kind."""
+
+
+@dataclass(frozen=True)
+class Labels:
+    marks: Iterable[tuple[Path, Marks]]
+    lists_images: bool = False  # so an image that it leaves out was never looked at, and is no negative
+    usual_map: Mapping[str, str] = field(default_factory=dict)
+
+
+def list_fields(data: DataSettings, by_site: bool = False) -> Listing:
+    if data.root is None:
+        raise UserError("Say where the fields and their labels are: data.root=FOLDER.")
+    for source in filter(None, (data.root, data.boxes)):
+        if not source.exists():
+            raise UserError(f"{source} does not exist.")
+    root = data.root if data.root.is_dir() else data.root.parent
+    paths, others = find_files(root)
+    labels = _find_labels(data.boxes or data.root, others, Images(paths))
+    marks: dict[Path, Marks] = {}
+    for path, own in labels.marks:
+        if marks.setdefault(path, own) is not own:
+            raise UserError(f"{path} is labelled twice, in {marks[path].file} and {own.file}. Keep one.")
+    if data.manifest:
+        records = read_manifest(data.manifest, root, labelled=False)
+    else:
+        records = [_record(path, root, by_site) for path in paths]
+    by_real_path = {path.resolve(): own for path, own in marks.items()}
+    records = [replace(record, marks=by_real_path.get(record.path.resolve(), Marks())) for record in records]
+    unlisted = [record.path for record in records if labels.lists_images and record.marks == Marks()]
+    records = [record for record in records if not labels.lists_images or record.marks != Marks()]
+    if not records:
+        raise UserError("The label file lists none of the images.")
+    records = _mapped(records, labels.usual_map, data.class_map or {})
+    return finish_listing(data, root, [_with_original(record) for record in records], unlisted)
+
+
+def _record(path: Path, root: Path, by_site: bool) -> Record:
+    name = path.relative_to(root)
+    return Record(path, name.as_posix(), "", site=name.parts[0] if by_site and len(name.parts) > 1 else None)
+
+
+def _with_original(record: Record) -> Record:
+    copy = ROBOFLOW_COPY.match(record.path.stem)
+    return replace(record, original=f"{record.site}/{copy[1]}") if copy else record
+
+
+def _find_labels(source: Path, beside_images: list[Path], images: Images) -> Labels:
+    files = files_below(source) if source.is_dir() else [source]
+    by_yaml = source.is_file() and source.suffix.lower() in yolo.YAML_SUFFIXES
+    trees = {file: json_sets.parse(file) for file in files if file.suffix.lower() == ".json"}
+    xml = [file for file in files if file.suffix.lower() == ".xml"]
+    found = {
+        "YOLO": yolo.label_files(beside_images if by_yaml else files, images),
+        "Pascal VOC": xml if any(map(images.has_twin, xml)) else [],
+        "COCO": [file for file, tree in trees.items() if json_sets.is_coco(tree)],
+        "IML": [file for file, tree in trees.items() if json_sets.is_iml(tree)],
+    }
+    found = {kind: own for kind, own in found.items() if own}
+    if not found:
+        raise NoBoxes(
+            f"{source} has no YOLO, Pascal VOC, COCO or IML labels for these images. "
+            "If they lie elsewhere, give their file or folder as data.boxes."
+        )
+    if len(found) > 1:
+        kinds = " and ".join(f"{kind} ({own[0].name})" for kind, own in found.items())
+        raise UserError(f"{source} has labels of several kinds: {kinds}. Name a file or folder as data.boxes.")
+    ((kind, own),) = found.items()
+    if kind == "YOLO":
+        return Labels(yolo.read_yolo(own, images, yolo.class_names(files if by_yaml else files + beside_images)))
+    if kind == "Pascal VOC":
+        return Labels(read_voc(own, images))
+    if kind == "COCO":
+        return Labels([pair for file in own for pair in json_sets.read_coco(file, trees[file], images)], True)
+    pairs = [pair for file in own for pair in json_sets.read_iml(file, trees[file], images)]
+    return Labels(pairs, True, json_sets.IML_CLASSES)
+
+
+def _mapped(records: list[Record], usual: Mapping[str, str], class_map: Mapping[str, str | None]) -> list[Record]:
+    """The user's map has the first word on a name, and may also rename what the set's usual map gives."""
+    own = {fold(old): new or "ignore" for old, new in class_map.items()}
+    written = Counter(name for record in records for name in record.names)
+    first = {name: name if fold(name) in own else usual.get(fold(name), name) for name in written}
+    present = set(map(fold, first.values()))
+    if absent := [name for name in class_map if fold(name) not in present]:
+        raise UserError(f"data.class_map names {some(absent)}, but the classes are {some(sorted(written), 10)}.")
+    targets = {name: own.get(fold(step), step) for name, step in first.items()}
+    spelling = usual_spellings(targets[name] for name in written.elements())
+    return renamed(records, {name: spelling[new] for name, new in targets.items() if new != "ignore"})
+
+
+def renamed(records: Sequence[Record], names: Mapping[str, str]) -> list[Record]:
+    """Boxes whose class is not among `names` go."""
+    counts = Counter(names[name] for record in records for name in record.names if name in names)
+    commonest = max(sorted(counts), key=counts.__getitem__, default="")
+
+    def one(record: Record) -> Record:
+        assert record.marks
+        kept = [pair for pair in zip(record.marks.names, record.marks.corners, strict=True) if pair[0] in names]
+        marks = replace(
+            record.marks, names=tuple(names[name] for name, _ in kept), corners=tuple(box for _, box in kept)
+        )
+        return replace(record, marks=marks, label=min(sorted(marks.names), key=counts.__getitem__, default=commonest))
+
+    return [one(record) for record in records]
+
+
+def box_classes(records: Sequence[Record]) -> tuple[str, ...]:
+    classes = tuple(sorted({name for record in records for name in record.names}, key=fold))
+    if not classes:
+        raise UserError("No image has a box. Check the label files, and data.class_map.")
+    if len(classes) > MOST_CLASSES:
+        raise UserError(f"{len(classes)} classes were found ({some(classes)}). A detector's limit is {MOST_CLASSES}.")
+    return classes

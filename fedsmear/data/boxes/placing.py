@@ -1,0 +1,44 @@
+"""From a label file's numbers to boxes on the pixels that the detector sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsmear.data.images import Decoded
+from fedsmear.data.records import Record
+from fedsmear.errors import UserError
+
+ROUNDING = 0.01  # pixels over the edge that only come from printing shares with a few digits
+
+
+@dataclass(frozen=True)
+class Placed:
+    names: list[str]
+    corners: np.ndarray
+    clipped: int
+    dropped: int
+
+    def boxes(self, classes: Sequence[str]) -> np.ndarray:
+        """A row for each: its corners, then its class."""
+        return np.column_stack([self.corners, [classes.index(name) for name in self.names]])
+
+
+def place(record: Record, image: Decoded) -> Placed:
+    marks, sides = record.marks, np.tile(image.size, 2)
+    assert marks
+    if marks.size and all(marks.size) and marks.size != image.size:
+        stated, real = (f"{width:g} x {height:g}" for width, height in (marks.size, image.size))
+        raise UserError(
+            f"{marks.file} labels an image of {stated} pixels, but {record.name} is {real} when upright. "
+            "It was resized or turned since: restore it, or correct the labels."
+        )
+    written = np.reshape(marks.corners, (-1, 4)) * (sides if marks.relative else 1)
+    corners = written.clip(0, sides)
+    kept = (corners[:, 2:] > corners[:, :2]).all(axis=1)
+    return Placed(
+        [name for name, keep in zip(marks.names, kept, strict=True) if keep],
+        corners[kept] * np.tile(image.pixels.shape[1::-1], 2) / sides,
+        clipped=int((np.abs(corners - written) > ROUNDING).any(axis=1)[kept].sum()),
+        dropped=int((~kept).sum()) + marks.crowds,
+    )

@@ -1,0 +1,72 @@
+"""The detector's training crops. They favour rare classes, since a parasite may be one cell in a hundred."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from fedsmear.configs.detect import FIELD_GREY
+from fedsmear.configs.schema import AugmentSettings
+from fedsmear.data.imageset import ImageSet
+
+ANYWHERE = 0.1  # the share of crops that aim at no box, and so also show empty fields
+RARITY = 0.2  # a class is aimed at in proportion to its count to the power of minus this
+AIM = 0.4  # how far from the middle the box aimed at may lie, as a share of the crop
+VISIBLE = 0.4  # of a box's area, for it to be labelled in a crop
+Crop = tuple[np.ndarray, np.ndarray]  # pixels and boxes
+
+
+class Cropper:
+    """Depends on `fields` alone, so that under DP it can be given one unit's."""
+
+    def __init__(self, fields: ImageSet, size: int, augment: AugmentSettings) -> None:
+        self._fields, self._size = fields, size
+        self._augment = augment if augment.enabled else AugmentSettings(flips=False, rotation=0, affine=0)
+        self._boxes = np.concatenate([np.empty((0, 5)), *fields.boxes])
+        self._field_of = np.repeat(np.arange(len(fields)), [len(own) for own in fields.boxes])
+        classes = self._boxes[:, 4].astype(int)
+        self._odds = np.cumsum(np.bincount(classes)[classes] ** -(1.0 + RARITY))
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, Sequence[np.ndarray]]:
+        pixels, boxes = zip(*(self._one(rng) for _ in range(count)), strict=True)
+        return np.stack(pixels), boxes
+
+    def _one(self, rng: np.random.Generator) -> Crop:
+        field, place = int(rng.integers(len(self._fields))), None
+        if len(self._boxes) and rng.random() > ANYWHERE:
+            box = np.searchsorted(self._odds, rng.random() * self._odds[-1])
+            field = self._field_of[box]
+            place = self._boxes[box, :4].reshape(2, 2).mean(axis=0) + rng.uniform(-AIM, AIM, 2) * self._size
+        sides = np.array(self._fields.cache.size(self._fields.rows[field]))
+        inset = np.minimum(sides, self._size) / 2  # a field no larger than a crop is shown whole
+        centre = np.clip(rng.uniform(0, sides) if place is None else place, inset, sides - inset)
+        return self._cut(field, centre, self._turn(rng))
+
+    def _turn(self, rng: np.random.Generator) -> np.ndarray:
+        """From a step in the crop to a step in the field."""
+        angle = math.radians(rng.uniform(-self._augment.rotation, self._augment.rotation))
+        rotation = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+        flips = rng.choice([-1, 1], 2) if self._augment.flips else 1
+        return rotation * flips * (1 + self._augment.affine * rng.uniform(-1, 1))
+
+    def _cut(self, field: int, centre: np.ndarray, turn: np.ndarray) -> Crop:
+        size, reach = self._size, np.abs(turn).sum(axis=1) * self._size / 2 + 2
+        (left, top), (right, bottom) = np.maximum(centre - reach, 0).astype(int), (centre + reach).astype(int)
+        window = Image.fromarray(self._fields.cache.band(self._fields.rows[field], top, bottom)[:, left:right])
+        origin = centre - (left, top) - turn.sum(axis=1) * size / 2
+        pixels = window.transform(
+            (size, size),
+            Image.Transform.AFFINE,
+            np.column_stack([turn, origin]).ravel().tolist(),
+            Image.Resampling.BILINEAR,
+            fillcolor=(FIELD_GREY,) * 3,
+        )
+        boxes, back = self._fields.boxes[field], np.linalg.inv(turn)
+        middles = ((boxes[:, :2] + boxes[:, 2:4]) / 2 - centre) @ back.T + size / 2
+        # Cells are round, so it is the ellipse within a box that turns. The box's own corners would swell it.
+        halves = np.sqrt(((boxes[:, 2:4] - boxes[:, :2]) / 2) ** 2 @ (back**2).T)
+        corners = np.hstack([middles - halves, middles + halves]).clip(0, size)
+        whole = np.minimum(2 * halves, size).prod(axis=1)
+        seen = (corners[:, 2:] - corners[:, :2]).prod(axis=1) > VISIBLE * whole
+        return np.asarray(pixels), np.column_stack([corners, boxes[:, 4]])[seen]

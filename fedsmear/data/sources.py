@@ -1,0 +1,40 @@
+"""A user's data of either kind: images with a class each, or fields with boxes."""
+
+from collections.abc import Sequence
+
+from fedsmear.configs.schema import DataSettings
+from fedsmear.data.boxes.listing import NoBoxes, box_classes, list_fields, renamed
+from fedsmear.data.classes import known_spellings, match_classes, study_classes
+from fedsmear.data.listing import Listing, list_images
+from fedsmear.data.records import Record
+from fedsmear.errors import UserError
+
+
+def list_for(data: DataSettings, detects: bool, by_site: bool = False, known: Sequence[str] = ()) -> Listing:
+    return list_fields(data, by_site) if detects else list_images(data, by_site, known)
+
+
+def list_either(data: DataSettings, by_site: bool = False) -> Listing:
+    """Where no study says which. Two or more class folders win over label files that lie among them."""
+    try:
+        listing = list_images(data, by_site)
+        if not data.boxes and len({record.label for record in listing.records}) > 1:
+            return listing
+    except UserError:
+        listing = None
+    try:
+        return list_fields(data, by_site) if data.root else list_images(data, by_site)
+    except NoBoxes:
+        if data.boxes:
+            raise
+        return listing or list_images(data, by_site)
+
+
+def classes_of(records: Sequence[Record]) -> tuple[str, ...]:
+    return box_classes(records) if records[0].marks else study_classes(records)
+
+
+def spelt_as(records: Sequence[Record], classes: Sequence[str], owner: str) -> list[Record]:
+    if records and records[0].marks:
+        return renamed(records, known_spellings({name for record in records for name in record.names}, classes, owner))
+    return match_classes(records, classes, owner)

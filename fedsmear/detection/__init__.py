@@ -1,0 +1,1 @@
+"""The YOLO detector: its network, matching boxes, and its bundle."""

@@ -1,0 +1,69 @@
+"""The saved detector: one safetensors file a checkpoint, and one JSON manifest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from fedsmear.configs.schema import ImageSettings
+from fedsmear.detection.combination import Combination, Source
+from fedsmear.detection.matching import Found
+from fedsmear.detection.network import Detector
+from fedsmear.detection.roles import Roles
+from fedsmear.files import write_atomically
+from fedsmear.models.architecture import DetectorArchitecture
+from fedsmear.models.bundle import Bundle, opened_manifest, write_manifest
+
+
+@dataclass(frozen=True)
+class DetectorBundle:
+    classes: tuple[str, ...]
+    networks: Mapping[Source, Detector]  # those that the combination uses
+    combination: Combination
+    roles: Roles
+    privacy: dict[str, Any]
+    synthetic: bool = False
+
+    @property
+    def architecture(self) -> DetectorArchitecture:
+        return next(iter(self.networks.values())).architecture
+
+    @property
+    def image(self) -> ImageSettings:
+        return self.architecture.image
+
+    def find(self, field: np.ndarray) -> Found:
+        return {source: network.find(field) for source, network in self.networks.items()}
+
+    def save(self, folder: Path) -> None:
+        for source, network in self.networks.items():
+            weights = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
+            write_atomically(folder / f"{source}.safetensors", safetensors.torch.save(weights))
+        parts = {name: getattr(self, name).model_dump(mode="json") for name in ("architecture", "combination", "roles")}
+        facts = {"task": "detect", "classes": self.classes, "privacy": self.privacy, "synthetic": self.synthetic}
+        write_manifest(folder, facts | parts)
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device) -> Self:
+        with opened_manifest(folder) as manifest:
+            combination, networks = Combination.model_validate(manifest["combination"]), {}
+            for source in combination.sources:
+                networks[source] = Detector(DetectorArchitecture.model_validate(manifest["architecture"])).to(device)
+                networks[source].load_state_dict(safetensors.torch.load_file(folder / f"{source}.safetensors"))
+            classes, roles = tuple(manifest["classes"]), Roles.model_validate(manifest["roles"])
+            if len(combination.thresholds) != len(classes):
+                raise ValueError("it needs one threshold a class")
+            return cls(classes, networks, combination, roles, manifest["privacy"], manifest["synthetic"])
+
+
+def is_detector(folder: Path) -> bool:
+    with opened_manifest(folder) as manifest:
+        return manifest.get("task") == "detect"
+
+
+def load_either(folder: Path, device: torch.device) -> Bundle | DetectorBundle:
+    return (DetectorBundle if is_detector(folder) else Bundle).load(folder, device)

@@ -1,0 +1,56 @@
+"""Joining two detectors' boxes. A box is a row: left, top, right, bottom, class and, if it was found, score."""
+
+import numpy as np
+import torch
+from torchvision.ops import box_iou, nms
+
+CLASS, SCORE = 4, 5
+SAME_OBJECT = 0.55  # the overlap from which two boxes of one class are one object, as in Solovyev et al. (2021)
+ROWS_AT_ONCE = 256
+
+
+def overlaps(first: np.ndarray, second: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The pairs of one class whose intersection over union is at least `least`: their two rows, and that figure."""
+    parts, order = [np.empty((3, 0))], np.argsort(first[:, 1], kind="stable")
+    for start in range(0, len(first), ROWS_AT_ONCE):  # a band at a time, so that a large field needs no large table
+        rows = order[start : start + ROWS_AT_ONCE]
+        near = np.flatnonzero((second[:, 3] >= first[rows, 1].min()) & (second[:, 1] <= first[rows, 3].max()))
+        table = box_iou(torch.tensor(first[rows, :4]).double(), torch.tensor(second[near, :4]).double()).numpy()
+        down, across = np.nonzero((table >= least) & (first[rows, None, CLASS] == second[near, CLASS]))
+        parts.append(np.array([rows[down], near[across], table[down, across]]))
+    ones, others, figures = np.hstack(parts)
+    return ones.astype(int), others.astype(int), figures
+
+
+def surviving(boxes: np.ndarray, ranks: np.ndarray, overlap: float) -> np.ndarray:
+    """Non-maximum suppression, whatever the class. It has no cap on boxes or time."""
+    return boxes[nms(torch.tensor(boxes[:, :4]).double(), torch.tensor(ranks).double(), overlap).numpy()]
+
+
+def suppress(boxes: np.ndarray) -> np.ndarray:
+    """Within each class."""
+    classes = (boxes[boxes[:, CLASS] == label] for label in np.unique(boxes[:, CLASS]))
+    return np.concatenate([boxes[:0], *(surviving(own, own[:, SCORE], SAME_OBJECT) for own in classes)])
+
+
+def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The detector paper's ensemble: both models' boxes go through one suppression."""
+    return suppress(np.concatenate([first, second]))
+
+
+def weighted(first: np.ndarray, second: np.ndarray, weight: float) -> np.ndarray:
+    """Weighted box fusion. Each model's boxes are already suppressed, so a cluster has at most one of each."""
+    ones, others, figures = overlaps(first, second, SAME_OBJECT)
+    partner, free = np.full(len(first), -1), np.ones(len(second), dtype=bool)
+    for pair in np.argsort(-figures, kind="stable"):
+        if partner[ones[pair]] < 0 and free[others[pair]]:
+            partner[ones[pair]], free[others[pair]] = others[pair], False
+    first, second = first.copy(), second.copy()
+    first[:, SCORE] *= weight
+    second[:, SCORE] *= 1 - weight
+    fused, twins = first[partner >= 0], second[partner[partner >= 0]]
+    scores = fused[:, SCORE] + twins[:, SCORE]
+    fused[:, :4] += (twins[:, :4] - fused[:, :4]) * (twins[:, SCORE] / scores)[:, None]
+    fused[:, SCORE] = scores
+    boxes = np.concatenate([fused, first[partner < 0], second[free]])
+    return boxes[boxes[:, SCORE] > 0]

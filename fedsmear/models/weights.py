@@ -1,0 +1,41 @@
+"""A model's weights as two flat vectors, which is how they travel and are averaged."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import nn
+
+Weights = dict[str, np.ndarray]  # "parameters" and "buffers", float32
+
+
+class FlatModule(nn.Module):
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def _tensors(self) -> dict[str, list[torch.Tensor]]:
+        stored = self.state_dict().keys()
+        # Integer buffers only count batches, and averaging them means nothing.
+        buffers = [value for name, value in self.named_buffers() if name in stored and value.is_floating_point()]
+        return {"parameters": [value.data for value in self.parameters()], "buffers": buffers}
+
+    def weights(self) -> Weights:
+        return {kind: flatten(tensors) for kind, tensors in self._tensors().items()}
+
+    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        for kind, tensors in self._tensors().items():
+            unflatten(weights[kind], tensors)
+
+
+def flatten(tensors: list[torch.Tensor]) -> np.ndarray:
+    vector = torch.empty(sum(tensor.numel() for tensor in tensors))
+    for part, tensor in zip(vector.split([tensor.numel() for tensor in tensors]), tensors, strict=False):
+        part.view(tensor.shape).copy_(tensor)
+    return vector.numpy()
+
+
+def unflatten(vector: np.ndarray, tensors: list[torch.Tensor]) -> None:
+    parts = torch.tensor(vector).split([tensor.numel() for tensor in tensors])
+    for part, tensor in zip(parts, tensors, strict=False):
+        tensor.copy_(part.view(tensor.shape))

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import beta
+
+from benchmarks.coco import coco_scores
+from fedsmear.configs.detect import DetectSettings
+from fedsmear.detection.combination import Combination
+from fedsmear.detection.matching import BINS, ROWS, add_matches, best_thresholds, match, tally
+from fedsmear.detection.roles import roles_of
+from fedsmear.errors import UserError
+from fedsmear.fusion.boxes import joined, weighted
+from fedsmear.inference.parasitaemia import Load, estimate, load_of
+from fedsmear.report.detection import summarise_matches
+
+THIN = roles_of(["RBC", "Infected", "WBC"], DetectSettings())
+BEST = Combination(method="best", thresholds=(0.5, 0.5, 0.5))
+
+
+def fields(seed, count=8, cells=150):
+    """Crowded labels, and guesses that are shifted, doubled, missing or of the wrong class."""
+    rng = np.random.default_rng(seed)
+    for _ in range(count):
+        starts = rng.uniform(0, 400, (rng.integers(cells), 2))
+        truth = np.column_stack([starts, starts + rng.uniform(25, 45, starts.shape), rng.integers(2, size=len(starts))])
+        guess = truth[rng.integers(len(truth), size=2 * len(truth))] if len(truth) else truth
+        error = rng.normal(0, 1, (len(guess), 4)) * rng.uniform(0, 6, (len(guess), 1))
+        classes = np.where(rng.random(len(guess)) < 0.1, rng.integers(3, size=len(guess)), guess[:, 4])
+        scores = 1 / (1 + np.exp(np.abs(error).mean(axis=1) - 2 + rng.normal(size=len(guess))))
+        yield np.column_stack([guess[:, :4] + error, classes, scores]), truth
+
+
+def summed(pairs, labs):
+    parts = [pairs[lab::labs] for lab in range(labs)]
+    each = [
+        tally(
+            [{"best": found} for found, _ in own], [truth for _, truth in own], np.arange(len(own)), [BEST], THIN, rng
+        )
+        for own, rng in zip(parts, np.random.default_rng(0).spawn(labs), strict=True)
+    ]
+    return summarise_matches({name: sum(own[name] for own in each) for name in each[0]}, ["m"], "abc")["models"]["m"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_summed_map_is_pycocotools(seed):
+    pairs = list(fields(seed))
+    ours = summed(pairs, labs=3)
+    theirs = coco_scores(*zip(*pairs, strict=True), classes=3)
+    assert (ours["map50"]["value"], ours["map"]["value"]) == pytest.approx(theirs, abs=0.002)
+    assert 0.1 < theirs[1] < theirs[0] < 0.95 and ours["map50"]["low"] < ours["map50"]["value"] < ours["map50"]["high"]
+    assert ours["recall"]["value"] == summed(pairs, labs=1)["recall"]["value"]
+
+
+def test_precision_recall_and_count_error_by_hand():
+    truth = np.array([[0, 0, 10, 10, 0], [20, 0, 30, 10, 0], [40, 0, 50, 10, 0], [60, 0, 70, 10, 0.0]])
+    found = np.array([[0, 0, 10, 11, 0, 0.9], [20, 0, 30, 10, 0, 0.4], [80, 0, 90, 10, 0, 0.8]])
+    scores = summed([(found, truth), (found[:1], truth[:0])], labs=2)["per_class"]["a"]
+    assert [scores[name]["value"] for name in ("precision", "recall", "count_error")] == [1 / 3, 1 / 4, 3 / 4]
+
+
+def test_the_threshold_parts_right_boxes_from_wrong_ones():
+    truth = np.array([[20 * place, 0, 20 * place + 10, 10, 0.0] for place in range(10)])
+    found = np.vstack([np.c_[truth, np.linspace(0.7, 0.9, 10)], np.c_[truth + np.array([0, 50, 0, 50, 0]), [0.6] * 10]])
+    histogram = np.zeros((2, ROWS, BINS), int)
+    add_matches(histogram, found, match(found, truth))
+    chosen, unseen = best_thresholds(histogram, np.array([10, 0]))
+    assert 0.6 < chosen < 0.7 and unseen == 0.25
+
+
+def test_both_ensembles_by_hand():
+    first = np.array([[0, 0, 10, 10, 0, 0.9], [50, 50, 60, 60, 0, 0.5]])
+    second = np.array([[1, 1, 11, 11, 0, 0.6], [0, 0, 10, 10, 1, 0.4]])
+    assert joined(first, second).tolist() == [*first.tolist(), second[1].tolist()]
+    shift = 0.25 * 0.6 / (0.75 * 0.9 + 0.25 * 0.6)
+    expected = [[shift, shift, 10 + shift, 10 + shift, 0, 0.825], [50, 50, 60, 60, 0, 0.375], [0, 0, 10, 10, 1, 0.1]]
+    assert weighted(first, second, 0.75) == pytest.approx(np.array(expected))
+
+
+@given(st.integers(0, 1000), st.floats(0.01, 0.99))
+def test_box_fusion_keeps_the_weighted_score_and_is_symmetric(seed, weight):
+    first, second = (joined(found, found) for found, _ in fields(seed, count=2, cells=40))
+    fused, mirrored = weighted(first, second, weight), weighted(second, first, 1 - weight)
+    assert fused[:, 5].sum() == pytest.approx(weight * first[:, 5].sum() + (1 - weight) * second[:, 5].sum())
+    assert np.sort(fused, axis=0) == pytest.approx(np.sort(mirrored, axis=0))
+
+
+def test_a_cell_is_counted_once():
+    boxes = np.array([[0, 0, 40, 40, 0, 0.9], [1, 0, 40, 40, 1, 0.6], [50, 0, 90, 40, 0, 0.9], [60, 9, 70, 19, 1, 0.7]])
+    decided = BEST.decided(np.vstack([boxes, [100, 0, 140, 40, 0, 0.8]]), THIN)
+    assert len(decided) == 4 and load_of(decided, THIN) == Load(found=2, against=1)
+
+
+def test_parasitaemia_against_closed_forms():
+    low, high = beta.ppf(0.025, 7, 194), beta.ppf(0.975, 8, 193)
+    assert estimate(Load(7, 193), THIN) == pytest.approx((3.5, 100 * low, 100 * high), abs=1e-3)
+    assert estimate(Load(0, 100), THIN) == pytest.approx((0, 0, 100 * (1 - 0.025**0.01)), abs=1e-3)
+    thick = roles_of(["plasmodium", "white blood cells"], DetectSettings())
+    odds = [8000 * share / (1 - share) for share in (0.035, low, high)]
+    assert estimate(Load(7, 193), thick) == pytest.approx(odds, abs=1e-3)
+    assert estimate(Load(7, 0), thick) == estimate(Load(0, 0), THIN) == (None, None, None)
+
+
+def test_roles_can_be_named():
+    roles = roles_of(["Pf", "uninfected", "ring"], DetectSettings(parasites="pf"))
+    assert (roles.parasites, roles.red_cells, roles.white_cells) == ((0,), (1,), ())
+    with pytest.raises(UserError, match="different classes"):
+        roles_of(["a"], DetectSettings(parasites="b"))
