@@ -19,8 +19,9 @@ _API = {
     "predict": "fedsmear.inference.predict",
     "evaluate": "fedsmear.inference.evaluate",
     "check_data": "fedsmear.data.check",
+    "audit_run": "fedsmear.audit.run",
 }
-__all__ = ["UserError", "check_data", "evaluate", "fuse", "predict", "resume", "settings", "simulate"]
+__all__ = ["UserError", "audit_run", "check_data", "evaluate", "fuse", "predict", "resume", "settings", "simulate"]
 
 
 def __getattr__(name: str) -> Any:

@@ -49,6 +49,13 @@ def _add_study_commands(commands: Any) -> None:
     fuse.add_argument("run", type=Path)
     add_settings(fuse, "fusion.target_sensitivity=0.98 out=NEW_RUN")
 
+    audit = add_command(commands, "audit", "audit.run", "attack a finished simulation, to see what it leaks")
+    audit.add_argument("run", type=Path)
+    audit.add_argument(
+        "--only", metavar="A,B", help="of accounts, white_box, black_box, membership, reconstruction, validation_round"
+    )
+    audit.add_argument("--effort", type=float, default=1, help="scales samples, canaries and training; default: 1")
+    audit.add_argument("--out", type=Path, help="a folder for audit.html and audit.json; default: the run")
     add_settings(add_command(commands, "settings", "study.show_settings", "print every setting"), "preset=demo")
 
 
@@ -104,11 +111,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.overrides += rest
     module, function = arguments.handler.split(".")
     try:
-        getattr(import_module(f"fedsmear.cli.{module}"), function)(arguments)
+        return getattr(import_module(f"fedsmear.cli.{module}"), function)(arguments) or 0
     except (UserError, OSError, sqlite3.Error) as error:
         print(f"fedsmear: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("fedsmear: stopped. A run that had begun goes on with `fedsmear resume RUN`.", file=sys.stderr)
         return 130
-    return 0

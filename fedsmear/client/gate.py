@@ -10,7 +10,7 @@ from flwr.app import RecordDict
 from fedsmear import __version__
 from fedsmear.client.lab import Lab, Work
 from fedsmear.client.log_entry import entry_for
-from fedsmear.client.tasks import NOISED_TASKS, TASKS
+from fedsmear.client.tasks import NOISED_TASKS, TASKS, NoisedTasks
 from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.privacy.mechanism import private_sum
 from fedsmear.privacy.secure_sum import Attempt
@@ -26,8 +26,9 @@ FAILED = Reply(outcome="failed", reason="it met an error, which is in its errors
 class Gate:
     """Handles one message at a time."""
 
-    def __init__(self, lab: Lab) -> None:
-        self.lab = lab
+    def __init__(self, lab: Lab, noised_tasks: NoisedTasks = NOISED_TASKS) -> None:
+        """An audit gives other tasks, to send made-up gradients through the real mechanism."""
+        self.lab, self._noised_tasks = lab, noised_tasks
         self._work: Work | None = None
 
     def handle(self, content: RecordDict) -> RecordDict:
@@ -161,7 +162,7 @@ class Gate:
         draw = f"{self.lab.name}/{release.name}/{number}"
         kept_as = ledger.drawn(plan.study, draw)
         if kept_as is None:
-            query, shape = NOISED_TASKS[type(request)](work, request, attached), request.shape(plan)
+            query, shape = self._noised_tasks[type(request)](work, request, attached), request.shape(plan)
             name = f"draws/{release.name}/{number}-{secrets.token_hex(8)}"
             try:
                 sums = private_sum(query, release, math.prod(shape)).reshape(shape)

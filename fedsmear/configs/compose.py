@@ -39,9 +39,9 @@ ONLY_FOR = {
     "detect": ("detect.", "image.scale"),
     "classify": (
         "backbones", "pretrained", "validation", "positive", "data.positive", "data.group_by", "data.class_level",
-        "image.crop", "train.balance", "train.freeze_batch_norm", "augment.noise", "augment.erasing", "fusion.fitness",
-        "fusion.guard", "fusion.target_sensitivity", "fusion.tta", "privacy.head_", "privacy.finetune_",
-        "privacy.tree_rounds", "privacy.images_a_patient",
+        "image.crop", "train.balance", "train.head_lr_scale", "train.freeze_batch_norm", "augment.noise",
+        "augment.erasing", "fusion.fitness", "fusion.guard", "fusion.target_sensitivity", "fusion.tta",
+        "privacy.head_", "privacy.finetune_", "privacy.tree_rounds", "privacy.images_a_patient",
     ),
 }  # fmt: skip
 Model = TypeVar("Model", bound=BaseModel)

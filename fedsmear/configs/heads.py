@@ -40,7 +40,7 @@ KINDS = {
     "logistic_regression": Kind(
         "Logistic regression",
         "C",
-        (0.01, 0.1, 1),
+        (0.01, 0.1, 1, 10),
         "It is the pooled method, stopped after heads.steps sums.",
         "It takes privacy.head_rounds steps on clipped, noised gradients, with no penalty.",
     ),
@@ -52,7 +52,9 @@ KINDS = {
         "It is the pooled method.",
         "Means are noised, and the classes share one variance a feature.",
     ),
-    "svm": Kind("SVM", "C", (1, 10), "Random features stand in for the RBF kernel, and the hinge loss is squared."),
+    "svm": Kind(
+        "SVM", "C", (1, 10, 100), "Random features stand in for the RBF kernel, and the hinge loss is squared."
+    ),
     "knn": Kind("kNN", "k", (1, 3, 7, 15), "Its neighbours are means over several patients each, never single images."),
 }
 

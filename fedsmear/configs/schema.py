@@ -105,6 +105,7 @@ class TrainSettings(Frozen):
     freeze_batch_norm: bool = True
     mixed_precision: bool = True
     balance: Annotated[bool, ADDED] = False
+    head_lr_scale: Annotated[Positive, ADDED] = 1.0
 
 
 class SearchSettings(Frozen):

@@ -71,6 +71,16 @@ class Ledger:
         with self._database.transaction() as sql:
             return _spent(sql, unit)
 
+    def costs(self) -> dict[str, Budget | None]:
+        """What each study was charged, or None for one without differential privacy."""
+        with self._database.transaction() as sql:
+            rows = sql.execute("SELECT study, epsilon, delta FROM studies ORDER BY at").fetchall()
+        return {study: None if epsilon is None else Budget(epsilon, delta) for study, epsilon, delta in rows}
+
+    def patients_of(self, study: str) -> set[str]:
+        with self._database.transaction() as sql:
+            return {patient for (patient,) in sql.execute("SELECT patient FROM charges WHERE study = ?", (study,))}
+
     def studies_of(self, patient: str) -> list[tuple[str, str, str | None, float | None]]:
         """Each as (study, when, unit, epsilon)."""
         query = "SELECT study, at, unit, epsilon FROM charges JOIN studies USING (study) WHERE patient = ? ORDER BY at"

@@ -58,7 +58,7 @@ def resume(run: str | Path) -> dict[str, Any]:
         return cross_validate(folder, settings, start, resume)
     with folder.locked(), closing(PixelCache(settings.image.size, folder.path)) as cache:
         world = World(settings, survey(settings), cache)
-        _check_same_data(folder, world)
+        check_same_data(folder, world)
         return _run(folder, world)
 
 
@@ -111,7 +111,7 @@ def _start(
     with closing(PixelCache(settings.image.size, nearest)) as cache:
         world = World(settings, found, cache)
         if same_data_as:
-            _check_same_data(same_data_as, world)
+            check_same_data(same_data_as, world)
         _check_budgets(world, opening.plan)
         config = settings.model_dump(mode="json", exclude={"out"})
         with folder.creating(
@@ -154,7 +154,7 @@ def _run(folder: RunFolder, world: World) -> dict[str, Any]:
     return read_results(folder.path)
 
 
-def _check_same_data(folder: RunFolder, world: World) -> None:
+def check_same_data(folder: RunFolder, world: World) -> None:
     facts = folder.facts()
     if (facts["data"], facts["splits"]) != (world.inventory.fingerprint(), world.allocation.fingerprint()):
         raise UserError(

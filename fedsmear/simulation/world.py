@@ -3,13 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
-
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedsmear.client.lab import Holdings, Lab, Splits
-from fedsmear.client.policy import DEFAULT_CAP, Policy
-from fedsmear.client.store import Store
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.classes import positive_class
@@ -19,11 +14,10 @@ from fedsmear.data.listing import Listing
 from fedsmear.data.sources import classes_of, list_for
 from fedsmear.errors import UserError
 from fedsmear.models.compute import choose_device
-from fedsmear.privacy.ledger import Ledger
-from fedsmear.privacy.secure_sum import Masker
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.planning import Outline
 from fedsmear.simulation.allocation import Allocation, allocate, lab_names
+from fedsmear.simulation.labs import simulated_labs, uses_secure_sums
 
 MAX_SUBGROUPS = 50
 
@@ -54,23 +48,18 @@ def survey(settings: Settings) -> Survey:
             "privacy.unit=patient needs patient ids, and none were found. Give a manifest or "
             "data.patient_pattern, or protect single images with privacy.unit=image."
         )
-    if _secure_sums(settings) and len(labs) < settings.lab.min_cohort:
+    if uses_secure_sums(settings) and len(labs) < settings.lab.min_cohort:
         raise UserError(
             f"Secure sums need at least {settings.lab.min_cohort} labs. Add labs, or set privacy.secure_sums=false."
             + (" Two labs can each work out the other's part; lab.min_cohort=2 accepts that." * (len(labs) == 2))
         )
     positive = None if settings.detects else positive_class(classes, settings.data.positive)
-    return Survey(listing, Outline(tuple(labs), classes, positive, subgroups, _secure_sums(settings)))
-
-
-def _secure_sums(settings: Settings) -> bool:
-    privacy = settings.privacy
-    return privacy.epsilon is not None if privacy.secure_sums is None else privacy.secure_sums
+    return Survey(listing, Outline(tuple(labs), classes, positive, subgroups, uses_secure_sums(settings)))
 
 
 class World:
     def __init__(self, settings: Settings, found: Survey, cache: PixelCache) -> None:
-        self.settings, self._found = settings, found
+        self.settings, self.outline, self._found = settings, found.outline, found
         self.inventory: Inventory = take_inventory(found.listing.records, settings.image, cache.append)
         self.allocation: Allocation = allocate(settings, self.inventory, found.outline.classes)
         self.images = ImageSet.of(self.inventory, cache, found.outline.classes)
@@ -93,34 +82,7 @@ class World:
         return {name: self.images.subset(own & (self.allocation.splits == index)) for index, name in enumerate(SPLITS)}
 
     def labs(self, stores: Path) -> list[Lab]:
-        keys = {name: X25519PrivateKey.generate() for name in self.allocation.names}
-        roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
-        # One ledger for all: another seed or partition deals the same patients to other labs.
-        stores.mkdir(mode=0o700, parents=True, exist_ok=True)
-        ledger = Ledger(stores / "ledger.sqlite")
-        return [
-            self._lab(number, Masker(name, key, roster), stores, ledger)
-            for number, (name, key) in enumerate(keys.items())
-        ]
-
-    def _lab(self, number: int, masker: Masker, stores: Path, ledger: Ledger) -> Lab:
-        privacy, rules = self.settings.privacy, self.settings.lab
-        # Labs that last only for this run have no lifetime to guard, so the study itself is their cap.
-        studies = (self.settings.folds or 1) * (privacy.epsilon is not None and not rules.stores)
-        policy = Policy(
-            require_dp=privacy.epsilon is not None,
-            unit=privacy.unit,
-            cap_epsilon=rules.cap_epsilon or studies * (privacy.epsilon or 0) or DEFAULT_CAP.epsilon,
-            cap_delta=rules.cap_delta or studies * privacy.delta or DEFAULT_CAP.delta,
-            secure_sums=_secure_sums(self.settings),
-            min_cohort=rules.min_cohort,
-            answers_alone=privacy.epsilon is None,
-        )
-        return Lab(
-            policy=policy,
-            store=Store(stores / quote(masker.name, safe=" ").replace(".", "%2E"), ledger),
-            masker=masker,
-            load=lambda _: Holdings(self.splits(number), self.inventory.has_patients),
-            secret=f"{self.settings.seed} {number}".encode(),  # no secret here: the run must repeat
-            device=choose_device(self.settings.device),
+        names, has_ids = self.allocation.names, self.inventory.has_patients
+        return simulated_labs(
+            self.settings, {name: Holdings(self.splits(lab), has_ids) for lab, name in enumerate(names)}, stores
         )

@@ -114,6 +114,16 @@ def test_the_release_log_matches_its_receipt_and_shows_tampering(consortium, tmp
         assert message in group.type("lab", "log", "--receipt", receipt, "--home", copy, succeeds=False)
 
 
+def test_a_lab_audits_its_model_and_sends_nothing(consortium):
+    home = LabHome(consortium.folder / "Oslo")
+    log, splits = home.store().releases.verified(), home.store().patients.splits()
+    assert "agree with the ledger" in consortium.do("Oslo", "lab audit", "--effort", "0.02")
+    (results,) = [json.loads(file.read_text()) for file in home.folder.glob("results/*/audit.json")]
+    by_patient = next(each for each in results["membership"] if each["unit"] == "patient")
+    assert [by_patient["members"], by_patient["non_members"]] == [list(splits.values()).count(each) for each in (0, 2)]
+    assert home.store().releases.verified() == log and home.store().patients.splits() == splits
+
+
 def test_an_approval_fits_no_other_plan_and_ends_with_its_study(consortium):
     group = consortium
     assert "waiting for a person" in group.type(*run_words(group, "other", "patience=1"), succeeds=False)

@@ -20,7 +20,7 @@ from tests.helpers import federation_of, opened_study
 def train(opening, gates, folder, all_images=250):
     opening.keep(Checkpoint(folder))
     with federation_of(gates, folder) as federation:
-        train_backbones(federation, Checkpoint(folder), {"overall": {"train": {"images": {"any": all_images}}}})
+        train_backbones(federation, Checkpoint(folder), all_images)
     return Checkpoint(folder).progress(0)
 
 

@@ -38,14 +38,19 @@ def load_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan) -
     if plan.private:
         inventory.check_no_shared_images()
     images = ImageSet.of(inventory, cache, plan.classes)
-    splits = _lasting_splits(images, data, store, secret, plan)
-    if plan.settings.folds and plan.settings.fold:  # the lasting test patients stay unseen, and in no fold
-        first_owners = images.owners[np.unique(images.patients, return_index=True)[1]]
-        of_group = split_for_fold(
-            secret, first_owners, data.validation_share_of_rest, plan.settings.folds, plan.settings.fold
-        )
-        splits = np.where(splits == SPLITS.index("test"), -1, of_group[images.patients])
+    splits = fold_splits(_lasting_splits(images, data, store, secret, plan), images, data, secret, plan)
     return Holdings({name: images.subset(splits == index) for index, name in enumerate(SPLITS)}, inventory.has_patients)
+
+
+def fold_splits(lasting: np.ndarray, images: ImageSet, data: DataSettings, secret: bytes, plan: Plan) -> np.ndarray:
+    """In a cross-validation the lasting test patients stay unseen, and in no fold."""
+    if not (plan.settings.folds and plan.settings.fold):
+        return lasting
+    first_owners = images.owners[np.unique(images.patients, return_index=True)[1]]
+    of_group = split_for_fold(
+        secret, first_owners, data.validation_share_of_rest, plan.settings.folds, plan.settings.fold
+    )
+    return np.where(lasting == SPLITS.index("test"), -1, of_group[images.patients])
 
 
 def _lasting_splits(images: ImageSet, data: DataSettings, store: Store, secret: bytes, plan: Plan) -> np.ndarray:

@@ -53,7 +53,8 @@ TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Arrays]] = {
     detection.DeliverDetector: result.deliver,
 }
 # These give no answer, only a query for `private_sum`.
-NOISED_TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Query]] = {
+NoisedTasks = dict[type[requests.Request], Callable[[Work, Any, Arrays], Query]]
+NOISED_TASKS: NoisedTasks = {
     noised.Census: noised_counts.census,
     noised.HeadGradient: noised_gradients.head_gradient,
     noised.NetworkGradient: noised_gradients.network_gradient,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fedsmear.client.lab import Work
 from fedsmear.detection.bundle import load_either
+from fedsmear.files import write_json
 from fedsmear.inference.evaluate import find_in_set, predict_set, score_fields, score_set
 from fedsmear.models.bundle import Bundle
 from fedsmear.protocol.detection import DeliverDetector
@@ -21,6 +22,7 @@ def deliver(work: Work, request: Deliver | DeliverDetector, attached: Arrays) ->
         bundle_of(work.plan, request, attached) if isinstance(request, Deliver) else request.bundle(work.plan, attached)
     )
     bundle.save(folder / "model")
+    write_json(folder / "plan.json", work.plan.model_dump(mode="json"))  # for `lab audit`
     try:
         _write_report(work, folder)
     except Exception as error:  # whether scoring fails depends on the images, so the coordinator must not learn it

@@ -51,7 +51,8 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     total_loss = torch.zeros((), device=network.device)
     for step, loss in enumerate(islice(losses, steps), first):
         progress = (step + 0.5) / (steps * settings.train.rounds)
-        optimiser.param_groups[0]["lr"] = backbone.lr * schedule(progress, settings.train.warmup)
+        for group, scale in zip(optimiser.param_groups, (1, settings.train.head_lr_scale), strict=True):
+            group["lr"] = backbone.lr * scale * schedule(progress, settings.train.warmup)
         scaler.scale(loss).backward()
         scaler.unscale_(optimiser)
         nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM, foreach=True)
@@ -130,8 +131,10 @@ def batches(images: int, size: int, seed: int, first: int = 0) -> Iterator[np.nd
 
 
 def _optimiser(network: FlatModule, settings: TrainSettings, state: Arrays | None) -> torch.optim.AdamW:
-    parameters = list(network.parameters())
-    optimiser = torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
+    parameters = list(network.parameters())  # a classifier's end with its linear head
+    optimiser = torch.optim.AdamW(
+        [{"params": parameters[:-2]}, {"params": parameters[-2:]}], weight_decay=settings.weight_decay, fused=True
+    )
     for parameter in parameters:
         step = torch.tensor(float(state["step"][0]) if state else 0.0, device=network.device)
         optimiser.state[parameter] = {"step": step} | {name: torch.zeros_like(parameter) for name in MOMENTS}

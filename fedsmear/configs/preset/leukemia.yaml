@@ -1,5 +1,6 @@
 # @package _global_
 # Leukaemia fields on a 2-core CPU. Chromatin needs every pixel, and colour carries signal, so augmentation is mild.
+# The rate is low because on so few images a higher one spoils the features for the heads.
 backbones: [tf_efficientnetv2_b0@16, mobilenetv2_100@16]
 heads:
   kinds: [xgboost, logistic_regression, svm]
@@ -9,11 +10,12 @@ image:
   size: 224
   colour: plain
 train:
-  rounds: 8
+  rounds: 6
   local_epochs: 0.25
   min_steps: 1
   batch_size: 8
-  lr: 8e-4
+  lr: 1e-4
+  head_lr_scale: 200
   balance: true
 augment:
   rotation: 0

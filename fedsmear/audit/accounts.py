@@ -1,0 +1,57 @@
+"""A lab's release log against its ledger: is the chain whole, and does what left add up to what was charged?"""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from fedsmear.client.releases import ReleaseLog
+from fedsmear.errors import UserError
+from fedsmear.privacy.accounting import Release, epsilon_of
+from fedsmear.privacy.ledger import Budget, Ledger
+
+SLACK = 1e-6
+ACCOUNTANT_ERROR = 0.02  # of the PRV accountant, for sampled releases
+
+
+def check_accounts(log: ReleaseLog, ledger: Ledger, receipt: str | None = None) -> dict[str, Any]:
+    try:
+        entries = log.verified()
+    except UserError as error:
+        return {"entries": None, "studies": [], "faults": [str(error)]}
+    by_study, costs, faults = defaultdict(list), ledger.costs(), []
+    for entry in entries:
+        if entry["data"]:
+            by_study[entry["study"]].append(entry)
+    if receipt and receipt not in {entry["receipt"] for entry in entries}:
+        faults.append("The release log does not hold the coordinator's receipt: it was cut or replaced.")
+    studies = []
+    for study, sent in by_study.items():
+        cost, spent = costs.get(study), None
+        if study not in costs:
+            faults.append(f"Study {study} sent data, but is not in the ledger.")
+        elif cost and not all("draw" in entry for entry in sent):
+            faults.append(f"Study {study} is charged as private, but sent data without noise.")
+        elif cost:
+            spent, slack = _recomputed(sent, cost)
+            if spent > cost.epsilon + slack:
+                faults.append(f"Study {study} spent epsilon {spent:.3g} by the log, but was charged {cost.epsilon:g}.")
+        studies.append({"study": study, "answers": len(sent), "charged": cost and cost.epsilon, "recomputed": spent})
+    return {"entries": len(entries), "studies": studies, "faults": faults}
+
+
+def _recomputed(sent: list[dict[str, Any]], cost: Budget) -> tuple[float, float]:
+    """A replay is free if it has the same bytes. Masks hide whether it had, so masked ones count by their number."""
+    draws = {
+        (
+            draw["release"],
+            tuple(draw["splits"]),
+            draw["sample_rate"],
+            draw["noise"],
+            draw["number"],
+            entry["masked"] or entry["sha256"],
+        )
+        for entry in sent
+        for draw in [entry["draw"]]
+    }
+    counts = Counter(draw[:4] for draw in draws)
+    made = [Release(name, splits, count, 0, rate, noise) for (name, splits, rate, noise), count in counts.items()]
+    return epsilon_of(made, cost.delta), ACCOUNTANT_ERROR if any(each.sample_rate < 1 for each in made) else SLACK

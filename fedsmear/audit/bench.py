@@ -1,0 +1,111 @@
+"""Studies of the audit's own making, on the real gate and coordinator. They leave nothing, and charge nobody."""
+
+import io
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsmear.client.gate import Gate
+from fedsmear.client.lab import Holdings, Splits
+from fedsmear.client.tasks.train import steps_a_round
+from fedsmear.configs import compose
+from fedsmear.configs.schema import Settings
+from fedsmear.data.imageset import ImageSet
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.compute import choose_device, inference_batch
+from fedsmear.models.members import predict_each
+from fedsmear.protocol.plan import SPLITS
+from fedsmear.server.attendance import Tolerance
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.federation import Federation
+from fedsmear.server.planning import Opening, Outline, open_study
+from fedsmear.server.post import Post
+from fedsmear.simulation.embedded import EmbeddedGrid
+from fedsmear.simulation.labs import simulated_labs, uses_secure_sums
+
+PIXELS_A_MODEL = 12_000 * 64 * 64  # what one of the audit's models may see in training, at an effort of 1
+PRIVATE_STEPS = 10
+FRESH_LABS = ("lab.stores=null", "lab.cap_epsilon=null", "lab.cap_delta=null", "folds=null", "fold=null")
+
+
+class NotTested(Exception):
+    """The text says why an audit does not fit this run."""
+
+
+def only(**splits: ImageSet) -> Splits:
+    """A lab's holdings, with the other splits empty."""
+    empty = next(iter(splits.values())).subset(np.array([], dtype=int))
+    return dict.fromkeys(SPLITS, empty) | splits
+
+
+def probabilities(bundle: Bundle, images: ImageSet) -> np.ndarray:
+    """(images, models, classes): each member, and last the fused model."""
+    parts = [
+        predict_each(bundle.model.members, pixels) for pixels in images.batches(inference_batch(bundle.image.size))
+    ]
+    each = np.concatenate([np.empty((0, len(bundle.model.members), len(bundle.classes))), *parts])
+    return np.concatenate([each, (np.array(bundle.model.weights) @ each)[:, None]], axis=1)
+
+
+@dataclass(frozen=True)
+class Bench:
+    settings: Settings
+    classes: tuple[str, ...]
+    positive: int | None
+    scratch: Path
+    effort: float = 1
+
+    def changed(self, *words: str, **parts: Any) -> "Bench":
+        return replace(
+            self, settings=compose.settings(*FRESH_LABS, *words, base=self.settings.model_copy(update=parts))
+        )
+
+    def outline(self, labs: int) -> Outline:
+        names = tuple(f"lab {number + 1}" for number in range(labs))
+        return Outline(names, self.classes, self.positive, {}, uses_secure_sums(self.settings))
+
+    def opening(self, labs: int) -> Opening:
+        return open_study(self.settings.study(), self.outline(labs))
+
+    @contextmanager
+    def gates(self, opening: Opening, held: Sequence[Splits], **options: Any) -> Iterator[tuple[list[Gate], Path]]:
+        holdings = {name: Holdings(own, True) for name, own in zip(opening.plan.labs, held, strict=True)}
+        with tempfile.TemporaryDirectory(dir=self.scratch) as name, redirect_stderr(io.StringIO()):
+            folder = Path(name)
+            opening.keep(Checkpoint(folder))
+            yield [Gate(lab, **options) for lab in simulated_labs(self.settings, holdings, folder / "labs")], folder
+
+    @contextmanager
+    def federation(self, opening: Opening, held: Sequence[Splits]) -> Iterator[tuple[Federation, Checkpoint]]:
+        with self.gates(opening, held) as (gates, folder), self._grid(gates) as grid:
+            yield Federation(Post(grid, grid.nodes), Checkpoint(folder), Tolerance()), Checkpoint(folder)
+
+    def train(self, held: Sequence[Splits]) -> Bundle:
+        """The run's recipe on its first backbone, with fewer rounds if that is all the effort allows."""
+        bench = self._affordable([len(own["train"]) for own in held])
+        with bench.gates(bench.opening(len(held)), held) as (gates, folder), self._grid(gates) as grid:
+            grid.run_study(folder)
+            return Bundle.load(folder / "model", choose_device(self.settings.device))
+
+    def _affordable(self, sizes: Sequence[int]) -> "Bench":
+        train, privacy = self.settings.train, self.settings.privacy
+        a_round = sum(steps_a_round(size, train) for size in sizes if size) * train.batch_size
+        rounds = math.ceil(self.effort * PIXELS_A_MODEL / (max(a_round, 1) * self.settings.image.size**2))
+        steps = min(privacy.finetune_rounds, math.ceil(self.effort * PRIVATE_STEPS))
+        return self.changed(
+            f"train.rounds={min(train.rounds, rounds)}",
+            "privacy.secure_sums=false",  # masks do not change a model
+            "fusion.target_sensitivity=null",
+            backbones=self.settings.backbones[:1],
+            privacy=privacy.model_copy(update={"finetune_rounds": steps}),
+        )
+
+    @staticmethod
+    def _grid(gates: list[Gate]) -> EmbeddedGrid:
+        return EmbeddedGrid(gates, side_by_side=gates[0].lab.device.type == "cpu")

@@ -1,0 +1,84 @@
+"""`fedsmear lab audit`: a real lab checks its own accounts, and attacks the model it was given. Nothing is sent."""
+
+import tempfile
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsmear.audit.accounts import check_accounts
+from fedsmear.audit.bench import Bench, NotTested
+from fedsmear.audit.findings import Findings
+from fedsmear.audit.membership import infer_membership
+from fedsmear.audit.sample import Population
+from fedsmear.client.deploy.holdings import fold_splits
+from fedsmear.client.deploy.home import LabHome
+from fedsmear.configs.schema import BackboneSettings, Settings
+from fedsmear.data.cache import PixelCache
+from fedsmear.data.imageset import ImageSet
+from fedsmear.data.inventory import take_inventory
+from fedsmear.data.sources import list_for, spelt_as
+from fedsmear.detection.bundle import load_either
+from fedsmear.errors import UserError, some
+from fedsmear.files import read_versioned
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.compute import choose_device
+from fedsmear.protocol.plan import FORMAT, Plan
+
+
+def audit_lab(home: LabHome, study: str | None, receipt: str | None, effort: float = 1) -> tuple[dict[str, Any], Path]:
+    """Of the study named, or else of the latest that trained here. Also returns the folder that it wrote to."""
+    store, results = home.store(), home.folder / "results"
+    trained = [name for name in store.ledger.costs() if (results / name / "model").exists()]
+    trained = [name for name in trained if getattr(_plan(results / name), "task", "train") == "train"]
+    if study is not None and study not in trained:
+        raise UserError(
+            f"This lab has no model from training in a study {study}. It has: {some(trained, 10) or 'none'}."
+        )
+    study = study or next(reversed(trained), None)
+    folder = results / study if study else home.folder
+    bundle = load_either(folder / "model", choose_device(home.settings().device)) if study else None
+    findings = Findings(bundle.privacy if bundle else None, False, effort)
+    findings.run("accounts", lambda: {home.card().name: check_accounts(store.releases, store.ledger, receipt)})
+    if isinstance(bundle, Bundle) and study:
+        findings.run("membership", partial(_membership, home, study, bundle, effort))
+    else:
+        findings.skip(
+            "membership", "it is built for classifiers only" if bundle else "this lab has trained no model yet"
+        )
+    for name in ("white_box", "black_box", "reconstruction", "validation_round"):
+        findings.skip(name, "it needs a simulation of the study, and `fedsmear audit`")
+    return findings.publish(folder), folder
+
+
+def _plan(folder: Path) -> Plan | None:
+    """Release 0.1.0 kept none."""
+    file = folder / "plan.json"
+    return Plan.model_validate(read_versioned(file, FORMAT)) if file.exists() else None
+
+
+def _membership(home: LabHome, study: str, bundle: Bundle, effort: float) -> dict[str, Any]:
+    own, store, plan = home.settings(), home.store(), _plan(home.folder / "results" / study)
+    records = spelt_as(list_for(own.data, False, known=bundle.classes).records, bundle.classes, "model")
+    with (
+        tempfile.TemporaryDirectory(dir=home.folder) as scratch,
+        closing(PixelCache(bundle.image.size, home.folder)) as cache,
+    ):
+        inventory = take_inventory(records, bundle.image, cache.append)
+        images, kept = ImageSet.of(inventory, cache, bundle.classes), store.patients.splits()
+        splits = np.array([kept.get(owner, -1) for owner in images.owners])
+        if plan:
+            splits = fold_splits(splits, images, own.data, home.keys().secret, plan)
+        # Patients who came later may differ in other ways than membership.
+        taking_part = store.ledger.patients_of(study) - store.patients.withdrawn().keys()
+        if not (used := np.isin(images.owners, list(taking_part))).any():
+            raise NotTested("none of the study's patients is still in the data")
+        population = Population(images, np.where(used, splits, -1), np.zeros(len(images), int), inventory.has_patients)
+        # A lab has no internet, so its reference models start from random weights.
+        backbone = BackboneSettings.model_validate(bundle.model.backbones[0].name)
+        settings = Settings(backbones=(backbone,), image=bundle.image, pretrained=False, device=own.device)
+        return infer_membership(
+            bundle, population, Bench(settings, bundle.classes, bundle.positive, Path(scratch), effort)
+        )

@@ -1,0 +1,111 @@
+"""One image at a lab, rebuilt from a plain update, from a secure sum and from a private gradient."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fedsmear.audit.bench import Bench, NotTested, only
+from fedsmear.audit.inversion import Trap
+from fedsmear.audit.sample import Population
+from fedsmear.client.tasks.train import MAX_GRADIENT_NORM
+from fedsmear.configs.heads import HeadSettings
+from fedsmear.configs.schema import AugmentSettings, PrivacySettings, TrainSettings
+from fedsmear.data.imageset import ImageSet
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.network import RELATIVE_GAIN, Network
+from fedsmear.protocol import noised
+from fedsmear.protocol.requests import Train
+from fedsmear.seeds import stream
+from fedsmear.server.planning import open_study
+from fedsmear.strategies.schedule import schedule
+
+BATCH = 16  # at each of the two other labs in the sum
+ADAM_EPSILON = 1e-8
+USUAL_EPSILON = 8.0  # for a run without DP
+ONE_STEP = TrainSettings(rounds=1, local_epochs=1e-9, min_steps=1, batch_size=BATCH, lr=0.1, mixed_precision=False)
+MOST_PARAMETERS = 60_000_000
+
+
+def reconstruct(bundle: Bundle, population: Population, bench: Bench) -> dict[str, Any]:
+    """The worst case for a lab: one image, one step and no augmentation."""
+    released = bundle.model.backbones[0].network
+    training = population.images.subset(population.splits == 0)
+    if len(training) <= 2 * BATCH or sum(each.numel() for each in released.parameters()) > MOST_PARAMETERS:
+        raise NotTested(
+            f"it needs over {2 * BATCH} training images, and a backbone under {MOST_PARAMETERS:,} parameters"
+        )
+    target, *others = stream("audit target").permutation(len(training))[: 1 + 2 * BATCH]
+    held = [only(train=training.subset(np.array(own))) for own in ([target], others[:BATCH], others[BATCH:])]
+    epsilon, label = bench.settings.privacy.epsilon or USUAL_EPSILON, int(training.labels[target])
+    bench = bench.changed(
+        "pretrained=true", "device=cpu", "fusion.target_sensitivity=null", "validation=null", "fusion.fitness=accuracy",
+        backbones=bench.settings.backbones[:1], heads=HeadSettings(), train=ONE_STEP,
+        augment=AugmentSettings(enabled=False), privacy=PrivacySettings(),
+    )  # fmt: skip
+    trap = Trap(released.architecture, ADAM_EPSILON / 4)
+    private = PrivacySettings(
+        epsilon=epsilon, unit="image", secure_sums=False, head_rounds=1, finetune_rounds=1, sample_rate=1
+    )
+    gradients = {
+        "plain": _from_update(bench, trap, held[:1]) * max(1, trap.gradient_length(label) / MAX_GRADIENT_NORM),
+        "secure_sum": _from_update(bench.changed("privacy.secure_sums=true", "lab.min_cohort=3"), trap, held),
+        "private": _from_private_gradient(bench.changed(privacy=private), Trap(released.architecture, 1), held[:1]),
+    }
+    network, original = trap.network, trap.network.standardise(training.pixels(np.array([target])))[0].numpy()
+    nearest, distance = _nearest(network, training.subset(np.arange(len(training)) != target), original)
+    images = {"original": original, "nearest_other": nearest}
+    for name, gradient in gradients.items():
+        found = trap.image_from(gradient, label)
+        # A sum or noise gives any scale, so the attacker is granted the true contrast there.
+        images[name] = found if name == "plain" else found * original.std() / max(found.std(), 1e-30)
+    tint = training.pixels(np.array([target])).mean(axis=(0, 1, 2))
+    return {
+        "epsilon": epsilon,
+        "backbone": bundle.model.backbones[0].name,
+        "training_images": len(training),
+        "distances": {"nearest_other": distance} | {name: _distance(images[name], original) for name in gradients},
+        "pictures": {name: _picture(image, network, tint) for name, image in images.items()},
+    }
+
+
+def _from_update(bench: Bench, trap: Trap, held: list[Any]) -> np.ndarray:
+    """Adam's first step is g / (|g| + epsilon), which can be undone while g is that small."""
+    opening = open_study(bench.settings.study(), bench.outline(len(held)), [trap.network])
+    with bench.federation(opening, held) as (federation, _):
+        request = Train(member=0, round=1, all_images=sum(len(own["train"]) for own in held))
+        change = federation.ask_sum(request, opening.weights[0])["parameters"]
+    rate = opening.plan.backbones[0].lr * schedule(0.5, ONE_STEP.warmup)
+    steps = np.clip(-trap.first_layer(change) / rate, -0.999, 0.999)
+    return ADAM_EPSILON * steps / (1 - np.abs(steps))
+
+
+def _from_private_gradient(bench: Bench, trap: Trap, held: list[Any]) -> np.ndarray:
+    opening = open_study(bench.settings.study(), bench.outline(len(held)), [trap.network])
+    with bench.federation(opening, held) as (federation, _):
+        return trap.first_layer(
+            federation.ask_sum(noised.NetworkGradient(member=0, round=2), opening.weights[0])["sums"]
+        )
+
+
+def _distance(image: np.ndarray, original: np.ndarray) -> float:
+    return float(np.sqrt(np.square(image - original).mean()))
+
+
+def _nearest(network: Network, others: ImageSet, original: np.ndarray) -> tuple[np.ndarray, float]:
+    images = (image for pixels in others.batches(32) for image in network.standardise(pixels).numpy())
+    nearest = min(images, key=lambda image: _distance(image, original))
+    return nearest, _distance(nearest, original)
+
+
+def _picture(image: np.ndarray, network: Network, tint: np.ndarray) -> str:
+    """As a PNG in base64. Relative colour has lost the stain, so all get the original's."""
+    values, architecture = image.transpose(1, 2, 0), network.architecture
+    if architecture.image.colour == "relative":
+        pixels = tint * (values / RELATIVE_GAIN + 1)
+    else:
+        pixels = 255 * (values * architecture.std + architecture.mean)
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()

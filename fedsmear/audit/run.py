@@ -1,0 +1,114 @@
+"""`fedsmear audit`: every audit that fits a finished simulation."""
+
+import tempfile
+from collections.abc import Callable, Collection
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedsmear.audit import white_box
+from fedsmear.audit.accounts import check_accounts
+from fedsmear.audit.bench import Bench, NotTested
+from fedsmear.audit.black_box import black_box
+from fedsmear.audit.findings import Findings
+from fedsmear.audit.membership import infer_membership
+from fedsmear.audit.reconstruction import reconstruct
+from fedsmear.audit.sample import Population
+from fedsmear.audit.validation_round import attack_validation
+from fedsmear.client.releases import ReleaseLog
+from fedsmear.configs import compose
+from fedsmear.configs.schema import Settings
+from fedsmear.data.cache import PixelCache
+from fedsmear.detection.bundle import load_either
+from fedsmear.errors import UserError, some
+from fedsmear.files import read_versioned
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.compute import choose_device
+from fedsmear.privacy.ledger import Ledger
+from fedsmear.runfolder import RunFolder
+from fedsmear.server.folds import wants_all_folds
+from fedsmear.simulation.labs import store_of
+from fedsmear.simulation.run import check_same_data
+from fedsmear.simulation.world import World, survey
+
+AUDITS = ("accounts", "white_box", "black_box", "membership", "reconstruction", "validation_round")
+# A few thousand canaries can prove about epsilon 6, so a larger claim could hide a fault.
+STRESS_EPSILON = 1.0
+
+
+def audit_run(
+    run: str | Path, only: Collection[str] = AUDITS, effort: float = 1, out: str | Path | None = None
+) -> dict[str, Any]:
+    """Writes audit.html and audit.json into `out`, by default the run, and returns what the latter holds."""
+    if unknown := sorted(set(only) - set(AUDITS)):
+        raise UserError(f"There is no audit {some(unknown)}. Choose from {', '.join(AUDITS)}.")
+    folder = RunFolder(Path(run).resolve())
+    settings, target = _settings_of(folder), Path(out or folder.path)
+    target.mkdir(parents=True, exist_ok=True)
+    bundle = load_either(folder.path / "model", choose_device(settings.device))
+    findings = Findings(bundle.privacy, bundle.synthetic, effort)
+    with (
+        folder.locked(),
+        tempfile.TemporaryDirectory(dir=target, prefix=".audit-") as scratch,
+        closing(PixelCache(settings.image.size, target)) as cache,
+    ):
+        bench = Bench(settings, bundle.classes, getattr(bundle, "positive", None), Path(scratch), effort)
+        audits: dict[str, Callable[[], Any]] = {
+            "accounts": partial(_accounts, folder, settings),
+            "white_box": partial(_white_box, bench.changed("privacy.secure_sums=false")),
+        }
+        on_images = dict(zip(AUDITS[2:], (black_box, infer_membership, reconstruct, attack_validation), strict=True))
+        if isinstance(bundle, Bundle) and on_images.keys() & set(only):
+            world = World(settings, survey(settings), cache)
+            check_same_data(folder, world)
+            population = Population(
+                world.images, world.allocation.splits, world.allocation.labs, world.inventory.has_patients
+            )
+            audits |= {name: partial(audit, bundle, population, bench) for name, audit in on_images.items()}
+        for name in AUDITS:
+            if name in only and name in audits:
+                findings.run(name, audits[name])
+            else:
+                findings.skip(name, "it is built for classifiers only" if name in only else "it was not asked for")
+    return findings.publish(target)
+
+
+def _settings_of(folder: RunFolder) -> Settings:
+    if "coordinator" in folder.facts():
+        raise UserError("This study ran on real labs, whose images are not here. Each lab runs `fedsmear lab audit`.")
+    if not folder.facts()["finished"]:
+        raise UserError(f"{folder.path} is not finished. Run `fedsmear resume {folder.path}` first.")
+    settings = compose.settings(f"config={folder.config}")
+    if wants_all_folds(settings):
+        raise UserError(f"A cross-validation has no one model. Name a fold, such as {folder.path / 'fold-1'}.")
+    return settings
+
+
+def _accounts(folder: RunFolder, settings: Settings) -> dict[str, Any]:
+    stores, receipts = settings.lab.stores or folder.path / "labs", read_versioned(folder.path / "receipts.json", 1)
+    logs = {lab: store_of(stores, lab) / "releases.sqlite" for lab in sorted(receipts["labs"])}
+    if not all(file.is_file() for file in (stores / "ledger.sqlite", *logs.values())):
+        raise NotTested(f"the labs' ledger and logs are no longer in {stores}")
+    ledger = Ledger(stores / "ledger.sqlite")
+    return {lab: check_accounts(ReleaseLog(file), ledger, receipts["labs"][lab]) for lab, file in logs.items()}
+
+
+def _white_box(bench: Bench) -> dict[str, Any]:
+    privacy = bench.settings.privacy
+    if privacy.epsilon is None:
+        raise NotTested("the run has no differential privacy, so there is no mechanism to test")
+    trials = [(privacy.epsilon, privacy.unit)]
+    trials += [(privacy.epsilon, "patient")] * (privacy.unit == "image")
+    trials += [(STRESS_EPSILON, privacy.unit)] * (privacy.epsilon > STRESS_EPSILON)
+    bounds = [
+        {
+            "unit": unit,
+            "of": "the network" if network else "heads",
+            "claimed": epsilon if unit == privacy.unit else None,
+        }
+        | white_box.white_box(bench.changed(f"privacy.epsilon={epsilon}"), unit, network)
+        for network in white_box.experiments(bench.opening(1).plan)
+        for epsilon, unit in trials
+    ]
+    return {"bounds": bounds, "noise_repeats": white_box.noise_repeats(bench)}

@@ -1,0 +1,59 @@
+"""Labs on this machine: real gates, ledgers and logs, under a policy that fits the study."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from fedsmear.client.lab import Holdings, Lab
+from fedsmear.client.policy import DEFAULT_CAP, Policy
+from fedsmear.client.store import Store
+from fedsmear.configs.schema import Settings
+from fedsmear.models.compute import choose_device
+from fedsmear.privacy.ledger import Ledger
+from fedsmear.privacy.secure_sum import Masker
+
+
+def uses_secure_sums(settings: Settings) -> bool:
+    privacy = settings.privacy
+    return privacy.epsilon is not None if privacy.secure_sums is None else privacy.secure_sums
+
+
+def store_of(stores: Path, lab: str) -> Path:
+    return stores / quote(lab, safe=" ").replace(".", "%2E")
+
+
+def simulated_labs(settings: Settings, holdings: Mapping[str, Holdings], stores: Path) -> list[Lab]:
+    keys = {name: X25519PrivateKey.generate() for name in holdings}
+    roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
+    # One ledger for all: another seed or partition deals the same patients to other labs.
+    stores.mkdir(mode=0o700, parents=True, exist_ok=True)
+    ledger = Ledger(stores / "ledger.sqlite")
+
+    def lab(number: int, name: str) -> Lab:
+        return Lab(
+            policy=_policy(settings),
+            store=Store(store_of(stores, name), ledger),
+            masker=Masker(name, keys[name], roster),
+            load=lambda _: holdings[name],
+            secret=f"{settings.seed} {number}".encode(),  # no secret here: the run must repeat
+            device=choose_device(settings.device),
+        )
+
+    return [lab(number, name) for number, name in enumerate(holdings)]
+
+
+def _policy(settings: Settings) -> Policy:
+    privacy, rules = settings.privacy, settings.lab
+    # Labs that last only for this run have no lifetime to guard, so the run itself is their cap.
+    studies = (settings.folds or 1) * (privacy.epsilon is not None and not rules.stores)
+    return Policy(
+        require_dp=privacy.epsilon is not None,
+        unit=privacy.unit,
+        cap_epsilon=rules.cap_epsilon or studies * (privacy.epsilon or 0) or DEFAULT_CAP.epsilon,
+        cap_delta=rules.cap_delta or studies * privacy.delta or DEFAULT_CAP.delta,
+        secure_sums=uses_secure_sums(settings),
+        min_cohort=rules.min_cohort,
+        answers_alone=privacy.epsilon is None,
+    )
