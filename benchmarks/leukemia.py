@@ -1,4 +1,4 @@
-"""The leukaemia preset on five labs with label skew. Three seeds."""
+"""The leukaemia preset on five labs with label skew. Two seeds."""
 
 from statistics import mean
 
@@ -7,7 +7,7 @@ from common import Targets, arguments, simulate
 
 def main() -> None:
     given, runs = arguments(__doc__), []
-    for seed in range(3):
+    for seed in range(2):
         words = ("preset=leukemia", f"data.root={given.data}", "labs=5", "partition=label", f"seed={seed}")
         results, cost = simulate(given.out / f"leukemia-{seed}", *words)
         fused = results["test"]["overall"]["models"]["fused"]

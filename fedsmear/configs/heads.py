@@ -64,6 +64,7 @@ class HeadSettings(Frozen):
 
     kinds: tuple[str, ...] = ()
     frozen: bool = False
+    only: bool = False
     bottleneck: Count | None = None
     grid: dict[str, tuple[Positive, ...]] = {}
     bins: int = Field(64, ge=2, le=256)
@@ -106,9 +107,13 @@ class HeadSettings(Frozen):
                 raise ValueError(f"the grid of {kind} must list usable values of its {searched}")
             if deepest and max(values) > deepest:
                 raise ValueError(f"the depth of {kind} can be at most {deepest}")
-        if self.frozen and not self.kinds:
-            raise ValueError("heads.frozen leaves nothing to train. Add heads, such as heads=[xgboost]")
+        if self.replace_backbones and not self.kinds:
+            raise ValueError("heads.frozen and heads.only leave no model. Add heads, such as heads=[xgboost]")
         return self
+
+    @property
+    def replace_backbones(self) -> bool:
+        return self.frozen or self.only
 
     def grid_of(self, kind: str) -> list[float]:
         return sorted(set(self.grid.get(kind, KINDS[kind].grid)))

@@ -67,7 +67,9 @@ class _Chooser:
         error = np.subtract(candidates[better].by_fold, candidates["equal"].by_fold).std(ddof=1) / np.sqrt(FOLDS)
         if not self.settings.guard:
             better = max(searched, key=lambda name: candidates[name].score)
-        choice: Choice = "equal" if self.settings.guard and gain <= error else better
+        # One lucky image gives a gain that equals its standard error, so it must not decide.
+        one_image = 1 / pair_counts.support.sum()
+        choice: Choice = "equal" if self.settings.guard and gain <= error + one_image else better
         return {
             "weights": candidates[choice].weights,
             "choice": choice,

@@ -22,7 +22,7 @@ def members_on(plan: Plan, member: int, network: Network, arrays: Arrays) -> lis
     """Uncalibrated, and in the order of `plan.members`."""
     backbone = Backbone(plan.backbones[member].name, network, tta=plan.settings.fusion.tta)
     heads = [Head(backbone, fitted) for fitted in heads_in(plan, member, arrays)]
-    return [*heads] if plan.settings.heads.frozen else [backbone, *heads]
+    return [*heads] if plan.settings.heads.replace_backbones else [backbone, *heads]
 
 
 def bundle_of(plan: Plan, result: Deliver, attached: Arrays) -> Bundle:

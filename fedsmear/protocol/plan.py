@@ -47,8 +47,8 @@ class Plan(Frozen):
 
     @property
     def members(self) -> list[str]:
-        """All that give probabilities: each backbone unless it is frozen, and then the heads on it."""
-        endings = [""] * (not self.settings.heads.frozen) + [f"/{kind}" for kind in self.settings.heads.kinds]
+        """All that give probabilities: each backbone unless its heads replace it, and then those."""
+        endings = [""] * (not self.settings.heads.replace_backbones) + [f"/{kind}" for kind in self.settings.heads.kinds]
         return [backbone.name + ending for backbone in self.backbones for ending in endings]
 
     @property

@@ -3,6 +3,7 @@
 backbones: [Xception]
 heads:
   kinds: [xgboost]
+  only: true
 data:
   validation_share: 0.15
   test_share: 0.15
