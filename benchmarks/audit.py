@@ -6,7 +6,11 @@ import time
 
 from common import COMMAND, Targets, arguments, simulate
 
-STUDIES = {"image": ("preset=private", "privacy.unit=image"), "patient": ("preset=private",), "no-dp": ()}
+STUDIES = {
+    "image": ("preset=private", "privacy.unit=image"),
+    "patient": ("preset=private",),
+    "no-dp": ("backbones=[resnet18@8]",),
+}
 
 
 def main() -> None:

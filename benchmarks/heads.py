@@ -192,7 +192,7 @@ def main(cells: Path, fields: Path, out: Path, parts: list[str]) -> None:
         compare(targets, "fields, frozen", tables(out / "fields-frozen.npz", on_fields, folds=3), out)
         compare(targets, "cells, frozen", frozen, out)
     if {"tuned", "speed"} & set(parts):
-        simulate(out / "no-dp", f"data.root={cells}", *SKEW)  # the default study, which audit.py also uses
+        simulate(out / "no-dp", *on_cells)
         tuned = tables(out / "cells-tuned.npz", on_cells, out / "no-dp")
     if "tuned" in parts:
         compare(targets, "cells, fine-tuned", tuned, out)

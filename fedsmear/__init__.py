@@ -20,8 +20,24 @@ _API = {
     "evaluate": "fedsmear.inference.evaluate",
     "check_data": "fedsmear.data.check",
     "audit_run": "fedsmear.audit.run",
+    "compare": "fedsmear.simulation.compare",
+    "export": "fedsmear.inference.export",
+    "pixels_for": "fedsmear.inference.export",
 }
-__all__ = ["UserError", "audit_run", "check_data", "evaluate", "fuse", "predict", "resume", "settings", "simulate"]
+__all__ = [
+    "UserError",
+    "audit_run",
+    "check_data",
+    "compare",
+    "evaluate",
+    "export",
+    "fuse",
+    "pixels_for",
+    "predict",
+    "resume",
+    "settings",
+    "simulate",
+]
 
 
 def __getattr__(name: str) -> Any:

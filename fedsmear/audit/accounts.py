@@ -1,6 +1,7 @@
 """A lab's release log against its ledger: is the chain whole, and does what left add up to what was charged?"""
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from typing import Any
 
 from fedsmear.client.releases import ReleaseLog
@@ -12,7 +13,7 @@ SLACK = 1e-6
 ACCOUNTANT_ERROR = 0.02  # of the PRV accountant, for sampled releases
 
 
-def check_accounts(log: ReleaseLog, ledger: Ledger, receipt: str | None = None) -> dict[str, Any]:
+def check_accounts(log: ReleaseLog, ledger: Ledger, joined: Collection[str], receipt: str | None) -> dict[str, Any]:
     try:
         entries = log.verified()
     except UserError as error:
@@ -23,6 +24,8 @@ def check_accounts(log: ReleaseLog, ledger: Ledger, receipt: str | None = None) 
             by_study[entry["study"]].append(entry)
     if receipt and receipt not in {entry["receipt"] for entry in entries}:
         faults.append("The release log does not hold the coordinator's receipt: it was cut or replaced.")
+    for study in sorted(set(joined) - {entry["study"] for entry in entries}):
+        faults.append(f"Study {study} is in the ledger, but not in the release log: that was cut or replaced.")
     studies = []
     for study, sent in by_study.items():
         cost, spent = costs.get(study), None
@@ -35,7 +38,7 @@ def check_accounts(log: ReleaseLog, ledger: Ledger, receipt: str | None = None) 
             if spent > cost.epsilon + slack:
                 faults.append(f"Study {study} spent epsilon {spent:.3g} by the log, but was charged {cost.epsilon:g}.")
         studies.append({"study": study, "answers": len(sent), "charged": cost and cost.epsilon, "recomputed": spent})
-    return {"entries": len(entries), "studies": studies, "faults": faults}
+    return {"entries": len(entries), "studies": studies, "faults": faults, "receipt": bool(receipt)}
 
 
 def _recomputed(sent: list[dict[str, Any]], cost: Budget) -> tuple[float, float]:

@@ -31,7 +31,15 @@ from fedsmear.simulation.labs import simulated_labs, uses_secure_sums
 
 PIXELS_A_MODEL = 12_000 * 64 * 64  # what one of the audit's models may see in training, at an effort of 1
 PRIVATE_STEPS = 10
-FRESH_LABS = ("lab.stores=null", "lab.cap_epsilon=null", "lab.cap_delta=null", "folds=null", "fold=null")
+PLAIN = ("strategy", "selection", "personal", "compression", "shift", "drift")
+FRESH_LABS = (
+    "lab.stores=null",
+    "lab.cap_epsilon=null",
+    "lab.cap_delta=null",
+    "folds=null",
+    "fold=null",
+    "tensorboard=false",
+)
 
 
 class NotTested(Exception):
@@ -62,6 +70,8 @@ class Bench:
     effort: float = 1
 
     def changed(self, *words: str, **parts: Any) -> "Bench":
+        """Its labs are few and small, so they all train, by plain averaging."""
+        parts |= {name: Settings.model_fields[name].default for name in PLAIN}
         return replace(
             self, settings=compose.settings(*FRESH_LABS, *words, base=self.settings.model_copy(update=parts))
         )

@@ -32,6 +32,7 @@ NEVER_TESTED = (
     "Stronger attacks than these, such as one with hundreds of reference models, and inferring a patient's attributes.",
     "Timing, faults, floating-point side channels, the network and the cryptography.",
     "Labs that collude with the coordinator, and what several studies reveal together.",
+    "Under DP, backpropagation itself, which each lab's self-test checks. Gradient canaries take its place.",
     "Under DP, the noised census, validation, test and tree releases. They share the mechanism that was tested.",
 )
 NO_PROOF = "An attack that fails is no proof of privacy: a better one may succeed."
@@ -116,13 +117,21 @@ class Findings:
             proved = max((each["epsilon"] for each in bounds if each["claimed"] == own), default=-1)
             lines = [f"Nothing contradicts the claim of {claim}: canaries prove at least {proved:.2f}."]
             lines = lines if proved >= 0 else [f"The claim is {claim}. No canaries put it to the test."]
-        return lines + ["The release logs are whole, and agree with the ledger."] * ("accounts" in self._found)
+        if accounts := self._found.get("accounts"):
+            lines.append("The release logs' chains hold, and they agree with the ledger.")
+            if not all(own["receipt"] for own in accounts.values()):
+                lines.append("Entries cut from a log's end would show only against the coordinator's --receipt.")
+        return lines
 
     def _on_coordinator(self) -> list[str]:
         lines = []
         if distances := self._found.get("reconstruction", {}).get("distances"):
             ways = {"plain": "a plain one-image update", "secure_sum": "a secure sum", "private": "a private gradient"}
-            rebuilt = [words for way, words in ways.items() if distances[way] < distances["nearest_other"]]
+            rebuilt = [
+                words
+                for way, words in ways.items()
+                if distances[way] < min(distances["nearest_other"], distances["blank"])
+            ]
             failed = [words for words in ways.values() if words not in rebuilt]
             lines += [f"A coordinator rebuilt an image from {' and from '.join(rebuilt)}."] * bool(rebuilt)
             lines += [f"This attack did not rebuild it from {' or '.join(failed)}."] * bool(failed)

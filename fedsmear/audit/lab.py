@@ -41,7 +41,10 @@ def audit_lab(home: LabHome, study: str | None, receipt: str | None, effort: flo
     folder = results / study if study else home.folder
     bundle = load_either(folder / "model", choose_device(home.settings().device)) if study else None
     findings = Findings(bundle.privacy if bundle else None, False, effort)
-    findings.run("accounts", lambda: {home.card().name: check_accounts(store.releases, store.ledger, receipt)})
+    findings.run(
+        "accounts",
+        lambda: {home.card().name: check_accounts(store.releases, store.ledger, store.ledger.costs(), receipt)},
+    )
     if isinstance(bundle, Bundle) and study:
         findings.run("membership", partial(_membership, home, study, bundle, effort))
     else:

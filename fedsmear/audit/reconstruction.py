@@ -66,7 +66,8 @@ def reconstruct(bundle: Bundle, population: Population, bench: Bench) -> dict[st
         "epsilon": epsilon,
         "backbone": bundle.model.backbones[0].name,
         "training_images": len(training),
-        "distances": {"nearest_other": distance} | {name: _distance(images[name], original) for name in gradients},
+        "distances": {"nearest_other": distance, "blank": float(original.std())}
+        | {name: _distance(images[name], original) for name in gradients},
         "pictures": {name: _picture(image, network, tint) for name, image in images.items()},
     }
 

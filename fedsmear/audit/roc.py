@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy.stats import rankdata
 
 from fedsmear.seeds import stream
 
@@ -37,13 +38,20 @@ def judge(scores: np.ndarray, member: np.ndarray, patients: np.ndarray) -> dict[
     )
     shown = np.unique(np.searchsorted(false, np.geomspace(1 / (~member).sum(), 1, 80) + 1e-12) - 1)
     members, others = int(member.sum()), int((~member).sum())
-    by_chance = np.sqrt((members + others + 1) / (12 * members * others))
     return {
         "members": members,
         "non_members": others,
         "auc": auc,
-        # Resampling a perfect attack on few patients gives no spread, so chance's own spread is the floor there.
-        "error": float(max(replicates[:, 0].std(), by_chance)),
+        # Resampling a few patients understates the spread, so chance's own is the floor.
+        "error": float(max(replicates[:, 0].std(), _error_by_chance(scores, member, patients, rng))),
         "found_at": dict.fromkeys(map(str, RATES)) | dict(zip(map(str, rates), found, strict=True)),
         "curve": np.column_stack([false[shown], true[shown]]).round(6).tolist(),
     }
+
+
+def _error_by_chance(scores: np.ndarray, member: np.ndarray, patients: np.ndarray, rng: np.random.Generator) -> float:
+    """The spread of the AUC when membership is shuffled among whole patients."""
+    _, first, patient, sizes = np.unique(patients, return_index=True, return_inverse=True, return_counts=True)
+    shuffled = rng.permuted(np.tile(member[first], (REPLICATES, 1)), axis=1)
+    members, ranks = shuffled @ sizes, shuffled @ np.bincount(patient, rankdata(scores))
+    return float(np.std((ranks - members * (members + 1) / 2) / (members * (len(scores) - members))))

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedsmear.audit import white_box
 from fedsmear.audit.accounts import check_accounts
 from fedsmear.audit.bench import Bench, NotTested
@@ -63,7 +65,7 @@ def audit_run(
             world = World(settings, survey(settings), cache)
             check_same_data(folder, world)
             population = Population(
-                world.images, world.allocation.splits, world.allocation.labs, world.inventory.has_patients
+                world.images, _splits_used(folder, world), world.allocation.labs, world.inventory.has_patients
             )
             audits |= {name: partial(audit, bundle, population, bench) for name, audit in on_images.items()}
         for name in AUDITS:
@@ -85,13 +87,27 @@ def _settings_of(folder: RunFolder) -> Settings:
     return settings
 
 
+def _splits_used(folder: RunFolder, world: World) -> np.ndarray:
+    """Patients who were left out for want of budget are no members."""
+    stores, splits = world.settings.lab.stores, world.allocation.splits
+    if not (stores and world.settings.privacy.skip_spent):
+        return splits
+    if not (stores / "ledger.sqlite").is_file():
+        raise UserError(f"The ledger in {stores} is gone, and only it says which patients took part. Restore it.")
+    study = read_versioned(folder.path / "receipts.json", 1)["study"]
+    return np.where(np.isin(world.images.owners, list(Ledger(stores / "ledger.sqlite").patients_of(study))), splits, -1)
+
+
 def _accounts(folder: RunFolder, settings: Settings) -> dict[str, Any]:
     stores, receipts = settings.lab.stores or folder.path / "labs", read_versioned(folder.path / "receipts.json", 1)
     logs = {lab: store_of(stores, lab) / "releases.sqlite" for lab in sorted(receipts["labs"])}
     if not all(file.is_file() for file in (stores / "ledger.sqlite", *logs.values())):
         raise NotTested(f"the labs' ledger and logs are no longer in {stores}")
     ledger = Ledger(stores / "ledger.sqlite")
-    return {lab: check_accounts(ReleaseLog(file), ledger, receipts["labs"][lab]) for lab, file in logs.items()}
+    return {
+        lab: check_accounts(ReleaseLog(file), ledger, [receipts["study"]], receipts["labs"][lab])
+        for lab, file in logs.items()
+    }
 
 
 def _white_box(bench: Bench) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Gradient canaries through the real gate. The auditor is the coordinator, and sees every lab's noised answer."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,9 +46,9 @@ class Spikes:
 
 def _spike_gradient(work: Work, request: Any, attached: Arrays) -> Query:
     """Stands for backpropagation alone. What a unit is, sampling, clipping and noise are the lab's own."""
-    places = work.splits["train"].rows[np.unique(work.units("train"), return_index=True)[1]]
-    clip = work.plan.settings.privacy.clip
-    return Query(len(places), lambda sampled: [Spikes(places[sampled], LOUDNESS * clip)], clip)
+    query, rows = NOISED_TASKS[type(request)](work, request, attached), work.splits["train"].rows
+    places = rows if query.units == len(rows) else np.unique(rows)
+    return replace(query, per_unit=lambda sampled: [Spikes(places[sampled], LOUDNESS * query.clip)])
 
 
 def _holdings(included: np.ndarray, images: int, cache: PixelCache) -> Splits:

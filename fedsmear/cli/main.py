@@ -42,6 +42,15 @@ def _add_study_commands(commands: Any) -> None:
     add_settings(simulate, "data.root=DIR labs=5 partition=stain out=RUN")
     simulate.add_argument("-m", "--multirun", action="store_true", help="sweep over values such as seed=0,1,2")
 
+    compare = add_command(commands, "compare", "study.compare", "compare labs alone, federated and pooled")
+    add_settings(compare, "data.root=DIR labs=5 partition=stain out=DIR")
+    compare.add_argument(
+        "--strategies", metavar="A,B", default="", help="also fedbn, head or finetune; default: the study's"
+    )
+    compare.add_argument("--seeds", metavar="0,1", default="0,1,2", help="default: %(default)s")
+    compare.add_argument(
+        "--baselines", metavar="A,B", default="alone,pooled,without,no_augmentation", help="default: %(default)s"
+    )
     resume = add_command(commands, "resume", "study.resume", "go on with a stopped run")
     resume.add_argument("run", type=Path)
 
@@ -76,6 +85,10 @@ def _add_model_commands(commands: Any) -> None:
     predict.add_argument("--min-score", type=float, help="list all of a detector's boxes from this score, as AP needs")
     predict.add_argument("--patient-pattern", metavar="REGEX", help="finds the id in a name, for a detector's summary")
     predict.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
+    export = add_command(commands, "export", "model.export", "write a classifier as ONNX, with a model card")
+    export.add_argument("model", type=Path, help="a run, or its `model` folder")
+    export.add_argument("--out", type=Path, default=Path("export"), help="a new folder; default: export")
 
     evaluate = add_command(commands, "evaluate", "model.evaluate", "score a saved model on labelled images")
     evaluate.add_argument("model", type=Path, help="the `model` folder of a run")

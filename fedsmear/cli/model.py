@@ -10,6 +10,8 @@ from fedsmear.detection.bundle import is_detector
 from fedsmear.errors import UserError
 from fedsmear.fusion.boxes import CLASS
 from fedsmear.inference.detect import Detections, summary_files
+from fedsmear.models.drift import LIMIT
+from fedsmear.progress import say
 from fedsmear.report.wording import box_flaws, box_lines, score_lines
 
 
@@ -32,7 +34,12 @@ def predict(arguments: Namespace) -> None:
     if isinstance(found, Detections):
         by_image, by_patient = summary_files(out)
         more = f" and {by_patient}." if found.patients else ". For patients too, give --patient-pattern or a manifest."
-        print(f"Counts are in {by_image}{more}")
+        print(f"Counts are in {by_image}{more}", found.counted, sep="\n")
+    elif found.unlike_training:
+        say(
+            f"Warning: these images are unlike the training data (drift score {found.drift:.1f}, limit {LIMIT:g}). "
+            "The predictions may be wrong. Check the stain, the microscope and how the cells were cut out."
+        )
     if overlays:
         print(f"Overlays are in {overlays}.")
 
@@ -57,3 +64,8 @@ def evaluate(arguments: Namespace) -> None:
     for column, groups in scores["subgroups"].items():
         for value, group in groups.items():
             print(f"{column} = {value}, {group['images']:,} images:", *score_lines(group), sep="\n")
+
+
+def export(arguments: Namespace) -> None:
+    gap = fedsmear.export(arguments.model, arguments.out)
+    print(f"Wrote model.onnx and model-card.html into {arguments.out}. It agrees with `predict` to {gap:.0e}.")

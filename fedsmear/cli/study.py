@@ -17,11 +17,15 @@ from fedsmear.report.wording import (
     box_lines,
     cautions,
     choice,
+    figure,
     gain_verdict,
     mostly_noise,
     noised_verdict,
+    points,
     score_lines,
     spread,
+    worst_lab,
+    worth_it,
 )
 from fedsmear.runfolder import RunFolder, default_out
 
@@ -42,6 +46,23 @@ def simulate(arguments: Namespace) -> None:
             show_results(fedsmear.resume(out), out)
         else:
             show_results(start(settings.model_copy(update={"out": out})), out)
+
+
+def compare(arguments: Namespace) -> None:
+    lists = {
+        name: getattr(arguments, name).lower().replace(",", " ").split()
+        for name in ("strategies", "seeds", "baselines")
+    }
+    if not all(seed.isdecimal() for seed in lists["seeds"]):
+        raise UserError("--seeds takes whole numbers, such as 0,1,2.")
+    out = compose.settings(*arguments.overrides).out or default_out()
+    seeds = [int(seed) for seed in lists.pop("seeds")]
+    results = fedsmear.compare(*arguments.overrides, f"out={out}", seeds=seeds, **lists)
+    for title, arm in results["arms"].items():
+        against = "" if title == results["reference"] else f"  {points(arm['against_reference'])} points"
+        print(f"  {title:<20}{figure(arm['accuracy']['value']):>7}{against}")
+    print(f"Validation chose {results['winner']}.", *(worth_it(*pair) for pair in results["gains"].items()), sep="\n")
+    print(*results["cautions"], f"Report: {out / 'report.html'}", sep="\n")
 
 
 def _check_same_settings(run: Path, settings: Settings) -> None:
@@ -95,7 +116,10 @@ def show_results(results: dict[str, Any], run: Path) -> None:
             *_headline("The fused model", results["test"]["overall"], results),
             choice(results),
             gain_verdict(results["test"]["gain"]),
+            worst_lab(results["test"]["labs"]) if len(results["labs"]) > 1 else "",
         ]
+        if personal := results["test"].get("personal"):
+            lines += _headline("The labs' personal models", personal["overall"], results)
     lines += [*cautions(results), f"Report: {run / 'report.html'}", f"Model:  {run / 'model'}"]
     if results["task"] == "folds":
         lines[-1] = f"Each fold's report and model: {run / 'fold-1'} and so on"

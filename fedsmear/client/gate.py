@@ -10,7 +10,7 @@ from flwr.app import RecordDict
 from fedsmear import __version__
 from fedsmear.client.lab import Lab, Work
 from fedsmear.client.log_entry import entry_for
-from fedsmear.client.tasks import NOISED_TASKS, TASKS, NoisedTasks
+from fedsmear.client.tasks import NOISED_TASKS, TASKS, NoisedTasks, Tasks
 from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.privacy.mechanism import private_sum
 from fedsmear.privacy.secure_sum import Attempt
@@ -26,9 +26,9 @@ FAILED = Reply(outcome="failed", reason="it met an error, which is in its errors
 class Gate:
     """Handles one message at a time."""
 
-    def __init__(self, lab: Lab, noised_tasks: NoisedTasks = NOISED_TASKS) -> None:
-        """An audit gives other tasks, to send made-up gradients through the real mechanism."""
-        self.lab, self._noised_tasks = lab, noised_tasks
+    def __init__(self, lab: Lab, tasks: Tasks = TASKS, noised_tasks: NoisedTasks = NOISED_TASKS) -> None:
+        """Other tasks are for a simulation's poisoned lab, and for an audit's made-up gradients."""
+        self.lab, self._tasks, self._noised_tasks = lab, tasks, noised_tasks
         self._work: Work | None = None
 
     def handle(self, content: RecordDict) -> RecordDict:
@@ -124,7 +124,7 @@ class Gate:
             answer = self._draw_once(work, request, attached)
             check_range(answer, layout, cohort)
         else:
-            answer = encode(TASKS[type(request)](work, request, attached), layout, cohort)
+            answer = encode(self._tasks[type(request)](work, request, attached), layout, cohort)
         envelopes = lab.masker.mask(answer, attempt) if attempt else {}
         return Reply(envelopes={peer: sealed.hex() for peer, sealed in envelopes.items()}), answer
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 import torch
 
+from fedsmear import plugins
 from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store, StudyStore
 from fedsmear.data.imageset import ImageSet
@@ -23,6 +24,7 @@ from fedsmear.privacy.secure_sum import Masker
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import Plan
 from fedsmear.seeds import stream
+from fedsmear.strategies import BUILT_IN
 
 Splits = Mapping[str, ImageSet]
 
@@ -55,6 +57,7 @@ class Lab:
     device: torch.device
     approver: Approver | None = None
     results: Path | None = None  # where it keeps final models and its own reports
+    pace: Callable[[int], float] = lambda _: 1.0  # the share of a round's steps that a simulated lab manages
 
     @property
     def name(self) -> str:
@@ -65,6 +68,8 @@ class Lab:
         self.policy.check(plan)
         if self.name not in plan.labs:
             raise Refusal("it is not one of the study's labs")
+        if plan.settings.strategy.name not in (*BUILT_IN, *plugins.installed("strategies")):
+            raise Refusal(f"it has not installed the strategy {plan.settings.strategy.name}")
         if plan.detects and not yolo.is_installed():
             raise Refusal("it has not installed fedsmear's detect extra")
         if self.approver:

@@ -24,6 +24,7 @@ class Policy(Frozen):
     answers_alone: bool = False  # answers that are not summed with other labs'
     tasks: tuple[Literal["train", "evaluate"], ...] = ("train", "evaluate")
     models: tuple[str, ...] = ("*",)
+    plugins: tuple[str, ...] = ()
     approval: bool = True
     max_message_mb: int = Field(2000, ge=1)
 
@@ -39,6 +40,8 @@ class Policy(Frozen):
                 raise Refusal(f"its policy does not accept the model {name[:100]}")
         if plan.private and plan.task == "train" and not all(KINDS[kind].private for kind in plan.settings.heads.kinds):
             raise Refusal("one of the heads has no private mechanism")
+        if barred := [name for name in plan.plugins() if name not in self.plugins]:
+            raise Refusal(f"its policy does not allow the plugin {barred[0]}")
         if self.require_dp and not plan.private:
             raise Refusal("its policy requires differential privacy")
         if plan.private and plan.settings.privacy.unit == "image" and self.unit == "patient":

@@ -22,7 +22,7 @@ from fedsmear.protocol.plan import Plan
 class Store:
     def __init__(self, folder: Path, ledger: Ledger | None = None) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.cache, self.errors = folder / "cache", folder / "errors.log"
+        self.cache, self.errors, self.personal = folder / "cache", folder / "errors.log", folder / "personal"
         self.ledger = ledger or Ledger(folder / "ledger.sqlite")
         self.attempts = Attempts(folder / "attempts.sqlite")
         self.releases = ReleaseLog(folder / "releases.sqlite")

@@ -27,6 +27,7 @@ TEXT_KEYS = {
     "start_from",
     "positive",
     "lab.stores",
+    "ray.address",
     "data.root",
     "data.manifest",
     "data.boxes",
@@ -100,6 +101,8 @@ def _check_effect(chosen: StudySettings, keys: Sequence[str]) -> None:
     for key in keys if chosen.privacy.epsilon is None else ():
         if key.startswith("privacy.") and key not in ("privacy.epsilon", "privacy.secure_sums"):
             raise UserError(f"{key} does nothing without a budget. Add privacy.epsilon, such as privacy.epsilon=8.")
+    if getattr(chosen, "runtime", "ray") != "ray" and any(key.startswith("ray.") for key in keys):
+        raise UserError("ray.* does nothing on the embedded runtime. Add runtime=ray.")
     other = "classify" if chosen.detects else "detect"
     if idle := [key for key in keys if key.startswith(ONLY_FOR[other])]:
         raise UserError(
@@ -181,6 +184,8 @@ def _merge(tree: dict[str, Any], changes: dict[str, Any]) -> None:
     for key, value in changes.items():
         if key == "heads" and not isinstance(value, dict):  # so that it leaves the other `heads.*` settings alone
             value = {"kinds": value}
+        if key == "strategy" and isinstance(value, str):
+            value = {"name": value.lower()}
         if isinstance(value, dict) and isinstance(tree.get(key), dict):
             _merge(tree[key], value)
         else:

@@ -2,3 +2,6 @@
 defaults:
   - preset: malaria
   - _self_
+
+# Off in the schema, so that a plan from before this setting asks for nothing new.
+drift: true

@@ -5,11 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from fedsmear import plugins
 from fedsmear.configs.base import ADDED, AbsolutePath, Count, Frozen, Positive, Share
 from fedsmear.configs.detect import STRIDE, DetectSettings
+from fedsmear.configs.federation import RaySettings, SelectionSettings, ShiftSettings, StrategySettings
 from fedsmear.configs.heads import HeadSettings
 
 Fitness = Literal["accuracy", "f1", "roc_auc", "f1_auc"]
+PARTITIONS = ("iid", "label", "quantity", "stain", "site")
 
 
 class DataSettings(Frozen):
@@ -52,7 +55,7 @@ class DataSettings(Frozen):
 
 class ImageSettings(Frozen):
     size: int = Field(64, ge=16, le=2048)
-    colour: Literal["relative", "plain"] = "relative"
+    colour: Literal["relative", "plain", "reinhard"] = "relative"
     crop: Annotated[bool, ADDED] = False
     scale: Annotated[float | None, Field(ge=0.01, le=4), ADDED] = None
 
@@ -171,6 +174,12 @@ class StudySettings(Frozen):
     fold: Annotated[Count | None, ADDED] = None
     task: Annotated[Literal["classify", "detect"], ADDED] = "classify"
     detect: Annotated[DetectSettings, ADDED] = DetectSettings()
+    strategy: Annotated[StrategySettings, ADDED] = StrategySettings()
+    selection: Annotated[SelectionSettings, ADDED] = SelectionSettings()
+    personal: Annotated[Literal["fedbn", "head", "finetune"] | None, ADDED] = None
+    compression: Annotated[float | None, Field(ge=2, le=1000), ADDED] = None
+    drift: Annotated[bool, ADDED] = False
+    tensorboard: Annotated[bool, ADDED] = False
 
     @property
     def detects(self) -> bool:
@@ -211,6 +220,17 @@ class StudySettings(Frozen):
             raise ValueError(f"A detector needs an image.size of {2 * STRIDE} or a greater multiple of {STRIDE}")
         if self.detects and self.heads.kinds:
             raise ValueError("A detector has no heads. Drop them")
+        if self.detects and self.image.colour == "reinhard":
+            raise ValueError("A detector takes image.colour=relative or plain")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_the_training(self) -> Self:
+        for name in ("strategy", "selection", "personal", "compression"):
+            if self.privacy.epsilon is not None and getattr(self, name) != StudySettings.model_fields[name].default:
+                raise ValueError(f"Under DP labs send one noised gradient a step and keep no state. Drop {name}")
+        if self.personal and (self.detects or self.heads.kinds):
+            raise ValueError("Only backbones can be personal, not heads or detectors. Drop personal")
         return self
 
     @model_validator(mode="after")
@@ -225,18 +245,35 @@ class Settings(StudySettings):
 
     data: DataSettings = DataSettings()
     labs: Count | None = None
-    partition: Literal["iid", "label", "quantity", "stain", "site"] = "iid"
+    partition: str = "iid"
     alpha: Positive = 0.5
     lab: SimulatedLabSettings = SimulatedLabSettings()
     split: Literal["patient", "image"] = "patient"
+    shift: ShiftSettings = ShiftSettings()
+    train_at: tuple[Count, ...] = ()
+    pooled: bool = False
+    runtime: Literal["embedded", "ray"] = "embedded"
+    ray: RaySettings = RaySettings()
     device: Literal["auto", "cpu", "cuda"] = "auto"
     out: AbsolutePath | None = None
+
+    @field_validator("partition")
+    @classmethod
+    def _known_partition(cls, name: str) -> str:
+        if name not in PARTITIONS and name not in plugins.installed("partitioners"):
+            raise ValueError(f"it must be one of {', '.join([*PARTITIONS, *plugins.installed('partitioners')])}")
+        return name
 
     @model_validator(mode="after")
     def _can_hold(self) -> Self:
         self.check_heads()
         if self.folds and self.lab.stores:
             raise ValueError("Labs with lab.stores keep each patient's split for good. Drop it, or folds")
+        shift = self.shift
+        if self.privacy.epsilon is not None and (shift.dropout or shift.slow or shift.poisoned):
+            raise ValueError("Dropouts, slow labs and poisoning are simulated without DP only. Drop them")
+        if self.detects and (shift.stain or shift.focus or shift.magnification or shift.label_noise or shift.poisoned):
+            raise ValueError("For a detector only shift.dropout and shift.slow are simulated")
         if self.split == "image" and self.privacy.epsilon is not None and self.privacy.unit == "patient":
             raise ValueError("split=image parts a patient's images, so patients cannot be protected. Drop it")
         return self

@@ -68,6 +68,11 @@ class PixelCache:
                 self._file.readinto(image.data)
         return batch
 
+    def replace(self, row: int, pixels: np.ndarray) -> None:
+        with self._lock:
+            self._file.seek(self._places[row][0])
+            self._file.write(pixels.tobytes())
+
     def size(self, row: int) -> tuple[int, int]:
         """A field's width and height."""
         _, height, width = self._places[row]

@@ -17,6 +17,7 @@ FORMATS = ("PNG", "JPEG", "BMP", "TIFF")
 BACKGROUND_LEVEL = 0.2  # of the image's brightest value
 CELL_LEVEL = 0.1  # likewise: a nucleus can be very dark
 CROPPED_SHARE = 2 / 3  # of the shorter side
+REINHARD_MEAN, REINHARD_SPREAD = (160, 128, 145), (12, 4, 4)  # a pink film
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ def decode(path: Path, settings: ImageSettings) -> Decoded:
     stain = _mean_colour(pixels, background)
     if settings.colour == "relative":
         image.paste(tuple(int(value) for value in stain.round()), mask=Image.fromarray(background))
+    if settings.colour == "reinhard":
+        image = _reinhard(image, background)
     square = image.resize((settings.size, settings.size), Image.Resampling.BILINEAR)
     return Decoded(np.asarray(square), stain, _digest(path))
 
@@ -57,6 +60,15 @@ def decode_field(path: Path, settings: ImageSettings) -> Decoded:
         levels = np.arange(256) * FIELD_GREY / np.maximum(stain, 1)[:, None]
         scaled = scaled.point(levels.round().clip(0, 255).astype(int).ravel().tolist())
     return Decoded(np.asarray(scaled), stain, _digest(path), image.size)
+
+
+def _reinhard(image: Image.Image, background: np.ndarray) -> Image.Image:
+    """Reinhard's colour transfer, in YCbCr: every image gets the same mean and spread, and its background that mean."""
+    values = np.asarray(image.convert("YCbCr"), dtype=np.float32)
+    own = values[~background]
+    values = (values - own.mean(axis=0)) / np.maximum(own.std(axis=0), 0.5) * ~background[..., None]
+    pixels = (values * REINHARD_SPREAD + REINHARD_MEAN).round().clip(0, 255).astype(np.uint8)
+    return Image.frombytes("YCbCr", image.size, pixels.tobytes()).convert("RGB")
 
 
 def _digest(path: Path) -> bytes:

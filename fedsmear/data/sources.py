@@ -1,13 +1,16 @@
 """A user's data of either kind: images with a class each, or fields with boxes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fedsmear.configs.schema import DataSettings
 from fedsmear.data.boxes.listing import NoBoxes, box_classes, list_fields, renamed
 from fedsmear.data.classes import known_spellings, match_classes, study_classes
 from fedsmear.data.listing import Listing, list_images
-from fedsmear.data.records import Record
+from fedsmear.data.records import Record, fold
 from fedsmear.errors import UserError
+
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "train2017", "val2017"}
 
 
 def list_for(data: DataSettings, detects: bool, by_site: bool = False, known: Sequence[str] = ()) -> Listing:
@@ -18,7 +21,7 @@ def list_either(data: DataSettings, by_site: bool = False) -> Listing:
     """Where no study says which. Two or more class folders win over label files that lie among them."""
     try:
         listing = list_images(data, by_site)
-        if not data.boxes and len({record.label for record in listing.records}) > 1:
+        if not data.boxes and len({fold(record.label) for record in listing.records} - SPLIT_NAMES) > 1:
             return listing
     except UserError:
         listing = None
@@ -38,3 +41,8 @@ def spelt_as(records: Sequence[Record], classes: Sequence[str], owner: str) -> l
     if records and records[0].marks:
         return renamed(records, known_spellings({name for record in records for name in record.names}, classes, owner))
     return match_classes(records, classes, owner)
+
+
+def ungrouped(records: Sequence[Record]) -> list[Record]:
+    """Under DP a file's split must follow from that file alone, so augmented copies are not kept together."""
+    return [replace(record, original=None) for record in records]

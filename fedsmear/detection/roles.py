@@ -7,12 +7,15 @@ from fedsmear.configs.base import Frozen
 from fedsmear.configs.detect import DetectSettings
 from fedsmear.errors import UserError, some
 
+SPECIES = "(p|plasmodium)?(falciparum|vivax|ovale|malariae|knowlesi)"
+STAGE = "(early|late)?(ring|trophozoite|schizont|gametocyte)(stage|form)?"
 USUAL_NAMES = {
-    "parasites": r"(malaria)?(infected|parasiti[sz]ed)(rbc|red|blood|cell)*|(malaria)?parasite|malaria|plasmodium.*"
-    r"|ring|trophozoite|schizont|gametocyte|p?(falciparum|vivax|ovale|malariae|knowlesi)",
-    "red_cells": r"(uninfected)?(rbc|red(blood)?cell|erythrocyte)|uninfected(cell)?",
-    "white_cells": r"wbc|white(blood)?cell|leu[ck]ocyte",
+    "parasites": f"(malaria)?(infected|parasiti[sz]ed)(rbc|red|blood|cell)*|(malaria)?parasite|malaria|plasmodium"
+    f"|({SPECIES})?{STAGE}|{SPECIES}",
+    "red_cells": "((un|non|not)infected)?(rbc|red(blood)?cell|erythrocyte)|(un|non|not)infected(cell)?",
+    "white_cells": "wbc|white(blood)?cell|leu[ck]ocyte",
 }
+NEITHER = "(platelet|thrombocyte|art[ie]fact|debris)s?"
 
 
 class Roles(Frozen):
@@ -37,7 +40,21 @@ def roles_of(classes: Sequence[str], settings: DetectSettings) -> Roles:
             return name in map(_bare, named[role])
         return name not in taken and bool(re.fullmatch(f"({USUAL_NAMES[role]})s?", name))
 
-    return Roles(**{role: tuple(i for i, name in enumerate(bare) if has_role(name, role)) for role in USUAL_NAMES})
+    found = {role: tuple(i for i, name in enumerate(bare) if has_role(name, role)) for role in USUAL_NAMES}
+    placed = {index for own in found.values() for index in own}
+    if not taken and any(index not in placed and not re.fullmatch(NEITHER, name) for index, name in enumerate(bare)):
+        found["parasites"] = ()  # the strange class may be one too, and leaving it out would understate the load
+    return Roles(**found)
+
+
+def describe_roles(classes: Sequence[str], roles: Roles) -> str:
+    parasites, red, white = (", ".join(classes[index] for index in own) for _, own in roles)
+    if parasites and (red or white):
+        return f"Parasitaemia counts {parasites} against {red or white}."
+    return (
+        "There is no parasitaemia: it needs parasite classes, and red or white cells. If these are among "
+        f"{some(classes, 10)}, train with detect.parasites and detect.red_cells or detect.white_cells."
+    )
 
 
 def _bare(name: str) -> str:

@@ -12,7 +12,7 @@ from fedsmear.data.cache import decode_all
 from fedsmear.data.records import Record
 from fedsmear.detection.bundle import DetectorBundle
 from fedsmear.detection.matching import by_class
-from fedsmear.detection.roles import Roles
+from fedsmear.detection.roles import Roles, describe_roles
 from fedsmear.files import write_csv
 from fedsmear.fusion.boxes import SCORE
 from fedsmear.inference.parasitaemia import Load, estimate, load_of, unit_of
@@ -27,6 +27,7 @@ class Detections:
     boxes: list[np.ndarray]  # for each image, rows of x1, y1, x2, y2, class and score
     images: list[Summary]
     patients: list[Summary]  # none, without ids
+    counted: str  # which classes the parasitaemia rests on, in words
 
     def write_csv(self, file: str | Path) -> None:
         """The boxes, and beside them the summaries."""
@@ -73,6 +74,7 @@ def detect(bundle: DetectorBundle, records: Sequence[Record], min_score: float |
             {"patient": patient, "images": len(own)} | _summary(list(own.values()), bundle.classes, bundle.roles)
             for patient, own in of_patient.items()
         ],
+        describe_roles(bundle.classes, bundle.roles),
     )
 
 

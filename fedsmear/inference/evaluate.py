@@ -56,6 +56,7 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
 
 
 def _flat(summary: dict[str, Any], has_patients: bool) -> dict[str, Any]:
+    summary["models"][FUSED].pop("resampled_accuracy", None)
     return {"images": summary["images"], "patients": summary["patients"] if has_patients else None} | summary["models"][
         FUSED
     ]

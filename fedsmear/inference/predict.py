@@ -23,6 +23,8 @@ from fedsmear.inference.detect import Detections, detect
 from fedsmear.inference.explain import write_overlays
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device, inference_batch
+from fedsmear.models.drift import FEWEST_IMAGES, LIMIT
+from fedsmear.models.members import Shared
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Predictions:
     labels: list[str]
     classes: tuple[str, ...]
     probabilities: np.ndarray  # (images, classes)
+    drift: float | None = None  # of the batch as a whole, where the model and the batch allow
+
+    @property
+    def unlike_training(self) -> bool:
+        return (self.drift or 0) > LIMIT
 
     def write_csv(self, file: str | Path) -> None:
         rows = zip(self.paths, self.labels, self.probabilities.round(8).tolist(), strict=True)
@@ -64,11 +71,21 @@ def predict(
         return found
     if min_score is not None or patient_pattern:
         raise UserError("--min-score and --patient-pattern are for a detector, and this model is a classifier.")
-    probabilities = np.concatenate([bundle.model.predict(pixels) for pixels in _batches(bundle, paths)])
+    probabilities, drift = _classify(bundle, paths)
     decided = decide(probabilities, bundle.positive, bundle.threshold)
     if explain is not None:
         write_overlays(bundle, paths, decided, Path(explain))
-    return Predictions(paths, [bundle.classes[index] for index in decided], bundle.classes, probabilities)
+    return Predictions(paths, [bundle.classes[index] for index in decided], bundle.classes, probabilities, drift)
+
+
+def _classify(bundle: Bundle, paths: Sequence[Path]) -> tuple[np.ndarray, float | None]:
+    parts, sums, usual = [], [], bundle.usual if len(paths) >= FEWEST_IMAGES else None
+    for pixels in _batches(bundle, paths):
+        shared: Shared = {}
+        parts.append(bundle.model.predict(pixels, shared))
+        if usual:
+            sums.append(bundle.model.backbones[0].features(pixels, shared)[0].sum(0).cpu().numpy())
+    return np.concatenate(parts), usual.score(np.sum(sums, axis=0) / len(paths), len(paths)) if usual else None
 
 
 def _images_in(source: Path) -> list[Record]:

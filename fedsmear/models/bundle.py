@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from fedsmear.configs.schema import ImageSettings
 from fedsmear.errors import UserError
 from fedsmear.files import read_versioned, write_json
+from fedsmear.models.drift import Usual
 from fedsmear.models.members import Blend
 
 FORMAT = 2
@@ -28,6 +29,7 @@ class Bundle:
     threshold: float | None
     privacy: dict[str, Any]
     synthetic: bool = False
+    usual: Usual | None = None
 
     @property
     def positive_name(self) -> str | None:
@@ -41,6 +43,7 @@ class Bundle:
             "threshold": self.threshold,
             "privacy": self.privacy,
             "synthetic": self.synthetic,
+            "drift": self.usual and self.usual.model_dump(mode="json"),
             "model": self.model.save(folder, {}),
         }
         write_manifest(folder, manifest)
@@ -57,6 +60,7 @@ class Bundle:
                 threshold=manifest["threshold"],
                 privacy=manifest["privacy"],
                 synthetic=manifest["synthetic"],
+                usual=Usual.model_validate(manifest["drift"]) if manifest.get("drift") else None,
             )
 
 

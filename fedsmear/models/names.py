@@ -4,6 +4,7 @@ import re
 
 import timm
 
+from fedsmear import plugins
 from fedsmear.errors import UserError, did_you_mean
 
 PAPER_NAMES = {
@@ -37,10 +38,16 @@ def _paper_name(name: str) -> str | None:
     return {paper.lower(): paper for paper in PAPER_NAMES}.get(re.sub(r"[ -]", "", name).lower())
 
 
+def is_backbone(name: str) -> bool:
+    if name in plugins.installed("backbones"):
+        plugins.load("backbones", name)  # which registers it with timm
+    return timm.is_model(name)
+
+
 def timm_name(name: str) -> str:
     if paper := _paper_name(name):
         return PAPER_NAMES[paper]
-    if not timm.is_model(name):
+    if not is_backbone(name):
         raise UserError(
             f"There is no backbone {name}.{did_you_mean(name, [*PAPER_NAMES, *timm.list_models()])} "
             "Use a paper's or a timm name; for a file write backbones='[{name:resnet18,weights:FILE}]'."

@@ -10,6 +10,7 @@ from torch import nn
 
 from fedsmear.errors import UserError
 from fedsmear.models.architecture import Architecture
+from fedsmear.models.names import is_backbone
 from fedsmear.models.weights import FlatModule
 
 # Stain varies by a few percent within a cell; this brings it to the range that pretrained filters expect.
@@ -63,7 +64,10 @@ class Network(FlatModule):
 
     def standardise(self, pixels: np.ndarray) -> torch.Tensor:
         """From uint8 pixels (batch, height, width, 3)."""
-        images = torch.tensor(pixels, device=self.device).permute(0, 3, 1, 2).contiguous() / 255
+        return self.standardise_tensor(torch.tensor(pixels, device=self.device))
+
+    def standardise_tensor(self, pixels: torch.Tensor) -> torch.Tensor:
+        images = pixels.permute(0, 3, 1, 2).contiguous().float() / 255
         if self.architecture.image.colour == "relative":
             # A stain or a lamp multiplies each channel, so dividing by the image's own mean removes it.
             return (images / images.mean((2, 3), keepdim=True).clamp(min=1 / 255) - 1) * RELATIVE_GAIN
@@ -100,6 +104,23 @@ class Network(FlatModule):
         """(classes, features + 1), with the bias last."""
         return torch.column_stack([self.head.weight, self.head.bias]).detach().cpu().numpy()
 
+    def personal_part(self, kind: str | None) -> dict[str, np.ndarray]:
+        """Which entries of the flat weights a lab keeps for itself while it trains."""
+        layers = (
+            [self.norm, self.head]
+            if kind == "head"
+            else [each for each in self.modules() if isinstance(each, nn.BatchNorm2d)]
+        )
+        own = {
+            tensor.data_ptr() for layer in layers for tensor in layer.state_dict().values() if kind in ("head", "fedbn")
+        }
+        return {
+            name: np.repeat(
+                [tensor.data_ptr() in own for tensor in tensors], [tensor.numel() for tensor in tensors]
+            ).astype(bool)
+            for name, tensors in self._tensors().items()
+        }
+
     def head_places(self) -> np.ndarray:
         """Where the entries of `head_matrix` lie among the flat parameters, which end with the head."""
         classes, size = self.head.out_features, sum(parameter.numel() for parameter in self.parameters())
@@ -108,8 +129,8 @@ class Network(FlatModule):
 
 
 def create_backbone(name: str, size: int, **options: Any) -> nn.Module:
-    if not timm.is_model(name):
-        raise UserError(f"The installed timm has no backbone {name}. Upgrade fedsmear.")
+    if not is_backbone(name):
+        raise UserError(f"There is no backbone {name} here. Upgrade fedsmear, or install the plugin that has it.")
     if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         options["img_size"] = size
     return timm.create_model(name, num_classes=0, **options)

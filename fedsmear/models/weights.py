@@ -39,3 +39,9 @@ def unflatten(vector: np.ndarray, tensors: list[torch.Tensor]) -> None:
     parts = torch.tensor(vector).split([tensor.numel() for tensor in tensors])
     for part, tensor in zip(parts, tensors, strict=False):
         tensor.copy_(part.view(tensor.shape))
+
+
+def shaped_like(vector: np.ndarray, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    parts = [torch.empty_like(tensor) for tensor in tensors]
+    unflatten(vector, parts)
+    return parts

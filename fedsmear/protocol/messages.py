@@ -13,7 +13,7 @@ from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import Plan
 
 MESSAGE_TYPE = "query"
-DTYPES = {"<f4", "<f8", "<i4", "<i8", "|u1"}
+DTYPES = {"<f4", "<f8", "<i2", "<i4", "<i8", "|u1"}
 StudyId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2}){16,64}$")]
 AnyRequest = Annotated[
@@ -22,6 +22,7 @@ AnyRequest = Annotated[
     | requests.Validate
     | requests.Predict
     | requests.Extract
+    | requests.DriftMoments
     | requests.ValidationRows
     | requests.TemperatureLosses
     | requests.BlendCounts

@@ -40,4 +40,5 @@ def bundle_of(plan: Plan, result: Deliver, attached: Arrays) -> Bundle:
         result.threshold,
         model_guarantee(plan),
         result.synthetic,
+        result.usual,
     )

@@ -5,10 +5,13 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from fedsmear import plugins
 from fedsmear.configs.base import ADDED, Frozen
 from fedsmear.configs.schema import StudySettings
 from fedsmear.models.architecture import Architecture, DetectorArchitecture
 from fedsmear.models.network import Network
+from fedsmear.strategies import BUILT_IN
+from fedsmear.strategies.compression import Compression
 
 FORMAT = 2
 SPLITS = ("train", "validation", "test")
@@ -48,7 +51,9 @@ class Plan(Frozen):
     @property
     def members(self) -> list[str]:
         """All that give probabilities: each backbone unless its heads replace it, and then those."""
-        endings = [""] * (not self.settings.heads.replace_backbones) + [f"/{kind}" for kind in self.settings.heads.kinds]
+        endings = [""] * (not self.settings.heads.replace_backbones) + [
+            f"/{kind}" for kind in self.settings.heads.kinds
+        ]
         return [backbone.name + ending for backbone in self.backbones for ending in endings]
 
     @property
@@ -66,6 +71,20 @@ class Plan(Frozen):
     @property
     def detects(self) -> bool:
         return self.settings.detects
+
+    @property
+    def measures_drift(self) -> bool:
+        return self.settings.drift and self.task == "train" and not (self.private or self.detects)
+
+    def compression(self, member: int) -> Compression | None:
+        ratio, backbone = self.settings.compression, self.backbones[member]
+        return Compression(ratio, backbone.parameters, backbone.lr, self.settings.seed) if ratio else None
+
+    def plugins(self) -> list[str]:
+        """The names in the plan that would run another package's code."""
+        backbones = [each.architecture.backbone for each in self.backbones]
+        strategy = [self.settings.strategy.name] * (self.settings.strategy.name not in BUILT_IN)
+        return strategy + [name for name in backbones if name in plugins.installed("backbones")]
 
     @model_validator(mode="after")
     def _of_one_task(self) -> Self:

@@ -11,9 +11,12 @@ from fedsmear.fusion.calibration import TEMPERATURES
 from fedsmear.fusion.counts import FOLDS
 from fedsmear.fusion.histograms import scored_classes
 from fedsmear.heads.fitted import Fitted, under
+from fedsmear.models.drift import Usual
 from fedsmear.protocol.fixed_point import ANY_LENGTH, Arrays, Field, Layout
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.report.tally import REPLICATES, tally_shapes
+from fedsmear.strategies import strategy_for
+from fedsmear.strategies.compression import BITS
 
 REAL = 24  # fraction bits: a step of 6e-8
 Shapes = dict[str, tuple[int, ...]]
@@ -117,10 +120,17 @@ class Train(WithWeights):
     def question(self) -> str:
         return f"train {self.member} {self.round}"
 
+    def attachment(self, plan: Plan) -> Shapes:
+        shapes = super().attachment(plan)
+        return shapes | dict.fromkeys(strategy_for(plan.settings.strategy).extra_vectors, shapes["parameters"])
+
     def layout(self, plan: Plan) -> Layout:
-        backbone = plan.backbones[self.member]
+        backbone, strategy = plan.backbones[self.member], strategy_for(plan.settings.strategy)
+        whole, thin = Field((backbone.parameters,), REAL, bits=32), plan.compression(self.member)
         return {
-            "parameters": Field((backbone.parameters,), REAL, bits=32),
+            **dict.fromkeys(strategy.extra_vectors, whole),
+            **dict.fromkeys(strategy.extra_numbers, Field((), REAL)),
+            "parameters": Field((thin.count,), thin.fraction_bits, BITS) if thin else whole,
             "buffers": Field((backbone.buffers,), REAL),  # a BatchNorm variance can be in the thousands
             "share": Field((), 40),
             "loss": Field((), REAL),
@@ -147,6 +157,10 @@ class Predict(WithWeights):
     evaluates: ClassVar[bool] = True
     split: Literal["validation", "test"]
     shapes: Shapes = {}  # of the heads
+    personal: bool = False  # the lab first makes the weights its own
+
+    def is_planned(self, plan: Plan) -> bool:
+        return not self.personal or bool(plan.settings.personal)
 
     def attachment(self, plan: Plan) -> Shapes:
         return self.shapes | super().attachment(plan)
@@ -165,6 +179,20 @@ class Extract(WithWeights):
 
     def layout(self, plan: Plan) -> Layout:
         return {}
+
+
+class DriftMoments(WithWeights):
+    """Of the features of training patients: each patient's mean, its square, and the variance within the patient."""
+
+    kind: Literal["drift_moments"] = "drift_moments"
+    may_stand_alone: ClassVar[bool] = True
+
+    def is_planned(self, plan: Plan) -> bool:
+        return plan.measures_drift and not self.member
+
+    def layout(self, plan: Plan) -> Layout:
+        sums = dict.fromkeys(("means", "squares", "within"), Field((plan.backbones[0].features,), REAL))
+        return sums | {"patients": Field(())}
 
 
 class ValidationRows(Request):
@@ -231,6 +259,10 @@ class TestTally(Request):
     temperatures: tuple[PositiveFloat, ...]
     models: tuple[TestedModel, ...]
     subgroup: tuple[str, str] | None = None
+    personal: bool = False
+
+    def is_planned(self, plan: Plan) -> bool:
+        return not self.personal or bool(plan.settings.personal)
 
     def layout(self, plan: Plan) -> Layout:
         shapes = tally_shapes(len(self.models), len(plan.classes), plan.positive, REPLICATES)
@@ -255,6 +287,7 @@ class Deliver(Request):
     weights: tuple[float, ...]
     threshold: float | None
     synthetic: bool
+    usual: Usual | None = None
     shapes: Shapes = {}  # of the heads
 
     def check_attached(self, plan: Plan, attached: Arrays) -> None:

@@ -78,7 +78,7 @@ def _learning(axes: Sequence[Axes], results: Results) -> None:
         history = {key: [entry[key] for entry in training["history"]] for key in training["history"][0]}
         kept = [training["best_round"] - 1]
         (line,) = loss.plot(history["round"], history["validation_loss"], "-o", markevery=kept, label=name)
-        loss.plot(history["round"], history["train_loss"], ":", color=line.get_color())
+        loss.plot(history["round"], np.array(history["train_loss"], float), ":", color=line.get_color())
         accuracy.plot(history["round"], history["validation_accuracy"], "-o", markevery=kept)
     loss.set(xlabel="Round", title="Loss: validation (solid) and training (dotted)")
     accuracy.set(xlabel="Round", title="Validation accuracy")

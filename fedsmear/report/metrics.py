@@ -91,6 +91,8 @@ def summarise(
             "macro": _averaged(by_class, confusion.sum(axis=1) > 0),
             "weighted": _averaged(by_class, confusion.sum(axis=1)),
         }
+        if name == FUSED:  # another run on the same labs and seed resamples alike, so runs can be compared in pairs
+            results[name]["resampled_accuracy"] = [_number(value) for value in scores["accuracy"][1:, model].round(5)]
         if curves:
             results[name]["curves"] = _curves(sums["fine_histogram"][model], sums["reliability"][0, model])
     return {"images": round(float(sums["confusion"][0, 0].sum())), "patients": round(patients), "models": results}

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedsmear.errors import some
 from fedsmear.report.detection import BOX_TITLES
-from fedsmear.report.metrics import TITLES
+from fedsmear.report.metrics import FUSED, TITLES
 
 PERCENTAGES = {"accuracy", "sensitivity", "specificity", "precision", "f1", "recall", "count_error"}
 Estimate = Mapping[str, Any]
@@ -77,6 +77,32 @@ def choice(results: Mapping[str, Any]) -> str:
     return f"Validation chose a blend: {some([f'{weight:.2f} of {name}' for weight, name in parts])}."
 
 
+def points(change: Estimate) -> str:
+    if change["value"] is None:
+        return "n/a"
+    span = "" if change["low"] is None else f" ({100 * change['low']:+.1f} to {100 * change['high']:+.1f})"
+    return f"{100 * change['value']:+.1f}{span}"
+
+
+def worth_it(lab: str, gain: Estimate) -> str:
+    if gain["value"] is None:
+        return f"{lab} has too little data to tell."
+    if gain["low"] is None or gain["low"] <= 0 <= gain["high"]:
+        return f"For {lab}, federating made no clear difference: {points(gain)} points."
+    return f"For {lab}, federating {'helped' if gain['value'] > 0 else 'hurt'}: {points(gain)} points."
+
+
+def worst_lab(labs: Mapping[str, Any]) -> str:
+    """Among the labs that have test images and show their scores."""
+    shown = {name: own["models"][FUSED] for name, own in labs.items() if own and own["images"]}
+    if not shown:
+        return "The labs withheld their own scores, so the worst is not known."
+    metric, title = ("map50", "mAP@0.5") if "map50" in next(iter(shown.values())) else ("accuracy", "accuracy")
+    name = min(shown, key=lambda lab: shown[lab][metric]["value"] or 0)
+    among = "" if all(labs.values()) else " that showed its scores"
+    return f"The worst lab{among} is {name}, with an {title} of {figure(shown[name][metric]['value'], metric)}."
+
+
 def spread(scores: Estimate, metric: str) -> str:
     if scores["deviation"] is None:
         return figure(scores["mean"], metric)
@@ -117,6 +143,8 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
         )
     if results.get("fusion", {}).get("threshold_missing"):
         found.append("No threshold was set for the target sensitivity: the validation counts were mostly noise.")
+    if unlike := [lab for lab, own in results.get("drift", {}).get("labs", {}).items() if own and own["unlike"]]:
+        found.append(f"The images at {some(unlike)} are unlike the other labs'. Check stain, microscope and class mix.")
     for name, head in results.get("heads", {}).items():
         if head["never_calls"]:
             found.append(f"{name} never calls {some(head['never_calls'])}: too few patients to form a neighbour.")

@@ -66,6 +66,12 @@ class Checkpoint:
     def _cohort_file(self, question: str) -> Path:
         return self.folder / "cohorts" / hashlib.sha256(question.encode()).hexdigest()
 
+    def kept_bytes(self) -> dict[str, dict[str, int]]:
+        return json.loads((self.folder / "bytes.json").read_bytes()) if self.has("bytes") else {}
+
+    def keep_bytes(self, totals: dict[str, dict[str, int]]) -> None:
+        write_json(self.folder / "bytes.json", totals)
+
     def events(self) -> list[dict[str, str]]:
         file = self.folder / "events.json"
         return json.loads(file.read_bytes()) if file.exists() else []

@@ -38,7 +38,7 @@ def deliver(
 
 def _classifier(plan: Plan, checkpoint: Checkpoint, fusion: dict[str, Any], synthetic: bool) -> Parcel:
     weights = attach([checkpoint.final(member) for member in range(len(plan.backbones))])
-    chosen = {name: fusion[name] for name in ("temperatures", "weights", "threshold")}
+    chosen = {name: fusion[name] for name in ("temperatures", "weights", "threshold", "usual")}
     request = Deliver(**chosen, synthetic=synthetic, shapes=shapes_of(weights))
     return request, weights, bundle_of(plan, request, weights)
 
@@ -56,7 +56,7 @@ def salvage(checkpoint: Checkpoint, folder: Path) -> bool:
     plan = plan.model_copy(update={"settings": plan.settings.model_copy(update={"heads": HeadSettings()})})
     members = len(plan.members)
     trained = checkpoint.progress(0).best_round > 0
-    equal = {"temperatures": (1,) * members, "weights": (1 / members,) * members, "threshold": None}
+    equal = {"temperatures": (1,) * members, "weights": (1 / members,) * members, "threshold": None, "usual": None}
     if trained:
         parcel = (
             _detector(plan, checkpoint, unchosen(plan), False)

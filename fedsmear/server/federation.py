@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Federation:
         self.plan, self.receipts = checkpoint.plan(), post.receipts
         self._post, self._checkpoint, self._tolerance = post, checkpoint, tolerance
         self._attendance = Attendance(post, self.plan, tolerance, self._tell)
+        self._bytes_before = {lab: Counter(own) for lab, own in checkpoint.kept_bytes().items()}
         self.traffic = Counter[str](sums=0, sent=0, received=0)  # so far, with the bytes of one lab's arrays
 
     def _tell(self, event: str) -> None:
@@ -35,12 +36,15 @@ class Federation:
     def can_sum(self) -> bool:
         return len(self.plan.labs) >= self._attendance.smallest_sum()
 
-    def ask_sum(self, request: AnyRequest, attached: Arrays | None = None) -> dict[str, np.ndarray]:
+    def ask_sum(
+        self, request: AnyRequest, attached: Arrays | None = None, among: Collection[str] = ()
+    ) -> dict[str, np.ndarray]:
         """The sum of the labs' answers. If one is missing the attempt is dropped, and the others are asked anew."""
         layout, failed = request.layout(self.plan), Counter[str]()
         while max(failed.values(), default=0) < MOST_TRIES:
             earlier = self._checkpoint.cohort_of(request.question())
             cohort = self._attendance.cohort(time.monotonic(), failed, exactly=earlier)
+            cohort = cohort if earlier else self._narrowed(cohort, among, 1)
             attempt = secrets.token_hex(16) if self.plan.secure_sums else None
             total = {name: np.zeros(field.shape, field.dtype) for name, field in layout.items()}
             envelopes = {}
@@ -60,7 +64,34 @@ class Federation:
             failed.update(set(cohort) - set(envelopes))
         raise self._attendance.failure(f"The study cannot go on: `{request.kind}` failed {MOST_TRIES} times.")
 
-    def ask_each(self, request: AnyRequest, needs_all: bool = False) -> dict[str, Arrays | None]:
+    def _narrowed(self, cohort: tuple[str, ...], among: Collection[str], fewest: int) -> tuple[str, ...]:
+        """If too few of the selected labs are there, all take part."""
+        chosen = tuple(lab for lab in cohort if lab in among)
+        return chosen if len(chosen) >= max(fewest, self._attendance.smallest_sum()) else cohort
+
+    def ask_parts(
+        self, request: AnyRequest, attached: Arrays | None = None, among: Collection[str] = (), fewest: int = 1
+    ) -> dict[str, Arrays]:
+        """The parts of a sum, which the coordinator sees anyway where labs have accepted sums without masks."""
+        assert not self.plan.secure_sums
+        layout, cohort = (
+            request.layout(self.plan),
+            self._narrowed(self._attendance.cohort(time.monotonic()), among, fewest),
+        )
+        ask = Ask(study=self.plan.study, request=request, cohort=cohort)
+        return dict(
+            sorted((lab, decode(part, layout)) for lab, _, part in self._answers(ask, attached, cohort, layout))
+        )
+
+    def bytes_so_far(self) -> dict[str, dict[str, int]]:
+        """Sent and received by each lab. They are kept, so that a resumed study counts on from there."""
+        totals = {lab: dict(self._bytes_before.get(lab, Counter()) + self._post.bytes[lab]) for lab in self.plan.labs}
+        self._checkpoint.keep_bytes(totals)
+        return totals
+
+    def ask_each(
+        self, request: AnyRequest, attached: Arrays | None = None, needs_all: bool = False
+    ) -> dict[str, Arrays | None]:
         """Each lab's own answer, or None where it is withheld or the lab is out.
 
         A sum, less the answers of all who give theirs, must still hide each lab that does not. Else nobody is asked.
@@ -74,7 +105,7 @@ class Federation:
         if len(hiding) < max(hiding, default=0) or (needs_all and len(willing) < len(self.plan.labs)):
             return nothing
         ask = Ask(study=self.plan.study, request=request, cohort=None)
-        answers = {lab: decode(answer, layout) for lab, _, answer in self._answers(ask, None, willing, layout)}
+        answers = {lab: decode(answer, layout) for lab, _, answer in self._answers(ask, attached, willing, layout)}
         return nothing | answers if len(answers) == len(willing) else nothing
 
     def brief(self, request: AnyRequest, attached: Arrays) -> list[str]:

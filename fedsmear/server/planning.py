@@ -3,17 +3,18 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from fedsmear.configs.heads import HeadSettings
 from fedsmear.configs.schema import BackboneSettings, FusionSettings, StudySettings
 from fedsmear.detection.bundle import DetectorBundle
 from fedsmear.detection.network import Detector
-from fedsmear.detection.roles import roles_of
+from fedsmear.detection.roles import describe_roles, roles_of
 from fedsmear.detection.starting import starting_detectors
 from fedsmear.errors import UserError
 from fedsmear.fusion.result import Fusion
-from fedsmear.models.bundle import Bundle
+from fedsmear.models.bundle import MANIFEST, Bundle, opened_manifest
 from fedsmear.models.members import Head
 from fedsmear.models.names import stand_in_note
 from fedsmear.models.network import Network
@@ -23,6 +24,7 @@ from fedsmear.progress import say
 from fedsmear.protocol.plan import Plan, PlannedBackbone
 from fedsmear.server.checkpoint import Checkpoint, Progress
 from fedsmear.server.detection import shipping
+from fedsmear.server.feasibility import check_feasible
 
 # The rate that suits a few early stages wrecks a whole pretrained network.
 CUT_LR, WHOLE_LR = 2e-3, 3e-4
@@ -64,7 +66,9 @@ class Opening:
 def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Network] | None = None) -> Opening:
     """`networks` replace the backbones' usual starting points."""
     if settings.detects:
-        return _open_detection(settings, outline, starting_detectors(settings, len(outline.classes)))
+        opening = _open_detection(settings, outline, starting_detectors(settings, len(outline.classes)))
+        return replace(opening, plan=opening.plan.model_copy(update={"started_from": _origin(settings.detect.weights)}))
+    check_feasible(settings, len(outline.labs), outline.secure_sums)
     if settings.fusion.target_sensitivity is not None and outline.positive is None:
         raise UserError("fusion.target_sensitivity needs exactly two classes. Drop it, or merge classes.")
     private = settings.privacy.epsilon is not None
@@ -76,6 +80,8 @@ def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Net
         if private and not networks:
             centre_features(network)
         weights.append(network.weights())
+        if settings.personal == "fedbn" and not network.personal_part("fedbn")["parameters"].any():
+            raise UserError(f"{backbone.label} has no BatchNorm for a lab to keep. Use personal=head or finetune.")
         if note := stand_in_note(backbone.name):
             say(note)
             stand_ins.append(note)
@@ -90,7 +96,9 @@ def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Net
                 features=network.head.in_features,
                 lr=(settings.train.lr or (CUT_LR if backbone.stride else WHOLE_LR)) * backbone.lr_scale,
                 # Random weights come with no statistics worth keeping.
-                freeze_batch_norm=settings.train.freeze_batch_norm and (settings.pretrained or bool(backbone.weights)),
+                freeze_batch_norm=settings.train.freeze_batch_norm
+                and settings.personal != "fedbn"
+                and (settings.pretrained or bool(backbone.weights)),
             )
         )
     without_paths = tuple(backbone.model_copy(update={"weights": None}) for backbone in settings.backbones)
@@ -103,8 +111,17 @@ def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Net
     return Opening(plan, weights, {"stand_ins": stand_ins})
 
 
+def _origin(weights: Path | None) -> str | None:
+    """Weights from one of our bundles bring along whatever that model reveals."""
+    if weights is None or not weights.with_name(MANIFEST).exists():
+        return None
+    with opened_manifest(weights.parent) as manifest:
+        return str(manifest["privacy"]["statement"])
+
+
 def _open_detection(settings: StudySettings, outline: Outline, detectors: Sequence[Detector]) -> Opening:
-    roles_of(outline.classes, settings.detect)  # so that a wrong name is told before training
+    check_feasible(settings, len(outline.labs), outline.secure_sums)
+    say(describe_roles(outline.classes, roles_of(outline.classes, settings.detect)))
     weights = [detector.weights() for detector in detectors]
     planned = [
         PlannedBackbone(
@@ -161,6 +178,7 @@ def open_from_bundle(settings: StudySettings, outline: Outline, bundle: Bundle, 
         "pretrained": True,
     }
     if evaluate_only:
+        changes["personal"] = None
         changes["fusion"] = FusionSettings(tta=members[0].tta)
         kinds = tuple(head.fitted.kind for head in heads)
         changes["heads"] = HeadSettings(kinds=kinds, frozen=len(heads) == len(bundle.model.members))
@@ -172,5 +190,6 @@ def open_from_bundle(settings: StudySettings, outline: Outline, bundle: Bundle, 
     fusion = Fusion(
         fitness="accuracy", temperatures=temperatures, weights=list(bundle.model.weights), threshold=bundle.threshold
     )
-    done = {"census": {}, "training": {}, "heads": {}, "fusion": fusion.model_dump(mode="json")}
+    done: dict[str, Any] = {"census": {}, "training": {}, "heads": {}, "fusion": fusion.model_dump(mode="json")}
+    done["drift"] = {"usual": bundle.usual and bundle.usual.model_dump(mode="json"), "labs": {}}
     return replace(opening, done=done, heads=heads)

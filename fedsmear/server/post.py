@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from flwr.app import Message, RecordDict
@@ -18,10 +19,13 @@ class Post:
     def __init__(self, grid: Grid, nodes: Mapping[str, int], mask_keys: Mapping[str, str] | None = None) -> None:
         self._grid, self.nodes, self.mask_keys = grid, nodes, dict(mask_keys or {})
         self.receipts: dict[str, str] = {}  # the latest head of each lab's release log
+        self.bytes = defaultdict[str, Counter[str]](Counter)
 
     def send(self, letters: Mapping[str, RecordDict], deadline: float = math.inf) -> dict[str, str]:
         """Returns the lab for each message id."""
         ttl = None if math.isinf(deadline) else deadline + 5  # so that we see a lab miss it before Flower does
+        for lab, content in letters.items():
+            self.bytes[lab]["received"] += _size(content)
         messages = [Message(content, self.nodes[lab], MESSAGE_TYPE, ttl=ttl) for lab, content in letters.items()]
         return dict(zip(self._grid.push_messages(messages), letters, strict=True))
 
@@ -29,6 +33,7 @@ class Post:
         """The replies that are in by now. They are removed from `waiting`."""
         for message in self._grid.pull_messages(list(waiting)) if waiting else ():
             lab, (reply, arrays) = waiting.pop(message.metadata.reply_to_message_id), _read(message)
+            self.bytes[lab]["sent"] += 0 if message.has_error() else _size(message.content)
             if reply.receipt:
                 self.receipts[lab] = reply.receipt
             yield lab, reply, arrays
@@ -44,6 +49,10 @@ class Post:
             time.sleep(POLL_SECONDS if waiting else 0)
         for lab in waiting.values():
             yield lab, Reply(outcome="failed", reason=f"it did not answer within the deadline of {deadline:g} s"), {}
+
+
+def _size(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.values())
 
 
 def _read(message: Message) -> tuple[Reply, Arrays]:

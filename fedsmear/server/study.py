@@ -9,6 +9,7 @@ from fedsmear.server import detection, private
 from fedsmear.server.census import take_census, training_images
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import deliver
+from fedsmear.server.drift import measure_drift
 from fedsmear.server.federation import Federation
 from fedsmear.server.heads.stage import check_census, fit_heads
 from fedsmear.server.private import detection as private_detection
@@ -24,7 +25,8 @@ def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None
     by_patient = plan.private and plan.settings.privacy.unit == "patient"
     split_by = "patient" if by_patient else found["census"].get("split_by", "unknown")
     notes = {"split_by": split_by} | checkpoint.stage("notes", dict)
-    bundle = deliver(federation, checkpoint, found["fusion"], notes.get("synthetic", False), run / "model")
+    chosen = found["fusion"] | {"usual": found.get("drift", {}).pop("usual", None)}
+    bundle = deliver(federation, checkpoint, chosen, notes.get("synthetic", False), run / "model")
     results = {
         "task": plan.task,
         "detects": plan.detects,
@@ -32,6 +34,9 @@ def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None
         "classes": plan.classes,
         "positive": None if plan.positive is None else plan.classes[plan.positive],
         "members": plan.members,
+        "strategy": plan.settings.strategy.name,
+        "personal": plan.settings.personal,
+        "bytes": federation.bytes_so_far(),
         "notes": notes,
         "events": checkpoint.events(),
         "privacy": bundle.privacy,
@@ -58,7 +63,8 @@ def _classification_stages(federation: Federation, checkpoint: Checkpoint) -> di
         heads = stage("heads", lambda: fit_heads(federation, checkpoint))
         fusion = stage("fusion", lambda: validate_and_fuse(federation, checkpoint))
         test = stage("test", lambda: run_test(federation, checkpoint, fusion))
-    return {"census": census, "training": training, "heads": heads, "fusion": fusion, "test": test}
+    drift = stage("drift", lambda: measure_drift(federation, checkpoint))
+    return {"census": census, "training": training, "heads": heads, "fusion": fusion, "test": test, "drift": drift}
 
 
 def _detection_stages(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:

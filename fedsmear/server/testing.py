@@ -39,6 +39,7 @@ def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, A
     return {
         "overall": total and scores(total, curves=True),
         "gain": gain,
+        "personal": _personal(federation, checkpoint, request) if plan.settings.personal else None,
         "labs": {lab: answer and scores(answer) for lab, answer in federation.ask_each(request).items()},
         "subgroups": {
             column: {
@@ -48,3 +49,12 @@ def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, A
             for column, values in plan.subgroups.items()
         },
     }
+
+
+def _personal(federation: Federation, checkpoint: Checkpoint, shared: TestTally) -> dict[str, Any]:
+    """Each lab's own model on its own test patients, with the temperatures and weights chosen for the shared one."""
+    have_labs_predict(federation, checkpoint, "test", personal=True)
+    plan, request = federation.plan, shared.model_copy(update={"personal": True, "models": shared.models[-1:]})
+    sums = {"": federation.ask_sum(request)} | federation.ask_each(request)
+    scores = {lab: own and summarise(own, [FUSED], plan.classes, plan.positive) for lab, own in sums.items()}
+    return {"overall": scores.pop(""), "labs": scores}

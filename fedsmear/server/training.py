@@ -1,16 +1,21 @@
 """Training each backbone by rounds, keeping the round that federated validation likes best."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
+
+import numpy as np
 
 from fedsmear.detection.matching import mean_precisions
 from fedsmear.progress import progress_bar
-from fedsmear.protocol.detection import ValidateBoxes
+from fedsmear.protocol.detection import FieldCensus, ValidateBoxes
 from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.requests import Train, Validate
+from fedsmear.protocol.requests import Census, Train, Validate
+from fedsmear.report.tensorboard import log_round
+from fedsmear.seeds import stream
 from fedsmear.server.checkpoint import Checkpoint, Progress
 from fedsmear.server.federation import Federation
-from fedsmear.strategies import fedavg
+from fedsmear.strategies import strategy_for
+from fedsmear.strategies.selection import select
 
 
 def train_backbones(federation: Federation, checkpoint: Checkpoint, all_images: int) -> dict[str, Any]:
@@ -22,6 +27,9 @@ def train_backbones(federation: Federation, checkpoint: Checkpoint, all_images: 
             bar.n = bar.last_print_n = member * rounds + len(progress.history)
             for latest in _rounds(federation, member, progress, all_images):
                 checkpoint.keep_progress(member, progress)
+                federation.bytes_so_far()
+                if plan.settings.tensorboard:
+                    log_round(checkpoint.folder.with_name("tensorboard"), backbone.name, latest)
                 bar.set_postfix_str(f"{backbone.name} at {_headline(latest)}", refresh=False)
                 bar.update()
             results[backbone.name] = progress.summary(backbone.parameters)
@@ -34,14 +42,54 @@ def _rounds(federation: Federation, member: int, progress: Progress, all_images:
     for number in range(len(progress.history) + 1, settings.rounds + 1):
         if settings.patience and number - progress.best_round > settings.patience:
             return
-        trained = federation.ask_sum(Train(member=member, round=number, all_images=all_images), progress.current)
-        progress.current = fedavg.update(progress.current, trained)
-        latest = {"round": number, "train_loss": float(trained["loss"] / trained["share"])}
+        latest: dict[str, Any] = {"round": number}
+        if federation.plan.settings.selection.share < 1:
+            latest["labs"] = _selected(federation, member, progress)
+        request = Train(member=member, round=number, all_images=all_images)
+        latest["train_loss"] = _aggregate(federation, request, progress, latest.get("labs", ()))
         latest |= _validate(federation, member, number, progress.current)
         if all(_beats(latest, earlier) for earlier in progress.history):
             progress.best, progress.best_round = progress.current, number
         progress.history.append(latest)
         yield latest
+
+
+def _selected(federation: Federation, member: int, progress: Progress) -> list[str]:
+    plan, number = federation.plan, len(progress.history) + 1
+    appeal = dict.fromkeys(plan.labs, 1.0)
+    if plan.settings.selection.by == "size":
+        sizes = federation.ask_parts(FieldCensus() if plan.detects else Census())
+        appeal |= {lab: own["fields" if plan.detects else "images"][0].sum() for lab, own in sizes.items()}
+    elif plan.settings.selection.by == "loss":
+        losses = federation.ask_parts(Validate(member=member, round=number), progress.current)
+        appeal |= {lab: float(own["loss"] / own["images"]) for lab, own in losses.items() if own["images"]}
+    earlier = [entry["labs"] for entry in progress.history]
+    return select(
+        appeal, plan.settings.selection.share, earlier, stream(plan.settings.seed, "selection", member, number)
+    )
+
+
+def _aggregate(federation: Federation, request: Train, progress: Progress, labs: Collection[str]) -> float | None:
+    """Moves the weights, and returns the training loss. If too few labs trained, the round changes nothing."""
+    strategy, weights = strategy_for(federation.plan.settings.strategy), progress.current
+    attached = weights | {name: progress.memory.get(name, 0 * weights["parameters"]) for name in strategy.extra_vectors}
+    if strategy.needs_each:
+        parts = federation.ask_parts(request, attached, labs, strategy.fewest_labs())
+        answers = [part for part in parts.values() if part["share"]]
+        if len(answers) < strategy.fewest_labs():
+            return None
+        change, loss = strategy.combine(answers), np.median([each["loss"] / each["share"] for each in answers])
+    else:
+        sums = federation.ask_sum(request, attached, labs)
+        if not sums["share"]:
+            return None
+        if thin := federation.plan.compression(request.member):
+            sums["parameters"] = thin.expand(sums["parameters"], request.round)
+        change, loss = strategy.mean_change(sums), sums["loss"] / sums["share"]
+        progress.memory |= {name: (sums[name] / sums["share"]).astype(np.float32) for name in strategy.extra_vectors}
+    change["parameters"] = strategy.step(change["parameters"], progress.memory, request.round)
+    progress.current = {kind: (value + change[kind]).astype(np.float32) for kind, value in weights.items()}
+    return float(loss)
 
 
 def _validate(federation: Federation, member: int, number: int, weights: Arrays) -> dict[str, float]:

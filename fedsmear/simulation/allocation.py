@@ -15,10 +15,10 @@ from fedsmear.errors import UserError, some
 from fedsmear.files import write_csv
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.seeds import stream
-from fedsmear.simulation.partition import PARTITIONERS, Groups
+from fedsmear.simulation.partition import Groups, partition
 
 DEFAULT_LABS = 5
-TRAIN, VALIDATION, TEST = range(3)
+TRAIN, VALIDATION, TEST, UNUSED = range(4)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Allocation:
             file,
             ("path", "label", "patient", "lab", "split"),
             (
-                (Path(record.name), record.label, record.patient, self.names[lab], SPLITS[split])
+                (Path(record.name), record.label, record.patient, self.names[lab], (*SPLITS, "unused")[split])
                 for record, lab, split in rows
             ),
         )
@@ -90,7 +90,7 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
         stains = np.zeros((len(counts), 3))
         np.add.at(stains, group, inventory.stains)
         groups = Groups(counts, stains / counts.sum(axis=1, keepdims=True), test)
-        lab_of = PARTITIONERS[settings.partition](groups, len(names), settings.alpha, stream(settings.seed, "labs"))
+        lab_of = partition(settings.partition, groups, len(names), settings.alpha, stream(settings.seed, "labs"))
     if private:  # whether a split is empty depends on the data, so it cannot be an error
         return Allocation(names, lab_of[group], split_of[group])
 

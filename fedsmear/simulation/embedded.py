@@ -24,7 +24,7 @@ FIRST_NODE = COORDINATOR + 1
 class EmbeddedGrid(PlainGrid):
     """Labs work side by side, a core each: that is faster than one lab at a time on all cores."""
 
-    def __init__(self, gates: Sequence[Gate], side_by_side: bool = True) -> None:
+    def __init__(self, gates: Sequence[Gate], side_by_side: bool = True, workers: int | None = None) -> None:
         super().__init__(RUN_ID, {gate.lab.name: node for node, gate in enumerate(gates, FIRST_NODE)})
         reuse_freed_memory()
         self._app = client_app(lambda context: gates[context.node_id - FIRST_NODE])
@@ -33,7 +33,7 @@ class EmbeddedGrid(PlainGrid):
         self._pending: dict[str, Future[Message]] = {}
         self._threads_before = torch.get_num_threads()
         # Three labs on two cores all run at once: taking turns would leave a core idle for half of each round.
-        workers = len(gates) if len(gates) < 2 * usable_cores() else usable_cores()
+        workers = workers or (len(gates) if len(gates) < 2 * usable_cores() else usable_cores())
         workers = workers if side_by_side else 1
         self._pool = ThreadPoolExecutor(workers, "lab", _use_threads, (max(1, usable_cores() // workers),))
 

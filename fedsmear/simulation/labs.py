@@ -1,11 +1,13 @@
 """Labs on this machine: real gates, ledgers and logs, under a policy that fits the study."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from fedsmear import plugins
 from fedsmear.client.lab import Holdings, Lab
 from fedsmear.client.policy import DEFAULT_CAP, Policy
 from fedsmear.client.store import Store
@@ -13,6 +15,7 @@ from fedsmear.configs.schema import Settings
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.secure_sum import Masker
+from fedsmear.simulation.shift import pace_of
 
 
 def uses_secure_sums(settings: Settings) -> bool:
@@ -24,8 +27,13 @@ def store_of(stores: Path, lab: str) -> Path:
     return stores / quote(lab, safe=" ").replace(".", "%2E")
 
 
-def simulated_labs(settings: Settings, holdings: Mapping[str, Holdings], stores: Path) -> list[Lab]:
-    keys = {name: X25519PrivateKey.generate() for name in holdings}
+def simulated_labs(
+    settings: Settings, holdings: Mapping[str, Holdings], stores: Path, secrets: Mapping[str, bytes] | None = None
+) -> list[Lab]:
+    """`secrets` are the labs' mask keys, for when several processes must agree on them."""
+    keys = {
+        name: X25519PrivateKey.from_private_bytes(secrets[name] if secrets else os.urandom(32)) for name in holdings
+    }
     roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
     # One ledger for all: another seed or partition deals the same patients to other labs.
     stores.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -39,6 +47,7 @@ def simulated_labs(settings: Settings, holdings: Mapping[str, Holdings], stores:
             load=lambda _: holdings[name],
             secret=f"{settings.seed} {number}".encode(),  # no secret here: the run must repeat
             device=choose_device(settings.device),
+            pace=pace_of(settings, number, len(holdings)),
         )
 
     return [lab(number, name) for number, name in enumerate(holdings)]
@@ -54,6 +63,7 @@ def _policy(settings: Settings) -> Policy:
         cap_epsilon=rules.cap_epsilon or studies * (privacy.epsilon or 0) or DEFAULT_CAP.epsilon,
         cap_delta=rules.cap_delta or studies * privacy.delta or DEFAULT_CAP.delta,
         secure_sums=uses_secure_sums(settings),
+        plugins=(*plugins.installed("strategies"), *plugins.installed("backbones")),
         min_cohort=rules.min_cohort,
         answers_alone=privacy.epsilon is None,
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.cluster import KMeans
 
+from fedsmear import plugins
 from fedsmear.errors import UserError
 
 
@@ -45,6 +46,13 @@ def stain(groups: Groups, labs: int, alpha: float, rng: np.random.Generator) -> 
 
 
 PARTITIONERS: dict[str, Partitioner] = {"iid": iid, "quantity": quantity, "label": label, "stain": stain}
+
+
+def partition(name: str, groups: Groups, labs: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
+    lab_of = np.asarray((PARTITIONERS.get(name) or plugins.load("partitioners", name))(groups, labs, alpha, rng))
+    if lab_of.shape != groups.test.shape or lab_of.dtype.kind not in "iu" or not np.isin(lab_of, range(labs)).all():
+        raise UserError(f"The partitioner {name} must give each group a lab's number, from 0 to {labs - 1}.")
+    return lab_of
 
 
 def _deal(groups: Groups, kind: np.ndarray, shares: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Starting, resuming and re-fusing a simulated study."""
 
+import os
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
@@ -23,11 +24,17 @@ from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.folds import cross_validate, wants_all_folds
 from fedsmear.server.planning import Opening, open_study
+from fedsmear.simulation.allocation import TRAIN, VALIDATION
 from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.exact import exact_scores
+from fedsmear.simulation.shift import tasks_of
 from fedsmear.simulation.world import Survey, World, survey
 
 MAY_CHANGE_IN_FUSE = {"fusion", "validation", "device", "out"}
+
+
+class TooLittleData(UserError):
+    """A baseline cannot run. A comparison goes on without it."""
 
 
 def simulate(*overrides: str) -> dict[str, Any]:
@@ -39,7 +46,7 @@ def start(settings: Settings) -> dict[str, Any]:
     if wants_all_folds(settings):
         folder = RunFolder(settings.out or default_out())
         folder.check_free()
-        _check_outside_data(folder.path, settings, survey(settings))
+        check_outside_data(folder.path, settings, survey(settings))
         return cross_validate(folder, settings, start, resume)
     return _start(settings, lambda found: open_study(settings.study(), found.outline))
 
@@ -72,6 +79,8 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
     before = compose.settings(f"config={earlier.config}", "out=null")
     if wants_all_folds(before):
         raise UserError(f"A cross-validation has no one model. Name a fold, such as {earlier.path / 'fold-1'}.")
+    if before.personal:
+        raise UserError("The labs' personal layers are gone, so this run cannot be fused again. Start a new study.")
     if before.detects:
         raise UserError("`fuse` is for classifiers. A detector's report already compares its ensembles.")
     if before.privacy.epsilon is not None:
@@ -103,25 +112,44 @@ def _start(
     folder.check_free()
     found = survey(settings)
     for written in filter(None, (folder.path, settings.lab.stores)):
-        _check_outside_data(written, settings, found)
+        check_outside_data(written, settings, found)
     opening = open_with(found)
     if opening.plan.private:
         say(describe(opening.plan))
-    nearest = next(place for place in (folder.path, *folder.path.parents) if place.exists())
-    with closing(PixelCache(settings.image.size, nearest)) as cache:
+    with closing(cache_beside(folder.path, settings)) as cache:
         world = World(settings, found, cache)
         if same_data_as:
             check_same_data(same_data_as, world)
-        _check_budgets(world, opening.plan)
-        config = settings.model_dump(mode="json", exclude={"out"})
-        with folder.creating(
-            config, data=world.inventory.fingerprint(), splits=world.allocation.fingerprint()
-        ) as draft:
-            world.allocation.write(draft / "splits.csv", world.inventory.records)
-            replace(opening, notes=world.notes() | opening.notes).keep(Checkpoint(draft))
+        _create(folder, world, opening)
         del opening
         with folder.locked():
             return _run(folder, world)
+
+
+def cache_beside(out: Path, settings: Settings) -> PixelCache:
+    return PixelCache(settings.image.size, next(place for place in (out, *out.parents) if place.exists()))
+
+
+def run_in(world: World, folder: RunFolder) -> dict[str, Any]:
+    """Starts, resumes or just reads a run on data that is already loaded."""
+    if folder.exists():
+        check_same_data(folder, world)
+        if folder.facts()["finished"]:
+            return read_results(folder.path)
+    else:
+        _create(folder, world, open_study(world.settings.study(), world.outline))
+    with folder.locked():
+        return _run(folder, world)
+
+
+def _create(folder: RunFolder, world: World, opening: Opening) -> None:
+    _check_budgets(world, opening.plan)
+    allocation, config = world.allocation, world.settings.model_dump(mode="json", exclude={"out"})
+    if world.settings.train_at and not all((allocation.splits == split).any() for split in (TRAIN, VALIDATION)):
+        raise TooLittleData("The labs in train_at have no training or no validation images. Add another.")
+    with folder.creating(config, data=world.inventory.fingerprint(), splits=allocation.fingerprint()) as draft:
+        allocation.write(draft / "splits.csv", world.inventory.records)
+        replace(opening, notes=world.notes() | opening.notes).keep(Checkpoint(draft))
 
 
 def _check_budgets(world: World, plan: Plan) -> None:
@@ -137,11 +165,22 @@ def _check_budgets(world: World, plan: Plan) -> None:
                 ) from refusal
 
 
+def _grid(world: World, stores: Path) -> EmbeddedGrid:
+    if world.settings.runtime == "ray":
+        if not world.settings.ray.address:  # read at import; without it Ray probes a public address
+            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        from fedsmear.simulation.ray import RayGrid
+
+        return RayGrid(world, stores)
+    labs = world.labs(stores)
+    gates = [Gate(lab, tasks_of(world.settings, number, len(labs))) for number, lab in enumerate(labs)]
+    return EmbeddedGrid(gates, side_by_side=labs[0].device.type == "cpu")
+
+
 def _run(folder: RunFolder, world: World) -> dict[str, Any]:
     settings = world.settings
     stores = settings.lab.stores or folder.path / "labs"
-    labs = world.labs(stores)
-    with EmbeddedGrid([Gate(lab) for lab in labs], side_by_side=labs[0].device.type == "cpu") as grid:
+    with _grid(world, stores) as grid:
         try:
             grid.run_study(folder.path)
         except StudyFailed as failure:
@@ -162,7 +201,7 @@ def check_same_data(folder: RunFolder, world: World) -> None:
         )
 
 
-def _check_outside_data(out: Path, settings: Settings, found: Survey) -> None:
+def check_outside_data(out: Path, settings: Settings, found: Survey) -> None:
     """A manifest may lie in a working folder, so there only the images' own folders count."""
     by_manifest = settings.data.manifest or not (settings.data.root and settings.data.root.is_dir())
     folders = {record.path.parent for record in found.listing.records} if by_manifest else {found.listing.root}

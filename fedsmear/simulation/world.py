@@ -1,8 +1,11 @@
 """A data set, read once and shared out among simulated labs."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedsmear.client.lab import Holdings, Lab, Splits
 from fedsmear.configs.schema import Settings
@@ -11,13 +14,15 @@ from fedsmear.data.classes import positive_class
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import Inventory, take_inventory
 from fedsmear.data.listing import Listing
-from fedsmear.data.sources import classes_of, list_for
+from fedsmear.data.sources import classes_of, list_for, ungrouped
 from fedsmear.errors import UserError
+from fedsmear.extras import require
 from fedsmear.models.compute import choose_device
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.planning import Outline
-from fedsmear.simulation.allocation import Allocation, allocate, lab_names
+from fedsmear.simulation.allocation import TEST, UNUSED, Allocation, allocate, lab_names
 from fedsmear.simulation.labs import simulated_labs, uses_secure_sums
+from fedsmear.simulation.shift import check_shift, shift_pixels, shifted_labels
 
 MAX_SUBGROUPS = 50
 
@@ -33,8 +38,13 @@ class Survey:
 def survey(settings: Settings) -> Survey:
     data = settings.data.model_copy(update={"patient_pattern": "none"}) if settings.split == "image" else settings.data
     listing = list_for(data, settings.detects, by_site=settings.partition == "site")
+    if settings.privacy.epsilon is not None:
+        listing = replace(listing, records=ungrouped(listing.records))
     classes, labs = classes_of(listing.records), lab_names(settings, listing.records)
     choose_device(settings.device)
+    check_shift(settings, len(labs))
+    if settings.runtime == "ray":
+        require("ray", "ray")
     subgroups = {
         column: tuple(sorted({record.columns[column] for record in listing.records}))
         for column in settings.data.group_by
@@ -61,8 +71,32 @@ class World:
     def __init__(self, settings: Settings, found: Survey, cache: PixelCache) -> None:
         self.settings, self.outline, self._found = settings, found.outline, found
         self.inventory: Inventory = take_inventory(found.listing.records, settings.image, cache.append)
-        self.allocation: Allocation = allocate(settings, self.inventory, found.outline.classes)
-        self.images = ImageSet.of(self.inventory, cache, found.outline.classes)
+        self._dealt = allocate(settings, self.inventory, found.outline.classes)
+        images, dealt, labs = (
+            ImageSet.of(self.inventory, cache, found.outline.classes),
+            self._dealt,
+            len(found.outline.labs),
+        )
+        shift_pixels(images, dealt.labs, labs, settings)
+        labels = shifted_labels(images, dealt.labs, dealt.splits, labs, len(found.outline.classes), settings)
+        self.images = replace(images, labels=labels)
+
+    def under(self, settings: Settings) -> "World":
+        """The same images, labs and splits for another study, so that they are read only once."""
+        other = copy(self)
+        other.settings = settings
+        return other
+
+    @property
+    def allocation(self) -> Allocation:
+        """Baselines move or drop training and validation images. Test images always stay at their labs."""
+        dealt, learning = self._dealt, self._dealt.splits != TEST
+        idle = learning & ~np.isin(dealt.labs + 1, self.settings.train_at or dealt.labs + 1)
+        return replace(
+            dealt,
+            labs=np.where(learning & self.settings.pooled, 0, dealt.labs),
+            splits=np.where(idle, UNUSED, dealt.splits),
+        )
 
     def notes(self) -> dict[str, Any]:
         notes = {
@@ -70,6 +104,7 @@ class World:
             "synthetic": self._found.listing.synthetic,
             "partition": self.settings.partition,
             "split_by": "patient" if self.inventory.has_patients else "image",
+            "shift": self.settings.shift.model_dump(mode="json", exclude_defaults=True),
             "patients_ignored": self.settings.split == "image",
         }
         exact_counts = {"copies": len(self.inventory.copies), "other_files": len(self._found.listing.other_files)}
@@ -78,11 +113,14 @@ class World:
         return notes | exact_counts if self.settings.privacy.epsilon is None else notes
 
     def splits(self, lab: int) -> Splits:
-        own = self.allocation.labs == lab
-        return {name: self.images.subset(own & (self.allocation.splits == index)) for index, name in enumerate(SPLITS)}
+        allocation = self.allocation
+        own = allocation.labs == lab
+        return {name: self.images.subset(own & (allocation.splits == index)) for index, name in enumerate(SPLITS)}
+
+    def holdings(self) -> dict[str, Holdings]:
+        return {
+            name: Holdings(self.splits(lab), self.inventory.has_patients) for lab, name in enumerate(self.outline.labs)
+        }
 
     def labs(self, stores: Path) -> list[Lab]:
-        names, has_ids = self.allocation.names, self.inventory.has_patients
-        return simulated_labs(
-            self.settings, {name: Holdings(self.splits(lab), has_ids) for lab, name in enumerate(names)}, stores
-        )
+        return simulated_labs(self.settings, self.holdings(), stores)

@@ -1,15 +1,57 @@
-"""Federated averaging (McMahan et al. 2017), written as a sum."""
+"""Federated averaging (McMahan et al. 2017), written as a sum. Every other strategy changes a part of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
+from torch import Tensor
 
+from fedsmear.configs.federation import StrategySettings
 from fedsmear.models.weights import Weights
 
-
-def contribution(start: Weights, trained: Weights, share: float) -> Weights:
-    """A lab's part of the sum: its change, weighted by its share of all training images."""
-    return {kind: (trained[kind] - start[kind]) * np.float32(share) for kind in trained}
+Arrays = Mapping[str, np.ndarray]
 
 
-def update(weights: Weights, sums: Weights) -> Weights:
-    """Dividing by the summed shares keeps the average right when a lab is missing."""
-    return {kind: (value + sums[kind] / sums["share"]).astype(np.float32) for kind, value in weights.items()}
+@dataclass
+class LocalRound:
+    """What a strategy sees at a lab."""
+
+    start: Arrays  # the global weights, and whatever `sent` added
+    share: float  # of all training images
+    steps: int
+    memory: Weights = field(default_factory=dict)  # the lab keeps this from round to round
+    loss: float = 0  # the mean over the round, once that is over
+
+
+class FedAvg:
+    """One is made for each round on either side, so what must last goes into `memory`."""
+
+    needs_each: ClassVar[bool] = False  # single updates, which secure sums hide
+    extra_vectors: ClassVar[tuple[str, ...]] = ()  # like the parameters; summed, and also sent to the labs
+    extra_numbers: ClassVar[tuple[str, ...]] = ()  # summed
+
+    def __init__(self, settings: StrategySettings) -> None:
+        self.settings = settings
+
+    def fewest_labs(self) -> int:
+        return 1
+
+    def adjust(self, parameters: list[Tensor], local: LocalRound) -> None:
+        """At a lab, between each clipped backward pass and its step. It may change the gradients."""
+
+    def contribution(self, change: Weights, local: LocalRound) -> Arrays:
+        """A lab's part of the sum."""
+        return {kind: vector * np.float32(local.share) for kind, vector in change.items()}
+
+    def combine(self, answers: list[Arrays]) -> Weights:
+        """With `needs_each`, from the labs' contributions to one change."""
+        raise NotImplementedError
+
+    def mean_change(self, sums: Arrays) -> Weights:
+        """Dividing by the summed shares keeps the average right when a lab is missing."""
+        return {kind: sums[kind] / sums["share"] for kind in ("parameters", "buffers")}
+
+    def step(self, change: np.ndarray, memory: Weights, round_number: int) -> np.ndarray:
+        """At the coordinator, from the labs' change in the parameters to the one that is made."""
+        return change

@@ -101,6 +101,7 @@ def test_a_large_claim_is_also_tested_small_and_a_detector_is_audited(fields, tm
         ("ledger.sqlite", "DELETE FROM studies", "not in the ledger"),
         ("lab 2/releases.sqlite", "DELETE FROM entries WHERE number = 3", "changed at or just before entry 4"),
         ("lab 2/releases.sqlite", "DELETE FROM entries WHERE number > 3", "cut or replaced"),
+        ("lab 2/releases.sqlite", "DELETE FROM entries", "not in the release log"),
     ],
 )
 def test_false_accounts_fail_the_audit(file, change, fault, private_run, tmp_path):
@@ -108,4 +109,4 @@ def test_false_accounts_fail_the_audit(file, change, fault, private_run, tmp_pat
     with closing(sqlite3.connect(run / "labs" / file)) as sql, sql:
         sql.execute(change)
     status, results = audit(run, run, "--only", "accounts")
-    assert status == 3 and fault in results["faults"][0]
+    assert status == 3 and fault in results["faults"][-1]

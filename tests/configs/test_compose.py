@@ -32,7 +32,7 @@ def test_backbones_in_short_and_in_full():
         ("train.round=3", "no setting train.round. Did you mean train.rounds?"),
         ("trian.rounds=3", "no setting trian.rounds. Did you mean train.rounds?"),
         ("labs=0", "labs=0"),
-        ("partition=colour", "'stain'"),
+        ("partition=colour", "quantity, stain"),
         ("preset=nope", "Choose from"),
         ("seed=1,2", "--multirun"),
         ("labs", "key=value"),

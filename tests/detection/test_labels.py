@@ -14,6 +14,7 @@ from fedsmear.data.cache import PixelCache
 from fedsmear.data.crops import Cropper
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
+from fedsmear.simulation.world import survey
 from tests.helpers import SHARED_DATA, files_in, write_images
 
 # On images of 20 pixels: one box within, one over the edge and one empty.
@@ -113,6 +114,7 @@ def test_every_format_gives_the_same_boxes_and_changes_no_file(files, tmp_path):
         (yolo(), "0.", "0,", r"line 1 seems to have decimal commas"),
         (yolo(), "names", "nouns", "need class names"),
         (yolo() | {"set/labels/gone.txt": ""}, "", "", "no image goes with gone.txt"),
+        (yolo() | {"other/a.txt": "", "other/b.png": ""}, "", "", "no image goes with a.txt"),
         (coco(), '"category_id": "ring"', '"category_id": 3', r"coco.json, line 39: the category_id 3"),
         (coco(), '"images": [', '"images" [', r"coco.json, line 2: this is not valid JSON"),
         (iml(), '"x": "15"', '"x": ""', r"annotations.json, line 16: a box's x is ''"),
@@ -143,6 +145,10 @@ def test_roboflow_copies_of_one_field_stay_together(tmp_path):
         write(tmp_path, labels | {"data.yaml": "names: {0: no, 1: yes}"}, [f"{name}.png" for name in names])
     )
     assert inventory.groups.tolist() == [0, 1, 0, 2]
+    private = fedsmear.settings(
+        "preset=detect", f"data.root={tmp_path}", "labs=3", "privacy.epsilon=1", "privacy.unit=image"
+    )
+    assert not any(record.original for record in survey(private).listing.records)
     assert [each.names for each in inventory.placed] == [["no"], ["no"], ["yes"], ["yes"]]
 
 
@@ -176,3 +182,10 @@ def test_a_crops_box_is_where_its_cell_is(seed):
 )
 def test_public_sets_are_read_as_they_ship(folder, boxes):
     assert fedsmear.check_data(SHARED_DATA / folder)["classes"] == boxes
+
+
+def test_folders_named_for_splits_are_not_taken_for_classes(tmp_path):
+    files = {"labels/a.txt": "0 .5 .5 .2 .2", "classes.txt": "cell"}
+    assert fedsmear.check_data(write(tmp_path, files, ["images/train/a.png", "images/val/b.png"]))["classes"] == {
+        "cell": 1
+    }

@@ -104,5 +104,7 @@ def test_parasitaemia_against_closed_forms():
 def test_roles_can_be_named():
     roles = roles_of(["Pf", "uninfected", "ring"], DetectSettings(parasites="pf"))
     assert (roles.parasites, roles.red_cells, roles.white_cells) == ((0,), (1,), ())
+    assert roles_of(["P. vivax ring", "ring stage", "non-infected", "Platelets"], DetectSettings()).parasites == (0, 1)
+    assert roles_of(["merozoite", "ring", "RBC"], DetectSettings()).parasites == ()
     with pytest.raises(UserError, match="different classes"):
         roles_of(["a"], DetectSettings(parasites="b"))

@@ -105,7 +105,7 @@ def test_private_heads_learn(smears, tmp_path):
         (("privacy.epsilon=8", "heads=[xgboost,svm,knn]"), "no private mechanism for svm, knn"),
         (("privacy.epsilon=8", "heads=[xgboost]", "heads.bottleneck=8"), "heads.bottleneck"),
         (("heads=[xgbost]",), "Did you mean xgboost"),
-        (("heads.frozen=true",), "nothing to train"),
+        (("heads.frozen=true",), "leave no model"),
         (("heads.grid.xgboost=[2.5]",), "usable values"),
     ],
 )

@@ -1,8 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, MetricRecord, RecordDict
-from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
 from fedsmear.client.tasks import TASKS
 from fedsmear.client.tasks import train as training_task
@@ -13,7 +11,6 @@ from fedsmear.seeds import derive_seed
 from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.training import train_backbones
-from fedsmear.strategies import fedavg
 from tests.helpers import federation_of, opened_study
 
 
@@ -43,21 +40,6 @@ def test_one_lab_with_everything_equals_plain_training(smears, tmp_path):
             optimiser.step()
     for kind, plain in network.weights().items():
         assert np.linalg.norm(federated[kind] - plain) < 2e-3 * np.linalg.norm(plain - opening.weights[0][kind])
-
-
-def test_aggregation_equals_flowers_fedavg():
-    rng, sizes = np.random.default_rng(0), [5, 40, 300]
-    start, *trained = [{"parameters": rng.normal(size=9).astype(np.float32)} for _ in range(4)]
-    replies = [
-        RecordDict({"a": ArrayRecord([weights["parameters"]]), "m": MetricRecord({"n": size})})
-        for weights, size in zip(trained, sizes, strict=True)
-    ]
-    shares = np.array(sizes) / 1000  # the other labs did not answer
-    parts = [
-        fedavg.contribution(start, weights, share)["parameters"] for weights, share in zip(trained, shares, strict=True)
-    ]
-    ours = fedavg.update(start, {"parameters": sum(parts), "share": shares.sum()})
-    assert ours["parameters"] == pytest.approx(aggregate_arrayrecords(replies, "n").to_numpy_ndarrays()[0], abs=1e-6)
 
 
 def test_batches_cover_each_epoch_and_can_start_anywhere():

@@ -15,6 +15,7 @@ from fedsmear.protocol.heads import TREES
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.promise import guarantee
 from fedsmear.report.page import TEMPLATES
+from fedsmear.strategies import strategy_for
 
 CODE_LENGTH = 12
 
@@ -96,12 +97,22 @@ def _releases(plan: Plan, policy: Policy) -> list[dict[str, str]]:
                 ("validation counts, to calibrate and fuse the models", "about 10"),
             ]
             exact += _for_heads(plan)
+            exact += [
+                ("test counts of the lab's personal model", int(bool(plan.settings.personal))),
+                ("sums of patients' mean features, to measure drift", int(plan.measures_drift)),
+            ]
+        if plan.task == "train":
+            strategy = strategy_for(plan.settings.strategy)
+            extras = ", ".join(strategy.extra_vectors + strategy.extra_numbers)
+            exact += [(f"what {plan.settings.strategy.name} adds to each change: {extras}", rounds * bool(extras))]
         rows += [(meaning, times, summed, "no noise") for meaning, times in exact if times]
     if policy.answers_alone and not plan.private:
         alone = "the coordinator, as this lab's own"
         rows.append(("this lab's size and test counts", 1, alone, "none"))
         if plan.task == "train" and not plan.detects:
             rows.append(("each validation image's probabilities and label, shuffled", 1, alone, "none"))
+        if plan.measures_drift:
+            rows.append(("this lab's sums of mean features", 1, alone, "none"))
     return [dict(zip(("meaning", "times", "recipient", "protection"), map(str, row), strict=True)) for row in rows]
 
 

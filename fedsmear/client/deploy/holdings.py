@@ -9,7 +9,7 @@ from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
 from fedsmear.data.records import Record, fold
-from fedsmear.data.sources import list_for, spelt_as
+from fedsmear.data.sources import list_for, spelt_as, ungrouped
 from fedsmear.data.splits import class_counts, hold_out, split_by_hash, split_for_fold
 from fedsmear.errors import Refusal, UserError
 from fedsmear.protocol.plan import SPLITS, Plan
@@ -34,7 +34,7 @@ def load_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan) -
         raise UserError("Every patient has withdrawn.")
     store.cache.mkdir(exist_ok=True)
     cache = PixelCache(plan.settings.image.size, store.cache)
-    inventory = take_inventory(records, plan.settings.image, cache.append)
+    inventory = take_inventory(ungrouped(records) if plan.private else records, plan.settings.image, cache.append)
     if plan.private:
         inventory.check_no_shared_images()
     images = ImageSet.of(inventory, cache, plan.classes)

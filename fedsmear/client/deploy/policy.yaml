@@ -35,6 +35,8 @@ policy:
   # What may be asked, and with which timm or YOLO models. A * matches anything.
   tasks: [train, evaluate]
   models: ["*"]
+  # Strategies and backbones from other installed packages that a study may run, by name.
+  plugins: []
 
   # Sums are masked, and hold at least this many labs. With 2, the other lab can work out our part.
   secure_sums: true

@@ -7,6 +7,7 @@ from fedsmear.client.lab import Work
 from fedsmear.client.tasks import (
     boxes,
     census,
+    drift,
     features,
     histograms,
     noised_boxes,
@@ -22,12 +23,14 @@ from fedsmear.protocol import detection, heads, noised, requests
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.noised_heads import LeafSums, LogisticGradient, Moments
 
-TASKS: dict[type[requests.Request], Callable[[Work, Any, Arrays], Arrays]] = {
+Tasks = dict[type[requests.Request], Callable[[Work, Any, Arrays], Arrays]]
+TASKS: Tasks = {
     requests.Census: census.census,
     requests.Train: train.train,
     requests.Validate: train.validate,
     requests.Predict: score.predict,
     requests.Extract: features.extract,
+    requests.DriftMoments: drift.drift_moments,
     requests.ValidationRows: score.validation_rows,
     requests.TemperatureLosses: score.temperature_losses,
     requests.BlendCounts: score.blend_counts,

@@ -9,12 +9,17 @@ from fedsmear.inference.evaluate import find_in_set, predict_set, score_fields, 
 from fedsmear.models.bundle import Bundle
 from fedsmear.protocol.detection import DeliverDetector
 from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.outcome import bundle_of
+from fedsmear.protocol.outcome import attach, bundle_of
 from fedsmear.protocol.requests import Deliver
 from fedsmear.report.publish import publish_scores
 
 
 def deliver(work: Work, request: Deliver | DeliverDetector, attached: Arrays) -> Arrays:
+    if isinstance(request, Deliver) and work.store.has("personal-0"):
+        own = attach([work.store.recall(f"personal-{member}") for member in range(len(work.plan.backbones))])
+        bundle_of(work.plan, request.model_copy(update={"usual": None}), own).save(
+            work.lab.store.personal / work.plan.study
+        )
     if work.lab.results is None:  # a simulated lab shares the run's folder
         return {}
     folder = work.lab.results / work.plan.study

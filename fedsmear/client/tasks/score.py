@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsmear.client.lab import Work
+from fedsmear.client.tasks.train import personalised
 from fedsmear.fusion.calibration import with_temperature
 from fedsmear.fusion.rows import Rows, folds_by_position
 from fedsmear.models.compute import inference_batch
@@ -23,24 +24,33 @@ def probabilities_of(work: Work, members: Sequence[Member], split: str) -> np.nd
 
 
 def predict(work: Work, request: Predict, attached: Arrays) -> Arrays:
+    if request.personal:
+        attached = personalised(work, request.member, attached)
+        work.store.keep(f"personal-{request.member}", attached)
     members = members_on(work.plan, request.member, work.network(request.member, attached), attached)
     for member, scores in zip(members, probabilities_of(work, members, request.split).swapaxes(0, 1), strict=True):
-        name = work.kept_name("scores", request.split, work.plan.members.index(member.name))
+        name = work.kept_name(_scores(request.personal), request.split, work.plan.members.index(member.name))
         work.store.keep(name, {"probabilities": np.ascontiguousarray(scores)})
     return {}
 
 
-def kept_probabilities(work: Work, split: str) -> np.ndarray:
+def _scores(personal: bool) -> str:
+    return "scores-personal" if personal else "scores"
+
+
+def kept_probabilities(work: Work, split: str, personal: bool = False) -> np.ndarray:
     """(images, members, classes), as `predict` kept them."""
     kept = [
-        work.store.recall(work.kept_name("scores", split, member))["probabilities"]
+        work.store.recall(work.kept_name(_scores(personal), split, member))["probabilities"]
         for member in range(len(work.plan.members))
     ]
     return np.stack(kept, axis=1)
 
 
-def calibrated_probabilities(work: Work, split: str, temperatures: tuple[float, ...]) -> np.ndarray:
-    return with_temperature(kept_probabilities(work, split), np.array(temperatures)[:, None])
+def calibrated_probabilities(
+    work: Work, split: str, temperatures: tuple[float, ...], personal: bool = False
+) -> np.ndarray:
+    return with_temperature(kept_probabilities(work, split, personal), np.array(temperatures)[:, None])
 
 
 def _shuffled_rows(work: Work) -> Rows:
@@ -66,7 +76,7 @@ def blend_counts(work: Work, request: BlendCounts, attached: Arrays) -> Arrays:
 
 def tally_test(work: Work, request: TestTally, attached: Arrays) -> Arrays:
     images = work.splits["test"]
-    members = calibrated_probabilities(work, "test", request.temperatures)
+    members = calibrated_probabilities(work, "test", request.temperatures, request.personal)
     if request.subgroup:
         column, value = request.subgroup
         chosen = images.columns[column] == value

@@ -4,8 +4,9 @@ The optimiser's moments, the order of batches and the schedule all run on from r
 lab with all the data does exactly what ordinary training would.
 """
 
-from collections.abc import Iterator
-from itertools import count, islice
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
 
 import numpy as np
 import torch
@@ -17,57 +18,112 @@ from fedsmear.configs.schema import TrainSettings
 from fedsmear.data.augment import augment, restain
 from fedsmear.data.crops import Cropper
 from fedsmear.detection.network import Detector
+from fedsmear.heads.fitted import prefixed, under
 from fedsmear.models.compute import inference_batch, low_precision
 from fedsmear.models.network import Network
 from fedsmear.models.weights import FlatModule, flatten, unflatten
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.requests import Train, Validate
 from fedsmear.seeds import derive_seed, stream
-from fedsmear.strategies import fedavg
+from fedsmear.strategies import LocalRound, strategy_for
 from fedsmear.strategies.schedule import schedule
 
 MAX_GRADIENT_NORM = 1.0
+PERSONAL_ROUNDS, PERSONAL_RATE = 2, 0.2  # of local fine-tuning; the rate is a share of the peak
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def train(work: Work, request: Train, start: Arrays) -> Arrays:
-    settings, backbone = work.plan.settings, work.plan.backbones[request.member]
-    images = work.splits["train"]
-    if not len(images):
-        return {name: np.zeros(field.shape) for name, field in request.layout(work.plan).items()}
-    network = work.model(request.member, start).train(not backbone.freeze_batch_norm)
-    state_name = f"optimiser-{request.member}"
-    optimiser = _optimiser(network, settings.train, work.store.state_before(state_name, request.round))
+    plan, images = work.plan, len(work.splits["train"])
+    if not images or not work.lab.pace(request.round):
+        return {name: np.zeros(field.shape) for name, field in request.layout(plan).items()}
+    state_name, thin = f"optimiser-{request.member}", plan.compression(request.member)
+    state = work.store.state_before(state_name, request.round) or {}
+    strategy, planned = strategy_for(plan.settings.strategy), steps_a_round(images, plan.settings.train)
+    steps, first = max(1, round(planned * work.lab.pace(request.round))), (request.round - 1) * planned
+    local = LocalRound(start, images / request.all_images, steps, under("strategy.", state))
+
+    network = work.model(request.member, start)
+    personal = (
+        network.personal_part(plan.settings.personal) if isinstance(network, Network) and plan.settings.personal else {}
+    )
+    if state and (thin or personal):
+        network.load_weights(_own_start(start, state, personal))
+    optimiser = _optimiser(network, plan.settings.train, state)
+    progress = (first + 0.5 + np.arange(steps)) / (planned * plan.settings.train.rounds)
+    rates = [schedule(done, plan.settings.train.warmup) for done in progress]
+    local.loss = _take_steps(
+        work, request.member, network, optimiser, first, rates, partial(strategy.adjust, local=local)
+    )
+
+    trained, state = network.weights(), _optimiser_state(optimiser)
+    optimiser.state.clear()  # twice the model's size, and no longer needed
+    state |= {f"personal.{kind}": trained[kind][own] for kind, own in personal.items()}
+    answer = dict(strategy.contribution({kind: trained[kind] - start[kind] for kind in trained}, local))
+    if thin:
+        answer["parameters"], rest = thin.squeeze(answer["parameters"], request.round, len(plan.labs))
+        state["unsent"] = rest / np.float32(local.share)
+    work.store.keep_state(state_name, request.round, state | prefixed("strategy.", local.memory))
+    return answer | {"share": np.array(local.share), "loss": np.array(local.share * local.loss)}
+
+
+def _own_start(start: Arrays, state: Arrays, personal: Arrays) -> Arrays:
+    """The global weights, with what the lab has not yet sent, and with the layers that it keeps for itself."""
+    weights = {"parameters": start["parameters"] + state.get("unsent", 0), "buffers": start["buffers"].copy()}
+    for kind, own in personal.items():
+        weights[kind][own] = state[f"personal.{kind}"]
+    return weights
+
+
+def personalised(work: Work, member: int, weights: Arrays) -> Arrays:
+    """The lab's own version of the final weights."""
+    settings, network = work.plan.settings, work.network(member, weights)
+    state = work.store.state_before(f"optimiser-{member}", settings.train.rounds + 1)
+    if settings.personal != "finetune":
+        kept = state and {name: value for name, value in state.items() if name != "unsent"}
+        return _own_start(weights, kept, network.personal_part(settings.personal)) if kept else network.weights()
+    if images := len(work.splits["train"]):
+        steps = PERSONAL_ROUNDS * steps_a_round(images, settings.train)
+        rates = [PERSONAL_RATE * schedule((step + 0.5) / steps, settings.train.warmup) for step in range(steps)]
+        _take_steps(work, member, network, _optimiser(network, settings.train, state), 0, rates, lambda _: None)
+    return network.weights()
+
+
+def _take_steps(
+    work: Work,
+    member: int,
+    network: Network | Detector,
+    optimiser: torch.optim.AdamW,
+    first: int,
+    rates: list[float],
+    adjust: Callable[[list[torch.Tensor]], None],
+) -> float:
+    """One step for each share of the peak rate. Returns the mean loss."""
+    settings, backbone = work.plan.settings, work.plan.backbones[member]
+    network.train(not backbone.freeze_batch_norm)
     precision = low_precision(network) if settings.train.mixed_precision else None
     scaler = torch.amp.GradScaler(network.device.type, init_scale=1024, enabled=precision == torch.float16)
-
-    seed = derive_seed(settings.seed, work.lab.name, backbone.name)
-    steps = steps_a_round(len(images), settings.train)
-    first = (request.round - 1) * steps
+    seed, parameters = (
+        derive_seed(settings.seed, work.lab.name, backbone.name),
+        list[torch.Tensor](network.parameters()),
+    )
     if isinstance(network, Detector):
         losses = _detection_losses(work, network, precision, seed, first)
     else:
         losses = _classification_losses(work, network, precision, seed, first)
     total_loss = torch.zeros((), device=network.device)
-    for step, loss in enumerate(islice(losses, steps), first):
-        progress = (step + 0.5) / (steps * settings.train.rounds)
+    for rate, loss in zip(rates, losses, strict=False):
         for group, scale in zip(optimiser.param_groups, (1, settings.train.head_lr_scale), strict=True):
-            group["lr"] = backbone.lr * scale * schedule(progress, settings.train.warmup)
+            group["lr"] = backbone.lr * scale * rate
         scaler.scale(loss).backward()
         scaler.unscale_(optimiser)
-        nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM, foreach=True)
+        nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM, foreach=True)
+        adjust(parameters)
         scaler.step(optimiser)
         scaler.update()
         optimiser.zero_grad()
         total_loss += loss.detach()
-
-    work.store.keep_state(state_name, request.round, _optimiser_state(optimiser))
-    optimiser.state.clear()  # twice the model's size, and no longer needed
-    share = len(images) / request.all_images
-    return fedavg.contribution(dict(start), network.weights(), share) | {
-        "share": np.array(share),
-        "loss": np.array(share * total_loss.item() / steps),
-    }
+    return total_loss.item() / len(rates)
 
 
 def _classification_losses(
@@ -144,7 +200,7 @@ def _optimiser(network: FlatModule, settings: TrainSettings, state: Arrays | Non
     return optimiser
 
 
-def _optimiser_state(optimiser: torch.optim.AdamW) -> Arrays:
+def _optimiser_state(optimiser: torch.optim.AdamW) -> dict[str, np.ndarray]:
     entries = list(optimiser.state.values())
     moments = {name: flatten([entry[name] for entry in entries]) for name in MOMENTS}
     return moments | {"step": np.array([max(entry["step"].item() for entry in entries)])}

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 from fedsmear.data.folders import IMAGE_SUFFIXES
@@ -37,6 +38,8 @@ class Images:
         self._by_stem = defaultdict(list)
         for path in paths:
             self._by_stem[fold(path.stem)].append(path)
+        folders = {path.parts[:-1] for path in paths}
+        self._most_shared = cache(lambda names: max(len(names.intersection(folder)) for folder in folders))
 
     def has_twin(self, label_file: Path) -> bool:
         return fold(label_file.stem) in self._by_stem
@@ -45,12 +48,13 @@ class Images:
         """Of several images with that name, the one that shares most folder names with the label file."""
         written = PurePosixPath(name.replace("\\", "/"))
         has_suffix = written.suffix.lower() in IMAGE_SUFFIXES or written.name == label_file.name
-        folders = {*label_file.parts[:-1], *written.parts[:-1]}
+        folders = frozenset([*label_file.parts[:-1], *written.parts[:-1]])
         likeness = {
             path: (len(folders.intersection(path.parts[:-1])), fold(path.name) == fold(written.name))
             for path in self._by_stem.get(fold(written.stem if has_suffix else written.name), ())
         }
-        if not likeness:
+        # A namesake in a less likely folder is another image, perhaps another patient's.
+        if not likeness or max(likeness.values())[0] < self._most_shared(folders):
             raise UserError(f"{where}: no image goes with {written.name}. Add the image, or remove its labels.")
         best = [path for path in likeness if likeness[path] == max(likeness.values())]
         if len(best) > 1:

@@ -1,0 +1,89 @@
+"""`fedsmear export`: the fused classifier as ONNX, with a model card."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedsmear.data.cache import decode_all
+from fedsmear.detection.bundle import load_either
+from fedsmear.errors import UserError
+from fedsmear.extras import require
+from fedsmear.files import check_unused, write_atomically
+from fedsmear.inference.graph import FusedGraph
+from fedsmear.models.bundle import Bundle
+from fedsmear.report.page import TEMPLATES
+from fedsmear.report.publish import read_results
+from fedsmear.report.wording import cautions
+
+TOLERANCE = 1e-4
+CHECKED_IMAGES = 16
+
+
+def export(model: str | Path, out: str | Path) -> float:
+    """`model` is a run or its bundle. Returns the largest difference from `predict` on made-up images."""
+    require("export", "onnx", "onnxruntime", "onnxscript")
+    folder, out = Path(model) / "model" if (Path(model) / "run.json").exists() else Path(model), Path(out)
+    check_unused(out)
+    bundle = _classifier(folder)
+    rng, size = np.random.default_rng(0), bundle.image.size
+    pixels = rng.normal(rng.uniform(120, 200, (CHECKED_IMAGES, 1, 1, 3)), 5, (CHECKED_IMAGES, size, size, 3)).astype(
+        np.uint8
+    )
+    expected, graph = bundle.model.predict(pixels), _to_onnx(bundle, pixels[:2])
+    if (gap := float(np.abs(_run(graph, pixels) - expected).max())) > TOLERANCE:
+        raise UserError(f"The ONNX graph differs from the model by {gap:.1e}, so nothing was written.")
+    results = read_results(folder.parent) if (folder.parent / "metrics.json").exists() else None
+    card = TEMPLATES.get_template("card.html").render(
+        bundle=bundle, results=results, cautions=cautions(results) if results else [], gap=gap
+    )
+    write_atomically(out / "model.onnx", graph)
+    write_atomically(out / "model-card.html", card.encode(errors="replace"))
+    return gap
+
+
+def pixels_for(model: str | Path, *images: str | Path) -> np.ndarray:
+    """Image files as the exported graph takes them."""
+    return np.stack([each.pixels for each in decode_all(list(map(Path, images)), _classifier(Path(model)).image)])
+
+
+def _classifier(folder: Path) -> Bundle:
+    bundle = load_either(folder, torch.device("cpu"))
+    if not isinstance(bundle, Bundle):
+        raise UserError("Only classifiers can be exported, and this is a detector.")
+    return bundle
+
+
+def _to_onnx(bundle: Bundle, example: np.ndarray) -> bytes:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        try:
+            program: Any = torch.onnx.export(
+                FusedGraph(bundle.model).eval(),
+                (torch.tensor(example),),
+                input_names=["pixels"],
+                output_names=["probabilities"],
+                dynamic_shapes=({0: "images"},),
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise UserError("torch cannot turn one of this model's backbones into ONNX.") from error
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    facts = {"classes": bundle.classes, "positive": bundle.positive_name, "threshold": bundle.threshold}
+    program.model.metadata_props["fedsmear"] = json.dumps(facts | {"preprocessing": bundle.image.model_dump()})
+    return bytes(program.model_proto.SerializeToString())
+
+
+def _run(graph: bytes, pixels: np.ndarray) -> np.ndarray:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return np.asarray(
+        onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"]).run(None, {"pixels": pixels})[0]
+    )

@@ -1,0 +1,21 @@
+"""What is usual among the training patients, and which lab is unlike the others."""
+
+from typing import Any
+
+from fedsmear.models.drift import FEWEST_PATIENTS, Usual, lab_against_rest
+from fedsmear.protocol.requests import DriftMoments
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.federation import Federation
+
+
+def measure_drift(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
+    if not federation.plan.measures_drift:
+        return {"usual": None, "labs": {}}
+    request, weights = DriftMoments(member=0), checkpoint.progress(0).best
+    total = federation.ask_sum(request, weights)
+    return {
+        "usual": Usual.of(total).model_dump(mode="json") if total["patients"] >= FEWEST_PATIENTS else None,
+        "labs": {
+            lab: own and lab_against_rest(own, total) for lab, own in federation.ask_each(request, weights).items()
+        },
+    }

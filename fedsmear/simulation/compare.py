@@ -1,0 +1,84 @@
+"""`fedsmear compare`: each lab alone, federated and pooled, all scored on the same test patients."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from fedsmear.configs import compose
+from fedsmear.configs.schema import Settings
+from fedsmear.errors import UserError
+from fedsmear.progress import say
+from fedsmear.report.comparison import Arm, publish_comparison
+from fedsmear.runfolder import RunFolder, default_out
+from fedsmear.server.feasibility import check_feasible
+from fedsmear.simulation.run import TooLittleData, cache_beside, check_outside_data, run_in
+from fedsmear.simulation.world import World, survey
+
+BASELINES = ("alone", "pooled", "without", "no_augmentation")
+PERSONAL = ("fedbn", "head", "finetune")
+# With one lab's data there is nothing to combine, select or compress.
+PLAIN = ("strategy=fedavg", "selection.share=1", "selection.by=random", "personal=null", "compression=null")
+
+
+def compare(
+    *overrides: str,
+    strategies: Sequence[str] = (),
+    seeds: Sequence[int] = (0, 1, 2),
+    baselines: Sequence[str] = BASELINES,
+) -> dict[str, Any]:
+    """Each arm is an ordinary run in a subfolder, so a stopped comparison goes on where it was."""
+    base = compose.settings(*overrides)
+    if base.detects or base.folds or base.privacy.epsilon is not None or base.train_at or base.pooled:
+        raise UserError(
+            "`compare` is for classifiers without DP, folds, train_at or pooled. Use `simulate --multirun`."
+        )
+    if set(baselines) - set(BASELINES) or not seeds:
+        raise UserError(f"Give at least one seed, and baselines from {', '.join(BASELINES)}.")
+    out, found = base.out or default_out(), survey(base)
+    if RunFolder(out).exists():
+        raise UserError(f"{out} holds a run, which is never overwritten. Choose another out=.")
+    check_outside_data(out, base, found)
+    arms = _arms(found.outline.labs, list(dict.fromkeys(strategies or [base.strategy.name])), baselines)
+    for arm, words in arms.items():
+        for seed in seeds:
+            settings = compose.settings(*words, f"seed={seed}", "out=null", base=base)
+            check_feasible(settings, len(found.outline.labs), found.outline.secure_sums)
+            _check_same(RunFolder(out / f"seed-{seed}" / arm.folder), settings)
+    results: dict[Arm, list[Any]] = {arm: [] for arm in arms}
+    for seed in dict.fromkeys(seeds):
+        seeded = base.model_copy(update={"seed": seed, "out": None})
+        with closing(cache_beside(out, base)) as cache:
+            world = World(seeded, found, cache)
+            for arm, words in arms.items():
+                say(f"Seed {seed}: {arm.title}")
+                try:
+                    folder = RunFolder(out / f"seed-{seed}" / arm.folder)
+                    results[arm].append(run_in(world.under(compose.settings(*words, base=seeded)), folder))
+                except TooLittleData:
+                    results[arm].append(None)
+    return publish_comparison(out, results, list(dict.fromkeys(seeds)))
+
+
+def _arms(labs: Sequence[str], strategies: list[str], baselines: Sequence[str]) -> dict[Arm, tuple[str, ...]]:
+    """The first is the reference, and the ablations change it."""
+    arms: dict[Arm, tuple[str, ...]] = {
+        Arm("federated", name): (f"personal={name}",) if name in PERSONAL else (f"strategy={name}",)
+        for name in strategies
+    }
+    reference = next(iter(arms.values()))
+    if "pooled" in baselines:
+        arms[Arm("pooled")] = (*PLAIN, "pooled=true")
+    if "no_augmentation" in baselines:
+        arms[Arm("no_augmentation")] = (*reference, "augment.enabled=false")
+    for number, lab in enumerate(labs if len(labs) > 1 else (), 1):
+        if "alone" in baselines:
+            arms[Arm("alone", lab, number)] = (*PLAIN, f"train_at=[{number}]")
+        if "without" in baselines:
+            others = [other for other in range(1, len(labs) + 1) if other != number]
+            arms[Arm("without", lab, number)] = (*PLAIN, f"train_at={others}")
+    return arms
+
+
+def _check_same(folder: RunFolder, settings: Settings) -> None:
+    if folder.exists() and compose.settings(f"config={folder.config}") != settings:
+        raise UserError(f"{folder.path} holds a run with other settings. Choose another out=.")

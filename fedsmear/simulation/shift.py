@@ -1,0 +1,72 @@
+"""Making simulated labs differ: in their images, their labels and their reliability."""
+
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from fedsmear.client.lab import Work
+from fedsmear.client.tasks import TASKS, Tasks
+from fedsmear.configs.schema import Settings
+from fedsmear.data.imageset import ImageSet
+from fedsmear.errors import UserError
+from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.requests import Train
+from fedsmear.seeds import stream
+
+WIDEST_BLUR = 0.04  # of the image's side, at a strength of 1
+
+
+def check_shift(settings: Settings, labs: int) -> None:
+    for name, value in settings.shift:
+        if isinstance(value, tuple) and len(value) != labs:
+            raise UserError(f"shift.{name} lists {len(value)} strengths, but there are {labs} labs.")
+    if settings.shift.poisoned >= labs:
+        raise UserError(f"shift.poisoned={settings.shift.poisoned} leaves no honest lab.")
+    if max(settings.train_at, default=0) > labs:
+        raise UserError(f"train_at names lab {max(settings.train_at)}, but there are {labs}.")
+
+
+def shift_pixels(images: ImageSet, lab_of: np.ndarray, labs: int, settings: Settings) -> None:
+    """In the cache, for all of a lab's splits."""
+    strengths = zip(
+        *(settings.shift.strengths(name, labs) for name in ("stain", "focus", "magnification")), strict=True
+    )
+    for lab, (stain, focus, magnification) in enumerate(strengths):
+        # Mixing optical densities changes each dye's hue and depth, which dividing by the mean colour cannot undo.
+        mixing = np.eye(3) + 0.3 * stain * stream(settings.seed, "stain", lab).standard_normal((3, 3))
+        for row in images.rows[lab_of == lab] if stain or focus or magnification else ():
+            pixels = images.cache.band(row)
+            if stain:
+                densities = -np.log((pixels + 1.0) / 256) @ mixing
+                pixels = (256 * np.exp(-densities) - 1).round().clip(0, 255).astype(np.uint8)
+            size = len(pixels)
+            edge = size * (1 - 1 / (1 + magnification)) / 2
+            image = Image.fromarray(pixels).resize((size, size), box=(edge, edge, size - edge, size - edge))
+            images.cache.replace(row, np.asarray(image.filter(ImageFilter.GaussianBlur(WIDEST_BLUR * size * focus))))
+
+
+def shifted_labels(
+    images: ImageSet, lab_of: np.ndarray, splits: np.ndarray, labs: int, classes: int, settings: Settings
+) -> np.ndarray:
+    """Noise spares the test labels. A poisoned lab, counted from the last, moves every training label on by one."""
+    rng = stream(settings.seed, "label noise")
+    noisy = (rng.random(len(images)) < np.array(settings.shift.strengths("label_noise", labs))[lab_of]) & (splits < 2)
+    poisoned = (lab_of >= labs - settings.shift.poisoned) & (splits == 0)
+    return (images.labels + noisy * rng.integers(1, max(classes, 2), len(images)) + poisoned) % classes
+
+
+def pace_of(settings: Settings, lab: int, labs: int) -> Callable[[int], float]:
+    absence, slowness = (settings.shift.strengths(name, labs)[lab] for name in ("dropout", "slow"))
+    return lambda number: (1 - slowness) * (stream(settings.seed, "dropout", lab, number).random() >= absence)
+
+
+def tasks_of(settings: Settings, lab: int, labs: int) -> Tasks:
+    def scaled(work: Work, request: Train, start: Arrays) -> Arrays:
+        answer = dict(TASKS[Train](work, request, start))
+        # It stays within what the gate can send, as a real attacker would.
+        field = request.layout(work.plan)["parameters"]
+        most = (2 ** (field.bits - 1) // labs - 256) * 2.0**-field.fraction_bits
+        return answer | {"parameters": (answer["parameters"] * settings.shift.poison_scale).clip(-most, most)}
+
+    return TASKS | {Train: scaled} if lab >= labs - settings.shift.poisoned else TASKS

@@ -1,0 +1,106 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fedsmear
+from fedsmear.cli.main import main
+from fedsmear.configs.schema import ImageSettings
+from fedsmear.data.images import decode
+from fedsmear.report.publish import read_results
+from tests.helpers import TINY, files_in, opened_study, read_csv
+
+
+def test_each_shift_spares_the_first_lab_and_the_test_labels(smears, tmp_path):
+    def held(*words):
+        with opened_study(smears, tmp_path / str(len(words)), "partition=iid", *words) as (_, world, gates):
+            return (
+                world.images.pixels(world.images.rows),
+                world.images.labels,
+                world.allocation,
+                [gate.lab.pace for gate in gates],
+            )
+
+    clean, labels, allocation, _ = held()
+    for name in ("stain", "focus", "magnification"):
+        moved = np.abs(held(f"shift.{name}=0.8")[0] - clean.astype(int)).mean(axis=(1, 2, 3))
+        assert not moved[allocation.labs == 0].any() and moved[allocation.labs == 2].min() > 0
+    _, noisy, _, paces = held("shift.label_noise=[0,0,0.5]", "shift.dropout=0.5", "shift.slow=[0,0.75,0]")
+    exposed = (allocation.labs == 2) & (allocation.splits < 2)
+    assert (noisy != labels)[exposed].mean() == pytest.approx(0.5, abs=0.15) and not (noisy != labels)[~exposed].any()
+    assert [np.mean([pace(number) for number in range(500)]) for pace in paces] == pytest.approx(
+        [1, 0.19, 0.5], abs=0.05
+    )
+
+
+def test_a_round_that_every_lab_misses_changes_nothing(smears, tmp_path):
+    results = fedsmear.simulate(*TINY, "shift.dropout=[1,1,1]", f"data.root={smears}", f"out={tmp_path}")
+    first, second = results["training"]["test_resnet@4"]["history"]
+    assert first["train_loss"] is None and first["validation_loss"] == second["validation_loss"]
+
+
+def test_reinhard_removes_a_change_of_stain(smears, tmp_path):
+    source = next(smears.rglob("*.png"))
+    Image.fromarray((np.asarray(Image.open(source)) * [0.8, 0.8, 0.8]).astype(np.uint8)).save(tmp_path / "pale.png")
+    gaps = [
+        np.abs(
+            np.subtract(
+                *(
+                    decode(file, ImageSettings(colour=colour)).pixels.astype(int)
+                    for file in (source, tmp_path / "pale.png")
+                )
+            )
+        ).mean()
+        for colour in ("plain", "reinhard")
+    ]
+    assert gaps[1] < gaps[0] / 5
+
+
+def test_drift_flags_an_odd_lab_and_an_odd_batch(smears, tmp_path, capsys):
+    for file in smears.rglob("*.png"):
+        patient, pixels = int(file.name[1:].partition("_")[0]), np.asarray(Image.open(file))
+        site = "grainy" if patient < 4 else f"site {patient % 2}"
+        grain = np.random.default_rng(patient).uniform(0.7 if site == "grainy" else 1, 1, pixels.shape)
+        (folder := tmp_path / "sites" / site / file.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((pixels * grain).astype(np.uint8)).save(folder / file.name)
+    odd = fedsmear.simulate(*TINY, "partition=site", f"data.root={tmp_path / 'sites'}", f"out={tmp_path / 'odd'}")
+    assert [lab for lab, own in odd["drift"]["labs"].items() if own and own["unlike"]] == ["grainy"]
+
+    fedsmear.simulate(*TINY, f"data.root={smears}", f"out={tmp_path / 'calm'}")
+    model, splits = tmp_path / "calm/model", read_csv(tmp_path / "calm/splits.csv")
+    for patient in {row["patient"] for row in splits if row["split"] == "test"}:
+        assert not fedsmear.predict(model, *smears.glob(f"*/{patient}_*")).unlike_training
+    assert main(["predict", str(model), str(tmp_path / "sites/grainy"), "--out", str(tmp_path / "p.csv")]) == 0
+    assert "these images are unlike the training data" in capsys.readouterr().err
+
+
+def test_a_comparison_pairs_its_runs_and_goes_on_where_it_was(smears, tmp_path, capsys):
+    words = ["compare", *TINY, "labs=2", "train.rounds=1", f"data.root={smears}", f"out={tmp_path}", "--seeds", "0,1"]
+    words += ["--strategies", "fedavg,fedprox", "strategy.mu=0"]
+    assert main(words) == 0 and "For lab 2, federating" in capsys.readouterr().out
+    results = json.loads((tmp_path / "comparison.json").read_text())
+    assert len(results["arms"]) == 8 and "Lab by lab" in (tmp_path / "report.html").read_text()
+    assert results["arms"]["fedprox"]["against_reference"] == {"value": 0, "low": 0, "high": 0}
+    assert results["arms"]["lab 1 alone"]["labs"] == results["arms"]["all but lab 2"]["labs"]
+
+    splits = {
+        arm: read_csv(tmp_path / "seed-0" / arm / "splits.csv") for arm in ("federated-fedavg", "pooled", "alone-2")
+    }
+    assert len({str([row for row in rows if row["split"] == "test"]) for rows in splits.values()}) == 1
+    assert [{row["lab"] for row in rows if row["split"] == "train"} for rows in splits.values()] == [
+        {"lab 1", "lab 2"},
+        {"lab 1"},
+        {"lab 2"},
+    ]
+    each = [read_results(tmp_path / f"seed-{seed}/pooled")["test"]["overall"]["models"]["fused"] for seed in (0, 1)]
+    assert results["arms"]["pooled"]["accuracy"]["value"] == pytest.approx(
+        np.mean([own["accuracy"]["value"] for own in each])
+    )
+
+    kept = files_in(tmp_path / "seed-0")
+    shutil.rmtree(tmp_path / "seed-1/pooled")
+    assert main(words) == 0 and files_in(tmp_path / "seed-0") == kept
+    assert json.loads((tmp_path / "comparison.json").read_text()) == results
+    assert main([*words, "train.rounds=2"]) == 1 and "other settings" in capsys.readouterr().err
