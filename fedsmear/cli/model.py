@@ -35,6 +35,8 @@ def predict(arguments: Namespace) -> None:
         by_image, by_patient = summary_files(out)
         more = f" and {by_patient}." if found.patients else ". For patients too, give --patient-pattern or a manifest."
         print(f"Counts are in {by_image}{more}", found.counted, sep="\n")
+        if arguments.min_score is None:
+            print("These boxes pass the thresholds that validation chose. To compute AP, add --min-score 0.")
     elif found.unlike_training:
         say(
             f"Warning: these images are unlike the training data (drift score {found.drift:.1f}, limit {LIMIT:g}). "

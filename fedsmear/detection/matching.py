@@ -66,17 +66,17 @@ def mean_precisions(histogram: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarra
 
 
 def best_thresholds(histogram: np.ndarray, boxes: np.ndarray) -> tuple[float, ...]:
-    """For each class, the middle of the scores at which F1 is near its best: the peak itself is mostly chance."""
+    """For each class, the middle of the scores whose F1 is within a standard error of the best."""
     recall, precision = (part[:, 0, ::-1] for part in curve(histogram, boxes))
     f1, edges = np.nan_to_num(ratio(2 * recall * precision, recall + precision)), lower_edges(histogram.shape[-1])
 
-    def middle(own: np.ndarray) -> float:
-        near = np.flatnonzero(own >= 0.97 * own.max())
+    def middle(own: np.ndarray, count: float) -> float:
+        near = np.flatnonzero(own >= own.max() - np.sqrt(own.max() * (1 - own.max()) / count))
         near = near[edges[near] >= min(0.01, edges[near[-1]])]
         return float(edges[near[len(near) // 2]])
 
     usable = (boxes >= FEWEST_BOXES) & f1.any(axis=1)
-    return tuple(middle(own) if enough else USUAL_THRESHOLD for own, enough in zip(f1, usable, strict=True))
+    return tuple(middle(f1[label], count) if usable[label] else USUAL_THRESHOLD for label, count in enumerate(boxes))
 
 
 def tally_shapes(models: int, classes: int) -> dict[str, tuple[int, ...]]:

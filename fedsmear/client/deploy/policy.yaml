@@ -14,6 +14,8 @@ data:
   class_level: $class_level
   # A regular expression that finds the patient's id in a file name. NIH and C-NMC names need none.
   patient_pattern: $patient_pattern
+  # Is the same id in two site folders two people?
+  ids_per_lab: $ids_per_lab
   validation_share: $validation_share
   test_share: $test_share
 
