@@ -49,10 +49,7 @@ def simulate(arguments: Namespace) -> None:
 
 
 def compare(arguments: Namespace) -> None:
-    lists = {
-        name: getattr(arguments, name).lower().replace(",", " ").split()
-        for name in ("strategies", "seeds", "baselines")
-    }
+    lists = {name: getattr(arguments, name).replace(",", " ").split() for name in ("strategies", "seeds", "baselines")}
     if not all(seed.isdecimal() for seed in lists["seeds"]):
         raise UserError("--seeds takes whole numbers, such as 0,1,2.")
     out = compose.settings(*arguments.overrides).out or default_out()

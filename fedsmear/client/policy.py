@@ -46,6 +46,8 @@ class Policy(Frozen):
             raise Refusal("its policy requires differential privacy")
         if plan.private and plan.settings.privacy.unit == "image" and self.unit == "patient":
             raise Refusal("its policy requires privacy.unit=patient")
+        if plan.secure_sums and plan.settings.selection.share < 1 and not self.answers_alone:
+            raise Refusal("sums over changing groups would show its size, which its policy withholds")
         if self.secure_sums and not plan.secure_sums:
             raise Refusal("its policy requires secure sums")
         if plan.task == "train" and plan.secure_sums and len(plan.labs) < self.min_cohort:

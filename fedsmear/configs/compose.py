@@ -185,7 +185,7 @@ def _merge(tree: dict[str, Any], changes: dict[str, Any]) -> None:
         if key == "heads" and not isinstance(value, dict):  # so that it leaves the other `heads.*` settings alone
             value = {"kinds": value}
         if key == "strategy" and isinstance(value, str):
-            value = {"name": value.lower()}
+            value = {"name": value}
         if isinstance(value, dict) and isinstance(tree.get(key), dict):
             _merge(tree[key], value)
         else:

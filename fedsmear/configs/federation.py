@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
+from fedsmear import plugins
 from fedsmear.configs.base import Count, Frozen, Positive
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -16,7 +17,7 @@ class StrategySettings(Frozen):
     mu: NonNegativeFloat = 0.01
     momentum: float = Field(0.5, ge=0, lt=1)
     server_lr: Positive | None = None
-    q: NonNegativeFloat = 1.0
+    q: float = Field(1, ge=0, le=3)  # beyond that, a small loss would round an update to nothing
     lipschitz: NonNegativeFloat = 1e-4
     faulty: Count = 1
     options: dict[str, float] = {}
@@ -24,7 +25,12 @@ class StrategySettings(Frozen):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        return {"name": value.lower()} if isinstance(value, str) else value
+        return {"name": value} if isinstance(value, str) else value
+
+    @field_validator("name")
+    @classmethod
+    def _in_any_case(cls, name: str) -> str:
+        return name if name in plugins.installed("strategies") else name.lower()
 
 
 class SelectionSettings(Frozen):

@@ -41,7 +41,7 @@ def decode(path: Path, settings: ImageSettings) -> Decoded:
     if settings.colour == "relative":
         image.paste(tuple(int(value) for value in stain.round()), mask=Image.fromarray(background))
     if settings.colour == "reinhard":
-        image = _reinhard(image, background)
+        image = reinhard(image, background)
     square = image.resize((settings.size, settings.size), Image.Resampling.BILINEAR)
     return Decoded(np.asarray(square), stain, _digest(path))
 
@@ -62,7 +62,7 @@ def decode_field(path: Path, settings: ImageSettings) -> Decoded:
     return Decoded(np.asarray(scaled), stain, _digest(path), image.size)
 
 
-def _reinhard(image: Image.Image, background: np.ndarray) -> Image.Image:
+def reinhard(image: Image.Image, background: np.ndarray) -> Image.Image:
     """Reinhard's colour transfer, in YCbCr: every image gets the same mean and spread, and its background that mean."""
     values = np.asarray(image.convert("YCbCr"), dtype=np.float32)
     own = values[~background]

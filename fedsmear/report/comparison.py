@@ -18,6 +18,7 @@ FORMAT = 1
 Run = Mapping[str, Any] | None  # None where a lab had too little data to train alone
 TITLES = {
     "federated": "{}",
+    "personal": "personal {}",
     "alone": "{} alone",
     "without": "all but {}",
     "pooled": "pooled",
@@ -77,9 +78,9 @@ def publish_comparison(out: Path, runs: Mapping[Arm, list[Any]], seeds: list[int
         }
         for arm, own in runs.items()
     }
-    winner = min(
-        (arm for arm in runs if arm.kind == "federated"), key=lambda arm: mean(map(_validation_loss, runs[arm]))
-    )
+    # Validation scores the shared model only, so it cannot rank personal ones.
+    ranked = [arm for arm in runs if arm.kind == "federated"] or [reference]
+    winner = min(ranked, key=lambda arm: mean(map(_validation_loss, runs[arm])))
     results = {
         "format": FORMAT,
         "seeds": seeds,

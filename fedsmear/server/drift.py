@@ -12,10 +12,9 @@ def measure_drift(federation: Federation, checkpoint: Checkpoint) -> dict[str, A
     if not federation.plan.measures_drift:
         return {"usual": None, "labs": {}}
     request, weights = DriftMoments(member=0), checkpoint.progress(0).best
-    total = federation.ask_sum(request, weights)
+    total, everyone = federation.ask_sum(request, weights), len(federation.present()) == len(federation.plan.labs)
+    each = federation.ask_each(request, weights) if everyone else {}  # else a lab might not be in the total
     return {
         "usual": Usual.of(total).model_dump(mode="json") if total["patients"] >= FEWEST_PATIENTS else None,
-        "labs": {
-            lab: own and lab_against_rest(own, total) for lab, own in federation.ask_each(request, weights).items()
-        },
+        "labs": {lab: own and lab_against_rest(own, total) for lab, own in each.items()},
     }

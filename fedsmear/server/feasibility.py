@@ -28,6 +28,8 @@ def check_feasible(settings: StudySettings, labs: int, secure_sums: bool) -> Non
         raise UserError(f"{name} needs {strategy.fewest_labs()} labs a round to outvote the faulty, not {chosen}.")
     if settings.compression and name not in COMPRESSIBLE:
         raise UserError(f"{name} needs whole updates. Drop compression, or use {' or '.join(COMPRESSIBLE)}.")
+    if (settings.compression or 0) > 2 * settings.train.rounds:
+        raise UserError(f"Some weights would never be sent. Keep compression at most {2 * settings.train.rounds}.")
     if settings.compression and selection.share < 1:
         raise UserError("A lab that sits out a round would miss its coordinates' turn. Drop compression, or selection.")
     if settings.tensorboard:

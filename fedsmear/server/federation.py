@@ -33,6 +33,9 @@ class Federation:
     def begin(self) -> None:
         self._checkpoint.stage("begun", self._attendance.wait_for_all)
 
+    def present(self) -> tuple[str, ...]:
+        return self._attendance.cohort(time.monotonic())
+
     def can_sum(self) -> bool:
         return len(self.plan.labs) >= self._attendance.smallest_sum()
 
@@ -44,7 +47,7 @@ class Federation:
         while max(failed.values(), default=0) < MOST_TRIES:
             earlier = self._checkpoint.cohort_of(request.question())
             cohort = self._attendance.cohort(time.monotonic(), failed, exactly=earlier)
-            cohort = cohort if earlier else self._narrowed(cohort, among, 1)
+            cohort = cohort if earlier else self.narrowed(cohort, among, 1)
             attempt = secrets.token_hex(16) if self.plan.secure_sums else None
             total = {name: np.zeros(field.shape, field.dtype) for name, field in layout.items()}
             envelopes = {}
@@ -64,7 +67,7 @@ class Federation:
             failed.update(set(cohort) - set(envelopes))
         raise self._attendance.failure(f"The study cannot go on: `{request.kind}` failed {MOST_TRIES} times.")
 
-    def _narrowed(self, cohort: tuple[str, ...], among: Collection[str], fewest: int) -> tuple[str, ...]:
+    def narrowed(self, cohort: tuple[str, ...], among: Collection[str], fewest: int) -> tuple[str, ...]:
         """If too few of the selected labs are there, all take part."""
         chosen = tuple(lab for lab in cohort if lab in among)
         return chosen if len(chosen) >= max(fewest, self._attendance.smallest_sum()) else cohort
@@ -76,7 +79,7 @@ class Federation:
         assert not self.plan.secure_sums
         layout, cohort = (
             request.layout(self.plan),
-            self._narrowed(self._attendance.cohort(time.monotonic()), among, fewest),
+            self.narrowed(self._attendance.cohort(time.monotonic()), among, fewest),
         )
         ask = Ask(study=self.plan.study, request=request, cohort=cohort)
         return dict(

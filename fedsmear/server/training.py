@@ -12,6 +12,7 @@ from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.requests import Census, Train, Validate
 from fedsmear.report.tensorboard import log_round
 from fedsmear.seeds import stream
+from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.checkpoint import Checkpoint, Progress
 from fedsmear.server.federation import Federation
 from fedsmear.strategies import strategy_for
@@ -32,6 +33,8 @@ def train_backbones(federation: Federation, checkpoint: Checkpoint, all_images: 
                     log_round(checkpoint.folder.with_name("tensorboard"), backbone.name, latest)
                 bar.set_postfix_str(f"{backbone.name} at {_headline(latest)}", refresh=False)
                 bar.update()
+            if all(entry["train_loss"] is None for entry in progress.history):
+                raise StudyFailed(f"No round of {backbone.name} had enough labs that trained.")
             results[backbone.name] = progress.summary(backbone.parameters)
         bar.n = bar.total
     return results
@@ -48,7 +51,10 @@ def _rounds(federation: Federation, member: int, progress: Progress, all_images:
         request = Train(member=member, round=number, all_images=all_images)
         latest["train_loss"] = _aggregate(federation, request, progress, latest.get("labs", ()))
         latest |= _validate(federation, member, number, progress.current)
-        if all(_beats(latest, earlier) for earlier in progress.history):
+        # A lab's own layers fit the last round's weights, and no others.
+        if federation.plan.settings.personal in ("fedbn", "head") or all(
+            _beats(latest, earlier) for earlier in progress.history
+        ):
             progress.best, progress.best_round = progress.current, number
         progress.history.append(latest)
         yield latest
@@ -56,7 +62,7 @@ def _rounds(federation: Federation, member: int, progress: Progress, all_images:
 
 def _selected(federation: Federation, member: int, progress: Progress) -> list[str]:
     plan, number = federation.plan, len(progress.history) + 1
-    appeal = dict.fromkeys(plan.labs, 1.0)
+    appeal = dict.fromkeys(federation.present(), 1.0)
     if plan.settings.selection.by == "size":
         sizes = federation.ask_parts(FieldCensus() if plan.detects else Census())
         appeal |= {lab: own["fields" if plan.detects else "images"][0].sum() for lab, own in sizes.items()}
@@ -64,9 +70,9 @@ def _selected(federation: Federation, member: int, progress: Progress) -> list[s
         losses = federation.ask_parts(Validate(member=member, round=number), progress.current)
         appeal |= {lab: float(own["loss"] / own["images"]) for lab, own in losses.items() if own["images"]}
     earlier = [entry["labs"] for entry in progress.history]
-    return select(
-        appeal, plan.settings.selection.share, earlier, stream(plan.settings.seed, "selection", member, number)
-    )
+    rng = stream(plan.settings.seed, "selection", member, number)
+    chosen = select(appeal, plan.settings.selection.share, earlier, rng)
+    return list(federation.narrowed(federation.present(), chosen, strategy_for(plan.settings.strategy).fewest_labs()))
 
 
 def _aggregate(federation: Federation, request: Train, progress: Progress, labs: Collection[str]) -> float | None:

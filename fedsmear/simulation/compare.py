@@ -11,13 +11,14 @@ from fedsmear.progress import say
 from fedsmear.report.comparison import Arm, publish_comparison
 from fedsmear.runfolder import RunFolder, default_out
 from fedsmear.server.feasibility import check_feasible
-from fedsmear.simulation.run import TooLittleData, cache_beside, check_outside_data, run_in
+from fedsmear.simulation.run import cache_beside, check_outside_data, run_in
 from fedsmear.simulation.world import World, survey
 
 BASELINES = ("alone", "pooled", "without", "no_augmentation")
 PERSONAL = ("fedbn", "head", "finetune")
 # With one lab's data there is nothing to combine, select or compress.
 PLAIN = ("strategy=fedavg", "selection.share=1", "selection.by=random", "personal=null", "compression=null")
+ON_ITS_OWN = (*PLAIN, "shift.dropout=0", "shift.slow=0", "shift.poison_scale=1")  # with no round to miss or spoil
 
 
 def compare(
@@ -54,25 +55,30 @@ def compare(
                 try:
                     folder = RunFolder(out / f"seed-{seed}" / arm.folder)
                     results[arm].append(run_in(world.under(compose.settings(*words, base=seeded)), folder))
-                except TooLittleData:
+                except UserError as error:
+                    if arm.kind not in ("alone", "without"):
+                        raise
+                    say(f"This baseline is left out. {error}")  # a small lab may be unable to train at all
                     results[arm].append(None)
     return publish_comparison(out, results, list(dict.fromkeys(seeds)))
 
 
 def _arms(labs: Sequence[str], strategies: list[str], baselines: Sequence[str]) -> dict[Arm, tuple[str, ...]]:
-    """The first is the reference, and the ablations change it."""
+    """The first is the reference, which is also run without augmentation."""
     arms: dict[Arm, tuple[str, ...]] = {
-        Arm("federated", name): (f"personal={name}",) if name in PERSONAL else (f"strategy={name}",)
+        Arm("personal" if name in PERSONAL else "federated", name): (f"personal={name}",)
+        if name in PERSONAL
+        else (f"strategy={name}",)
         for name in strategies
     }
     reference = next(iter(arms.values()))
     if "pooled" in baselines:
-        arms[Arm("pooled")] = (*PLAIN, "pooled=true")
+        arms[Arm("pooled")] = (*ON_ITS_OWN, "pooled=true")
     if "no_augmentation" in baselines:
         arms[Arm("no_augmentation")] = (*reference, "augment.enabled=false")
     for number, lab in enumerate(labs if len(labs) > 1 else (), 1):
         if "alone" in baselines:
-            arms[Arm("alone", lab, number)] = (*PLAIN, f"train_at=[{number}]")
+            arms[Arm("alone", lab, number)] = (*ON_ITS_OWN, f"train_at=[{number}]")
         if "without" in baselines:
             others = [other for other in range(1, len(labs) + 1) if other != number]
             arms[Arm("without", lab, number)] = (*PLAIN, f"train_at={others}")

@@ -33,10 +33,6 @@ from fedsmear.simulation.world import Survey, World, survey
 MAY_CHANGE_IN_FUSE = {"fusion", "validation", "device", "out"}
 
 
-class TooLittleData(UserError):
-    """A baseline cannot run. A comparison goes on without it."""
-
-
 def simulate(*overrides: str) -> dict[str, Any]:
     """Runs a study on simulated labs, and returns what its metrics.json holds."""
     return start(compose.settings(*overrides))
@@ -146,7 +142,7 @@ def _create(folder: RunFolder, world: World, opening: Opening) -> None:
     _check_budgets(world, opening.plan)
     allocation, config = world.allocation, world.settings.model_dump(mode="json", exclude={"out"})
     if world.settings.train_at and not all((allocation.splits == split).any() for split in (TRAIN, VALIDATION)):
-        raise TooLittleData("The labs in train_at have no training or no validation images. Add another.")
+        raise UserError("The labs in train_at have no training or no validation images. Add another.")
     with folder.creating(config, data=world.inventory.fingerprint(), splits=allocation.fingerprint()) as draft:
         allocation.write(draft / "splits.csv", world.inventory.records)
         replace(opening, notes=world.notes() | opening.notes).keep(Checkpoint(draft))

@@ -8,6 +8,7 @@ from PIL import Image, ImageFilter
 from fedsmear.client.lab import Work
 from fedsmear.client.tasks import TASKS, Tasks
 from fedsmear.configs.schema import Settings
+from fedsmear.data.images import reinhard
 from fedsmear.data.imageset import ImageSet
 from fedsmear.errors import UserError
 from fedsmear.protocol.fixed_point import Arrays
@@ -43,7 +44,10 @@ def shift_pixels(images: ImageSet, lab_of: np.ndarray, labs: int, settings: Sett
             size = len(pixels)
             edge = size * (1 - 1 / (1 + magnification)) / 2
             image = Image.fromarray(pixels).resize((size, size), box=(edge, edge, size - edge, size - edge))
-            images.cache.replace(row, np.asarray(image.filter(ImageFilter.GaussianBlur(WIDEST_BLUR * size * focus))))
+            image = image.filter(ImageFilter.GaussianBlur(WIDEST_BLUR * size * focus))
+            if settings.image.colour == "reinhard":  # a real lab would normalise what its own stain gave
+                image = reinhard(image, np.zeros((size, size), dtype=bool))
+            images.cache.replace(row, np.asarray(image))
 
 
 def shifted_labels(

@@ -32,7 +32,7 @@ class Compression:
         return order.take(np.arange(self.count) + (round_number - 1) * self.count % self.parameters, mode="wrap")
 
     def squeeze(self, update: np.ndarray, round_number: int, labs: int) -> tuple[np.ndarray, np.ndarray]:
-        """What is sent, and what is left over. Nothing is lost: the lab starts its next round from the rest."""
+        """What is sent, and what is left over. The lab starts its next round from the rest."""
         chosen, step, most = self.coordinates(round_number), 2.0**-self.fraction_bits, 2 ** (BITS - 1) // labs - 1
         sent, rest = np.rint(update[chosen] / step).clip(-most, most) * step, update.copy()
         rest[chosen] -= sent

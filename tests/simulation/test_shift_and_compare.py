@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -36,9 +37,14 @@ def test_each_shift_spares_the_first_lab_and_the_test_labels(smears, tmp_path):
 
 
 def test_a_round_that_every_lab_misses_changes_nothing(smears, tmp_path):
-    results = fedsmear.simulate(*TINY, "shift.dropout=[1,1,1]", f"data.root={smears}", f"out={tmp_path}")
-    first, second = results["training"]["test_resnet@4"]["history"]
-    assert first["train_loss"] is None and first["validation_loss"] == second["validation_loss"]
+    words = (*TINY, "train.min_steps=1", f"data.root={smears}")
+    results = fedsmear.simulate(*words, "train.rounds=6", "shift.dropout=[0.5,1,1]", f"out={tmp_path / 'some'}")
+    missed = [
+        pair for pair in pairwise(results["training"]["test_resnet@4"]["history"]) if pair[1]["train_loss"] is None
+    ]
+    assert missed and all(before["validation_loss"] == after["validation_loss"] for before, after in missed)
+    with pytest.raises(fedsmear.UserError, match="No round"):
+        fedsmear.simulate(*words, "shift.dropout=[1,1,1]", f"out={tmp_path / 'all'}")
 
 
 def test_reinhard_removes_a_change_of_stain(smears, tmp_path):

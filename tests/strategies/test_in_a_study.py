@@ -167,6 +167,7 @@ def test_only_selected_labs_train(by, smears, tmp_path):
         ("strategy=fedprox privacy.epsilon=3", "Drop strategy"),
         ("strategy=scaffold compression=4", "whole updates"),
         ("selection.share=0.5 privacy.secure_sums=true", "too few for a secure sum"),
+        ("compression=5", "never be sent"),
         ("selection.by=loss", "does nothing"),
         ("personal=fedbn backbones=[convnext_atto@4]", "no BatchNorm"),
         ("personal=head heads=[svm]", "Only backbones"),
@@ -178,6 +179,16 @@ def test_what_cannot_hold_is_refused_before_training(words, reason, smears, tmp_
     with pytest.raises(fedsmear.UserError, match=reason):
         fedsmear.simulate(*TINY, *words.split(), f"data.root={smears}", f"out={tmp_path}")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_lab_that_withholds_its_size_refuses_changing_groups(smears, tmp_path):
+    with opened_study(smears, tmp_path, "labs=4", "selection.share=0.75", "privacy.secure_sums=true") as (
+        opening,
+        _,
+        _,
+    ):
+        with pytest.raises(Refusal, match="would show its size"):
+            Policy().check(opening.plan)
 
 
 def test_the_plugin_tutorial(smears, tmp_path, monkeypatch, request):

@@ -105,6 +105,8 @@ def _releases(plan: Plan, policy: Policy) -> list[dict[str, str]]:
             strategy = strategy_for(plan.settings.strategy)
             extras = ", ".join(strategy.extra_vectors + strategy.extra_numbers)
             exact += [(f"what {plan.settings.strategy.name} adds to each change: {extras}", rounds * bool(extras))]
+            by = plan.settings.selection.by
+            exact += [(f"the lab's {by} again, to select who trains", rounds * (by != "random"))]
         rows += [(meaning, times, summed, "no noise") for meaning, times in exact if times]
     if policy.answers_alone and not plan.private:
         alone = "the coordinator, as this lab's own"
