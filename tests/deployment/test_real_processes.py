@@ -220,7 +220,7 @@ def test_xgboost_is_cross_validated_on_real_labs_and_its_bundle_evaluated(consor
     heads = ("heads=[xgboost]", "heads.frozen=true", "heads.rounds=2", "heads.grid.xgboost=2")
     group.type(*run_words(group, "trees", "backbones=[test_resnet@4]", *heads, "folds=2"))
     folds = [read_results(run / f"fold-{number}") for number in (1, 2)]
-    earlier = read_results(group.folder / "run")["census"]["overall"]
+    earlier = read_results(group.folder / "calm")["census"]["overall"]
     tested = sum(fold["test"]["overall"]["patients"] for fold in folds)
     assert tested == earlier["train"]["patients"] + earlier["validation"]["patients"]
     assert xgboost.Booster(model_file=run / "fold-1/model/test_resnet@4.xgboost.json").num_boosted_rounds() >= 1

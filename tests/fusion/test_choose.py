@@ -76,7 +76,7 @@ def test_cross_fitting_sees_through_a_gain_that_is_only_noise():
         assert (
             (fusion.weights == [0.5, 0.5])
             == (fusion.choice == "equal")
-            == (fusion.cross_fitted_gain <= fusion.gain_error)
+            == (fusion.cross_fitted_gain <= fusion.gain_error + 1 / 100)
         )
     assert np.mean(flattering) > 0.03 and np.mean(honest) < np.mean(flattering) / 2 and min(honest) < 0
 

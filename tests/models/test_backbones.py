@@ -29,7 +29,7 @@ def test_paper_names():
 @pytest.mark.parametrize("backbone", ["resnet18@8", "convnext_atto@8", "MobileNetV2", "test_vit", "Xception"])
 def test_families_predict_explain_and_survive_saving(backbone, tmp_path):
     member = Backbone("m", network(backbone), temperature=2.0)
-    loaded = Backbone.load(tmp_path, member.save(tmp_path), torch.device("cpu"))
+    loaded = Backbone.load(tmp_path, member.save(tmp_path, {}), torch.device("cpu"), {})
     assert member.predict(PIXELS).sum(axis=1) == pytest.approx(1)
     assert np.array_equal(loaded.predict(PIXELS), member.predict(PIXELS))
     heat = heat_map(member, PIXELS[0], 0)

@@ -82,9 +82,10 @@ def test_drift_flags_an_odd_lab_and_an_odd_batch(smears, tmp_path, capsys):
     assert "these images are unlike the training data" in capsys.readouterr().err
 
 
-def test_a_comparison_pairs_its_runs_and_goes_on_where_it_was(smears, tmp_path, capsys):
+def test_a_comparison_pairs_its_runs_and_goes_on_where_it_was(smears, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("fedsmear.report.publish.render", lambda _: "")  # drawing sixteen reports is slow
     words = ["compare", *TINY, "labs=2", "train.rounds=1", f"data.root={smears}", f"out={tmp_path}", "--seeds", "0,1"]
-    words += ["--strategies", "fedavg,fedprox", "strategy.mu=0"]
+    words += ["--strategies", "fedavg,fedprox", "strategy.mu=0", "drift=false"]
     assert main(words) == 0 and "For lab 2, federating" in capsys.readouterr().out
     results = json.loads((tmp_path / "comparison.json").read_text())
     assert len(results["arms"]) == 8 and "Lab by lab" in (tmp_path / "report.html").read_text()
