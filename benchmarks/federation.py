@@ -34,7 +34,9 @@ def accuracy(out: Path, name: str, *words: str) -> float:
 def poison(targets: Targets, data: str, out: Path) -> None:
     clean = accuracy(out, "clean", data)
     for strategy in ("fedavg", "median", "trimmed_mean", "krum"):
-        own = accuracy(out, f"poisoned-{strategy}", data, f"strategy={strategy}", "shift.poisoned=1")
+        own = accuracy(
+            out, f"poisoned-{strategy}", data, f"strategy={strategy}", "shift.poisoned=1", "shift.poison_scale=30"
+        )
         check, points = (targets.at_least, 10) if strategy == "fedavg" else (targets.at_most, 1)
         check(f"{strategy}: {own:.2f}% against {clean:.2f}% clean; points lost", clean - own, points)
 

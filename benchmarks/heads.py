@@ -199,6 +199,8 @@ def main(cells: Path, fields: Path, out: Path, parts: list[str]) -> None:
         on_fields = ("preset=leukemia", f"data.root={fields}", *SKEW, "seed=0")
         simulate(out / "leukemia-0", *on_fields)
         compare(targets, "fields, fine-tuned", tables(out / "fields-tuned.npz", on_fields, out / "leukemia-0"), out)
+        refolded = tables(out / "fields-tuned-folds.npz", on_fields, out / "leukemia-0", folds=3)
+        compare(targets, "fields, fine-tuned, 3 folds", refolded, out)
     if "speed" in parts:
         speed(targets, replace(frozen[0], features=np.hstack([frozen[0].features, tuned[0].features])), out)
     targets.exit()

@@ -23,7 +23,7 @@ from fedsmear.inference.detect import Detections, detect
 from fedsmear.inference.explain import write_overlays
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device, inference_batch
-from fedsmear.models.drift import FEWEST_IMAGES, LIMIT
+from fedsmear.models.drift import FEWEST_IMAGES, LIMIT, folded
 from fedsmear.models.members import Shared
 
 
@@ -84,7 +84,7 @@ def _classify(bundle: Bundle, paths: Sequence[Path]) -> tuple[np.ndarray, float 
         shared: Shared = {}
         parts.append(bundle.model.predict(pixels, shared))
         if usual:
-            sums.append(bundle.model.backbones[0].features(pixels, shared)[0].sum(0).cpu().numpy())
+            sums.append(folded(bundle.model.backbones[0].features(pixels, shared)[0].cpu().numpy()).sum(axis=0))
     return np.concatenate(parts), usual.score(np.sum(sums, axis=0) / len(paths), len(paths)) if usual else None
 
 

@@ -11,7 +11,7 @@ from fedsmear.fusion.calibration import TEMPERATURES
 from fedsmear.fusion.counts import FOLDS
 from fedsmear.fusion.histograms import scored_classes
 from fedsmear.heads.fitted import Fitted, under
-from fedsmear.models.drift import Usual
+from fedsmear.models.drift import SHAPES, Usual
 from fedsmear.protocol.fixed_point import ANY_LENGTH, Arrays, Field, Layout
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.report.tally import REPLICATES, tally_shapes
@@ -182,7 +182,7 @@ class Extract(WithWeights):
 
 
 class DriftMoments(WithWeights):
-    """Of the features of training patients: each patient's mean, its square, and the variance within the patient."""
+    """Of the features of training patients: each patient's mean, its square, and the covariance within the patient."""
 
     kind: Literal["drift_moments"] = "drift_moments"
     may_stand_alone: ClassVar[bool] = True
@@ -191,8 +191,7 @@ class DriftMoments(WithWeights):
         return plan.measures_drift and not self.member
 
     def layout(self, plan: Plan) -> Layout:
-        sums = dict.fromkeys(("means", "squares", "within"), Field((plan.backbones[0].features,), REAL))
-        return sums | {"patients": Field(())}
+        return {name: Field(shape, REAL) for name, shape in SHAPES.items()} | {"patients": Field(())}
 
 
 class ValidationRows(Request):

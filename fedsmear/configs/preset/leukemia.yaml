@@ -1,7 +1,7 @@
 # @package _global_
 # Leukaemia fields on a 2-core CPU. Chromatin needs every pixel, and colour carries signal, so augmentation is mild.
 # The rate is low because on so few images a higher one spoils the features for the heads.
-backbones: [tf_efficientnetv2_b0@16, mobilenetv2_100@16, convnext_atto@16]
+backbones: [tf_efficientnetv2_b0@16, mobilenetv2_100@16]
 heads:
   kinds: [xgboost, logistic_regression, svm]
   only: true
