@@ -72,7 +72,7 @@ def main(iml: Path, bccd: Path, out: Path, parts: list[str]) -> None:
         against_pycocotools(targets, out / "bccd")
     if "private" in parts:
         words = ("preset=detect", f"data.root={iml}", "labs=3", *PRIVATE)
-        with patch.object(KeyStream, "add_gaussian"):  # no setting can do this
+        with patch.object(KeyStream, "add_gaussian", lambda *_: None):  # no setting can do this
             silent = shown("noise off", fedsmear.simulate(*words, f"out={out / 'no-noise'}")["exact"]["overall"])
         targets.at_least("mAP@0.5 on the private path with the noise off", silent["map50"]["value"], 0.5)
         results, cost = simulate(out / "private", *words)

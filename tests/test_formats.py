@@ -1,12 +1,15 @@
-"""Files that release 0.1.0 wrote, from synthetic cells. Never regenerate them: every later release must open these."""
+"""Files that each release wrote, from synthetic cells. Never regenerate them: every later release must open these."""
 
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import fedsmear
 from fedsmear.client.deploy.home import LabHome
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.members import predict_each
 from fedsmear.privacy.ledger import Budget
 from fedsmear.protocol.plan import Plan
 from fedsmear.server.checkpoint import Checkpoint
@@ -33,3 +36,20 @@ def test_a_stopped_study_keeps_the_digest_that_its_approvals_and_charges_name():
     assert plan.digest() == "32bafb4c242711836c31b1d4ea104818f5fb7acc85b1fea1db3f12fe3e8eab8e"
     with_heads = plan.settings.model_copy(update={"heads": fedsmear.settings("heads=[xgboost]").heads})
     assert plan.model_copy(update={"settings": with_heads}).digest() != plan.digest()
+
+
+def test_stored_heads_predict_the_same():
+    model = STORED.with_name("2") / "heads"
+    members, pixels = (
+        Bundle.load(model, torch.device("cpu")).model.members,
+        fedsmear.pixels_for(model, STORED / "synthetic-cell.png"),
+    )
+    expected = [0.8084, 0.9144, 0.9865, 0.9996, 0.9188, 0.9835, 0.9983, 0.9986, 0.999, 0.9999, 0.9966]
+    assert predict_each(members, pixels)[0, :, 0] == pytest.approx(expected, abs=2e-4)
+
+
+def test_a_stored_detector_finds_the_same():
+    (boxes,) = fedsmear.predict(STORED.with_name("2") / "detector", STORED / "synthetic-cell.png", min_score=0).boxes
+    assert boxes[0, :5] == pytest.approx([7.24, 0.82, 48, 48, 0], abs=0.02) and boxes[0, 5] == pytest.approx(
+        0.0097, abs=2e-4
+    )

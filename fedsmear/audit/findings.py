@@ -133,8 +133,10 @@ class Findings:
                 if distances[way] < min(distances["nearest_other"], distances["blank"])
             ]
             failed = [words for words in ways.values() if words not in rebuilt]
-            lines += [f"A coordinator rebuilt an image from {' and from '.join(rebuilt)}."] * bool(rebuilt)
-            lines += [f"This attack did not rebuild it from {' or '.join(failed)}."] * bool(failed)
+            lines += [
+                f"In a worst-case trial, a coordinator rebuilt an image from {' and from '.join(rebuilt)}."
+            ] * bool(rebuilt)
+            lines += [f"The coordinator did not rebuild it from {' or '.join(failed)}."] * bool(failed)
         if seen := self._found.get("validation_round"):
             rows, counts = (seen[form]["auc"]["value"] for form in ("rows", "counts"))
             lines.append(

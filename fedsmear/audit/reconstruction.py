@@ -61,6 +61,7 @@ def reconstruct(bundle: Bundle, population: Population, bench: Bench) -> dict[st
         found = trap.image_from(gradient, label)
         # A sum or noise gives any scale, so the attacker is granted the true contrast there.
         images[name] = found if name == "plain" else found * original.std() / max(found.std(), 1e-30)
+    gain = max(1, 1 / max(original.std(), 0.05)) if bundle.image.colour == "relative" else 1  # a healthy cell is faint
     tint = training.pixels(np.array([target])).mean(axis=(0, 1, 2))
     return {
         "epsilon": epsilon,
@@ -68,7 +69,7 @@ def reconstruct(bundle: Bundle, population: Population, bench: Bench) -> dict[st
         "training_images": len(training),
         "distances": {"nearest_other": distance, "blank": float(original.std())}
         | {name: _distance(images[name], original) for name in gradients},
-        "pictures": {name: _picture(image, network, tint) for name, image in images.items()},
+        "pictures": {name: _picture(image * gain, network, tint) for name, image in images.items()},
     }
 
 

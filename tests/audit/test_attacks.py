@@ -25,7 +25,7 @@ def overfitted(tmp_path_factory):
 def test_an_overfitted_model_is_flagged_and_its_control_is_at_chance(overfitted):
     results, page = overfitted
     assert results["leaks_membership"] and results["passed"] and "LEAKS" in page
-    assert len(results["membership"]) == 8
+    assert len(results["membership"]) == 8 and page.count('<tr class="chosen">') == 4
     for attack in results["membership"]:
         if attack["model"] == "control":
             assert not attack["clear"] and attack["auc"]["value"] == pytest.approx(0.5, abs=0.12)
