@@ -72,11 +72,16 @@ def _importance(axes: Sequence[Axes], ranked: Results) -> None:
         panel.xaxis.set_major_formatter(PercentFormatter(1))
 
 
+def by_round(training: Results) -> tuple[dict[str, list[Any]], list[int]]:
+    """Each figure over the rounds, and the place of the kept round as `markevery` takes it."""
+    history = {key: [entry[key] for entry in training["history"]] for key in training["history"][0]}
+    return history, [training["best_round"] - 1]
+
+
 def _learning(axes: Sequence[Axes], results: Results) -> None:
     loss, accuracy = axes
     for name, training in results["training"].items():
-        history = {key: [entry[key] for entry in training["history"]] for key in training["history"][0]}
-        kept = [training["best_round"] - 1]
+        history, kept = by_round(training)
         (line,) = loss.plot(history["round"], history["validation_loss"], "-o", markevery=kept, label=name)
         loss.plot(history["round"], np.array(history["train_loss"], float), ":", color=line.get_color())
         accuracy.plot(history["round"], history["validation_accuracy"], "-o", markevery=kept)

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fedsmear.detection.matching import average_precision, curve
 from fedsmear.fusion.histograms import defined_mean, ratio
+from fedsmear.report.charts import by_round
 from fedsmear.report.metrics import FUSED, estimate
 from fedsmear.report.noised import DRAWS, noised_estimate
 from fedsmear.report.tally import Tally
@@ -90,8 +91,7 @@ def draw_precision(axes: Sequence[Axes], curves: Results) -> None:
 def draw_choices(axes: Sequence[Axes], results: Results) -> None:
     learning, search = axes
     for name, training in results["training"].items():
-        history = {key: [entry[key] for entry in training["history"]] for key in training["history"][0]}
-        kept = [training["best_round"] - 1]
+        history, kept = by_round(training)
         (line,) = learning.plot(history["round"], history["validation_map50"], "-o", markevery=kept, label=name)
         learning.plot(history["round"], history["validation_map"], ":", color=line.get_color())
     learning.set(xlabel="Round", title="Validation mAP@0.5 (solid) and mAP@0.5:0.95 (dotted)")

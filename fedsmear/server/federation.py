@@ -77,10 +77,7 @@ class Federation:
     ) -> dict[str, Arrays]:
         """The parts of a sum, which the coordinator sees anyway where labs have accepted sums without masks."""
         assert not self.plan.secure_sums
-        layout, cohort = (
-            request.layout(self.plan),
-            self.narrowed(self._attendance.cohort(time.monotonic()), among, fewest),
-        )
+        layout, cohort = request.layout(self.plan), self.narrowed(self.present(), among, fewest)
         ask = Ask(study=self.plan.study, request=request, cohort=cohort)
         return dict(
             sorted((lab, decode(part, layout)) for lab, _, part in self._answers(ask, attached, cohort, layout))
@@ -114,7 +111,7 @@ class Federation:
     def brief(self, request: AnyRequest, attached: Arrays) -> list[str]:
         """Has labs keep something, and returns those that did. A lab that rejoins is briefed first."""
         ask = Ask(study=self.plan.study, request=request, cohort=None)
-        reached = [lab for lab, _, _ in self._answers(ask, attached, self._attendance.cohort(time.monotonic()), {})]
+        reached = [lab for lab, _, _ in self._answers(ask, attached, self.present(), {})]
         if self._tolerance.quorum is not None:
             self._attendance.briefing.append(pack(ask, attached))
         return reached

@@ -22,11 +22,11 @@ from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import salvage
 from fedsmear.server.deploy.desk import LinkDown, LinkGrid, link_status
 from fedsmear.server.deploy.home import CoordinatorHome
+from fedsmear.server.feasibility import SMALLEST_SUM
 from fedsmear.server.folds import cross_validate, wants_all_folds
 from fedsmear.server.planning import Outline, open_from_bundle, open_from_detector, open_study
 
 GRACE_SECONDS = 8  # labs redial every few seconds, so a coordinator that just started has none yet
-SMALLEST_SUM = 3
 
 
 def start(
