@@ -18,6 +18,7 @@ from fedsmear.heads.forest import Forest
 from fedsmear.heads.xgboost_json import from_xgboost, to_xgboost
 from fedsmear.models.architecture import Architecture
 from fedsmear.models.network import Network
+from fedsmear.models.small_maps import SmallMaps
 
 # Several members may stand on one network. In here they leave for each other what they computed, wrote or read.
 Shared = dict[Any, Any]
@@ -49,7 +50,8 @@ class Backbone:
             views = [network.standardise(pixels)]
             if self.tta:
                 views = [side.rot90(turn, (2, 3)) for side in (views[0], views[0].flip(3)) for turn in range(4)]
-            shared[network] = [network.norm(network.pool(network.feature_map(view))) for view in views]
+            with SmallMaps():
+                shared[network] = [network.norm(network.pool(network.feature_map(view))) for view in views]
         return list(shared[network])
 
     @torch.no_grad()

@@ -29,16 +29,17 @@ class FlatModule(nn.Module):
 
 
 def flatten(tensors: list[torch.Tensor]) -> np.ndarray:
-    vector = torch.empty(sum(tensor.numel() for tensor in tensors))
+    # NumPy asks for huge pages, which are much quicker to fill.
+    vector = torch.from_numpy(np.empty(sum(tensor.numel() for tensor in tensors), np.float32))
     for part, tensor in zip(vector.split([tensor.numel() for tensor in tensors]), tensors, strict=False):
         part.view(tensor.shape).copy_(tensor)
     return vector.numpy()
 
 
 def unflatten(vector: np.ndarray, tensors: list[torch.Tensor]) -> None:
-    parts = torch.tensor(vector).split([tensor.numel() for tensor in tensors])
+    parts = np.split(vector, np.cumsum([tensor.numel() for tensor in tensors], dtype=int))
     for part, tensor in zip(parts, tensors, strict=False):
-        tensor.copy_(part.view(tensor.shape))
+        tensor.copy_(torch.tensor(part).view(tensor.shape))
 
 
 def shaped_like(vector: np.ndarray, tensors: list[torch.Tensor]) -> list[torch.Tensor]:

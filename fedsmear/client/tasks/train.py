@@ -21,6 +21,7 @@ from fedsmear.detection.network import Detector
 from fedsmear.heads.fitted import prefixed, under
 from fedsmear.models.compute import inference_batch, low_precision
 from fedsmear.models.network import Network
+from fedsmear.models.small_maps import SmallMaps
 from fedsmear.models.weights import FlatModule, flatten, unflatten
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.requests import Train, Validate
@@ -63,7 +64,8 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     if thin:
         answer["parameters"], rest = thin.squeeze(answer["parameters"], request.round, len(plan.labs))
         state["unsent"] = rest / np.float32(local.share)
-    work.store.keep_state(state_name, request.round, state | prefixed("strategy.", local.memory))
+    if plan.settings.personal or request.round < plan.settings.train.rounds:  # else nothing will read it
+        work.store.keep_state(state_name, request.round, state | prefixed("strategy.", local.memory))
     return answer | {"share": np.array(local.share), "loss": np.array(local.share * local.loss)}
 
 
@@ -133,7 +135,7 @@ def _classification_losses(
     offsets = torch.as_tensor(_logit_offsets(work), dtype=torch.float32, device=network.device)
     for step, batch in enumerate(batches(len(images), settings.train.batch_size, seed, first), first):
         inputs = augment(network.standardise(images.pixels(batch)), settings.augment, stream(seed, "augment", step))
-        with torch.autocast(network.device.type, precision, enabled=precision is not None):
+        with torch.autocast(network.device.type, precision, enabled=precision is not None), SmallMaps():
             logits = network(inputs)
         yield functional.cross_entropy(logits + offsets, torch.as_tensor(images.labels[batch], device=network.device))
 
@@ -159,7 +161,7 @@ def validate(work: Work, request: Validate, weights: Arrays) -> Arrays:
     images, network = work.splits["validation"], work.network(request.member, weights)
     precision = low_precision(network) if work.plan.settings.train.mixed_precision else None
     parts = [torch.empty(0, len(work.plan.classes))]
-    with torch.no_grad(), torch.autocast(network.device.type, precision, enabled=precision is not None):
+    with torch.no_grad(), torch.autocast(network.device.type, precision, enabled=precision is not None), SmallMaps():
         for pixels in images.batches(inference_batch(work.plan.settings.image.size)):
             parts.append(network(network.standardise(pixels)).cpu())
     logits, labels = torch.cat(parts), torch.as_tensor(images.labels)

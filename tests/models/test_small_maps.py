@@ -1,0 +1,44 @@
+import pytest
+import timm
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedsmear.models.small_maps import FEWEST_CHANNELS, SmallMaps
+
+
+def pair(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+def outcome(layer, images):
+    maps = layer(images)
+    slopes = torch.arange(maps.numel(), dtype=maps.dtype).cos().view(maps.shape)
+    return maps, *torch.autograd.grad((maps * slopes).sum(), [images, *layer.parameters()])
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(pair(1, 7), pair(1, 3), pair(1, 3), pair(0, 2), st.booleans(), st.integers(0, 3), st.sampled_from([1, 1, 1, 2]))
+def test_maps_and_gradients_are_those_of_torch(size, kernel, stride, padding, bias, batch, dilation):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(FEWEST_CHANNELS, 130, kernel, stride, padding, dilation, bias=bias).double()
+    size = [
+        max(side, dilation * (taps - 1) + 1 - 2 * pad) for side, taps, pad in zip(size, kernel, padding, strict=True)
+    ]
+    images = torch.randn(batch, FEWEST_CHANNELS, *size, dtype=torch.float64, requires_grad=True)
+    with SmallMaps():
+        found = outcome(layer, images)
+    torch.testing.assert_close(found, outcome(layer, images))
+
+
+@pytest.mark.parametrize(("size", "expected"), [(64, 10), (224, 0)])
+def test_only_the_small_maps_of_a_resnet_are_taken_over(size, expected):
+    network, kinds = timm.create_model("resnet18").eval(), []
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.register_forward_hook(lambda _, __, maps: kinds.append(maps.grad_fn.name()))
+    images = torch.randn(2, 3, size, size)
+    with SmallMaps():
+        found = network(images)
+    assert sum(not kind.startswith("Convolution") for kind in kinds) == expected
+    torch.testing.assert_close(found, network(images), atol=1e-4, rtol=1e-4)
