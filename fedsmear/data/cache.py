@@ -3,46 +3,9 @@
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-
-from fedsmear.configs.schema import ImageSettings
-from fedsmear.data.images import Decoded, decode, decode_field
-from fedsmear.errors import UserError
-from fedsmear.machine import usable_cores
-from fedsmear.progress import progress_bar
-
-MAX_DECODERS = 8  # each may hold a whole field in memory
-CHUNK = 64
-
-
-def decode_all(paths: Sequence[Path], settings: ImageSettings, fields: bool = False) -> Iterator[Decoded]:
-    """Decodes in order. Bad files are reported together at the end, so that they can be mended in one go."""
-
-    def attempt(path: Path) -> Decoded | UserError:
-        try:
-            return (decode_field if fields else decode)(path, settings)
-        except UserError as error:
-            return error
-
-    problems, chunk = [], MAX_DECODERS if fields else CHUNK
-    with (
-        ThreadPoolExecutor(min(usable_cores(), MAX_DECODERS)) as pool,
-        progress_bar("Reading", len(paths), "images") as bar,
-    ):
-        for start in range(0, len(paths), chunk):
-            for result in list(pool.map(attempt, paths[start : start + chunk])):
-                if isinstance(result, UserError):
-                    problems.append(str(result))
-                elif not problems:
-                    yield result
-                bar.update()
-    if problems:
-        more = [f"... and {len(problems) - 10} more."] if len(problems) > 10 else []
-        raise UserError("\n".join(problems[:10] + more))
 
 
 class PixelCache:

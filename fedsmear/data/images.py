@@ -107,7 +107,8 @@ def open_upright(path: Path) -> Image.Image:
                 raise too_large
             if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
                 raise UserError(f"{path} has several pages. Save one image a file.")
-            return _to_rgb(path, ImageOps.exif_transpose(image))
+            ImageOps.exif_transpose(image, in_place=True)
+            return _to_rgb(path, image)
     except Image.DecompressionBombError as error:
         raise too_large from error
     except (OSError, ValueError, SyntaxError) as error:

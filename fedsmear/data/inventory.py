@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from fedsmear.configs.schema import ImageSettings
 from fedsmear.data.boxes.placing import Placed, place
-from fedsmear.data.cache import decode_all
+from fedsmear.data.decoding import decode_all
 from fedsmear.data.records import Marks, Record, fold
 from fedsmear.errors import UserError
 

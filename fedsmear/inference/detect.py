@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsmear.data.cache import decode_all
+from fedsmear.data.decoding import decode_all
 from fedsmear.data.records import Record
 from fedsmear.detection.bundle import DetectorBundle
 from fedsmear.detection.matching import by_class

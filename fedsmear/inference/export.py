@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsmear.data.cache import decode_all
+from fedsmear.data.decoding import decode_all
 from fedsmear.detection.bundle import load_either
 from fedsmear.errors import UserError
 from fedsmear.extras import require

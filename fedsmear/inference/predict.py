@@ -9,7 +9,7 @@ import numpy as np
 
 from fedsmear.configs.compose import validated
 from fedsmear.configs.schema import DataSettings
-from fedsmear.data.cache import decode_all
+from fedsmear.data.decoding import decode_all
 from fedsmear.data.folders import find_files
 from fedsmear.data.manifest import read_manifest
 from fedsmear.data.patients import identify_patients

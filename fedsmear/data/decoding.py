@@ -1,0 +1,75 @@
+"""Decoding many files, on all cores."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from joblib import Parallel, delayed
+
+from fedsmear.configs.schema import ImageSettings
+from fedsmear.data.images import Decoded, decode, decode_field
+from fedsmear.errors import UserError
+from fedsmear.machine import usable_cores
+from fedsmear.progress import progress_bar
+
+MAX_DECODERS = 8  # each may hold a whole field in memory
+PIXELS_A_CHUNK = 2048 * 64 * 64
+WORTH_PROCESSES = 5000  # images. On small ones, threads mostly wait for the interpreter
+IDLE_SECONDS = 10
+SAFE_PATH = "PYTHONSAFEPATH"  # without it a worker would import from the working folder, which may be a download
+
+
+def decode_all(paths: Sequence[Path], settings: ImageSettings, fields: bool = False) -> Iterator[Decoded]:
+    """Decodes in order. Bad files are reported together at the end, so that they can be mended in one go."""
+    chunk = MAX_DECODERS if fields else max(MAX_DECODERS, PIXELS_A_CHUNK // settings.size**2)
+    processes, problems = len(paths) >= WORTH_PROCESSES and not fields, []
+    with progress_bar("Reading", len(paths), "images") as bar:
+        for start in range(0, len(paths), chunk):
+            jobs = [delayed(_attempt)(path, settings, fields) for path in paths[start : start + chunk]]
+            for result in _in_processes(jobs) if processes else Parallel(_decoders(), prefer="threads")(jobs):
+                if isinstance(result, str):
+                    problems.append(result)
+                elif not problems:
+                    yield result
+                bar.update()
+    if problems:
+        more = [f"... and {len(problems) - 10} more."] if len(problems) > 10 else []
+        raise UserError("\n".join(problems[:10] + more))
+
+
+def _attempt(path: Path, settings: ImageSettings, fields: bool) -> Decoded | str:
+    try:
+        return (decode_field if fields else decode)(path, settings)
+    except UserError as error:
+        return str(error)
+
+
+def _decoders() -> int:
+    return min(usable_cores(), MAX_DECODERS)
+
+
+def _in_processes(jobs: list[Any]) -> Any:
+    before = os.environ.get(SAFE_PATH, "")
+    os.environ[SAFE_PATH] = "1"
+    try:
+        start = {"initializer": _serve, "initargs": (os.getpid(), Path.cwd())}
+        return Parallel(_decoders(), max_nbytes=None, idle_worker_timeout=IDLE_SECONDS, **start)(jobs)
+    finally:
+        os.environ[SAFE_PATH] = before
+
+
+def _serve(parent: int, folder: Path) -> None:
+    """A worker leaves Ctrl-C to its parent, and must not outlive one that is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+    os.chdir(folder)  # being an argument, another working folder gets new workers
