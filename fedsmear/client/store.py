@@ -13,7 +13,7 @@ import safetensors.numpy
 from fedsmear.client.patients import Patients
 from fedsmear.client.releases import ReleaseLog
 from fedsmear.errors import UserError
-from fedsmear.files import write_atomically
+from fedsmear.files import replacing, write_atomically
 from fedsmear.privacy.attempts import Attempts
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.protocol.plan import Plan
@@ -56,7 +56,8 @@ class StudyStore:
         write_atomically(self._folder / "plan.json", plan.model_dump_json().encode())
 
     def keep(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
-        write_atomically(self._folder / f"{name}.safetensors", safetensors.numpy.save(dict(arrays)))
+        with replacing(self._folder / f"{name}.safetensors") as draft:
+            safetensors.numpy.save_file(dict(arrays), draft)
 
     def has(self, name: str) -> bool:
         return (self._folder / f"{name}.safetensors").exists()

@@ -32,16 +32,18 @@ class EmbeddedGrid(PlainGrid):
         self._ids = count()
         self._pending: dict[str, Future[Message]] = {}
         self._threads_before = torch.get_num_threads()
-        # Three labs on two cores all run at once: taking turns would leave a core idle for half of each round.
-        workers = workers or (len(gates) if len(gates) < 2 * usable_cores() else usable_cores())
-        workers = workers if side_by_side else 1
-        self._pool = ThreadPoolExecutor(workers, "lab", _use_threads, (max(1, usable_cores() // workers),))
+        self._lanes = (workers or min(len(gates), usable_cores())) if side_by_side else 1
+        threads = (max(1, usable_cores() // self._lanes),)
+        self._pool = ThreadPoolExecutor(self._lanes, "lab", _use_threads, threads)
+        # A given number of workers is a limit.
+        self._spare = self._pool if workers else ThreadPoolExecutor(self._lanes, "lab", _use_threads, threads)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._spare.shutdown(cancel_futures=True)
         torch.set_num_threads(self._threads_before)
 
     def run_study(self, run: Path) -> None:
@@ -50,9 +52,12 @@ class EmbeddedGrid(PlainGrid):
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         numbered = {str(next(self._ids)): message for message in messages}
         # The slowest labs go first, so that no core waits for one of them at the end of a round.
-        for key, message in sorted(numbered.items(), key=lambda item: -self._longest[item[1].metadata.dst_node_id]):
+        queue = sorted(numbered.items(), key=lambda item: -self._longest[item[1].metadata.dst_node_id])
+        # The fifth lab on two cores shares them from the start: in a turn of its own it would leave one idle.
+        in_turns = len(queue) - len(queue) % self._lanes or len(queue)
+        for place, (key, message) in enumerate(queue):
             message.metadata.__dict__["_message_id"] = key  # a SuperLink's job, so it has no setter
-            self._pending[key] = self._pool.submit(self._deliver, message)
+            self._pending[key] = (self._pool if place < in_turns else self._spare).submit(self._deliver, message)
         return list(numbered)
 
     def _deliver(self, message: Message) -> Message:
