@@ -22,6 +22,7 @@ _API = {
     "audit_run": "fedsmear.audit.run",
     "compare": "fedsmear.simulation.compare",
     "export": "fedsmear.inference.export",
+    "features_for": "fedsmear.inference.export",
     "pixels_for": "fedsmear.inference.export",
 }
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "compare",
     "evaluate",
     "export",
+    "features_for",
     "fuse",
     "pixels_for",
     "predict",

@@ -26,7 +26,7 @@ SAFE_PATH = "PYTHONSAFEPATH"  # without it a worker would import from the workin
 def decode_all(paths: Sequence[Path], settings: ImageSettings, fields: bool = False) -> Iterator[Decoded]:
     """Decodes in order. Bad files are reported together at the end, so that they can be mended in one go."""
     chunk = MAX_DECODERS if fields else max(MAX_DECODERS, PIXELS_A_CHUNK // settings.size**2)
-    processes, problems = len(paths) >= WORTH_PROCESSES and not fields, []
+    processes, problems = len(paths) >= WORTH_PROCESSES and not fields and _workers_can_start(), []
     with progress_bar("Reading", len(paths), "images") as bar:
         for start in range(0, len(paths), chunk):
             jobs = [delayed(_attempt)(path, settings, fields) for path in paths[start : start + chunk]]
@@ -50,6 +50,14 @@ def _attempt(path: Path, settings: ImageSettings, fields: bool) -> Decoded | str
 
 def _decoders() -> int:
     return min(usable_cores(), MAX_DECODERS)
+
+
+def _workers_can_start() -> bool:
+    """They begin by entering our working folder, which may be root's, or gone."""
+    try:
+        return os.access(Path.cwd(), os.X_OK)
+    except OSError:
+        return False
 
 
 def _in_processes(jobs: list[Any]) -> Any:

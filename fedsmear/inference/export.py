@@ -53,6 +53,16 @@ def pixels_for(model: str | Path, *images: str | Path) -> np.ndarray:
     return np.stack([each.pixels for each in decode_all(list(map(Path, images)), _classifier(Path(model)).image)])
 
 
+def features_for(model: str | Path, backbone: str, *images: str | Path) -> np.ndarray:
+    """What the heads on one backbone see, before their scaler."""
+    bundle = _classifier(Path(model))
+    networks = {member.name: member.network for member in bundle.model.backbones}
+    if backbone not in networks:
+        raise UserError(f"This model has no backbone {backbone}. It has {', '.join(networks)}.")
+    decoded = decode_all(list(map(Path, images)), bundle.image)
+    return np.concatenate([networks[backbone].embed(each.pixels[None]) for each in decoded])
+
+
 def _classifier(folder: Path) -> Bundle:
     bundle = load_either(folder, torch.device("cpu"))
     if not isinstance(bundle, Bundle):

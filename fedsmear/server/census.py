@@ -2,27 +2,35 @@
 
 from typing import Any
 
+from fedsmear.protocol.detection import FieldCensus
 from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.plan import SPLITS
+from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.protocol.requests import Census
 from fedsmear.server.federation import Federation
 
 
+def census_for(plan: Plan) -> Census | FieldCensus:
+    return FieldCensus() if plan.detects else Census()
+
+
 def take_census(federation: Federation) -> dict[str, Any]:
+    plan, request = federation.plan, census_for(federation.plan)
+
     def by_split(answer: Arrays) -> dict[str, Any]:
+        counts = {name: own.astype(int).tolist() for name, own in answer.items() if own.ndim}
         return {
             split: {
-                "patients": int(patients),
-                "images": dict(zip(federation.plan.classes, map(int, images), strict=True)),
+                name: dict(zip(plan.classes, own[row], strict=True)) if answer[name].ndim == 2 else own[row]
+                for name, own in counts.items()
             }
-            for split, images, patients in zip(SPLITS, answer["images"], answer["patients"], strict=True)
+            for row, split in enumerate(SPLITS)
         }
 
-    total = federation.ask_sum(Census())
+    total = federation.ask_sum(request)
     return {
         "split_by": "image" if total["labs_without_ids"] else "patient",
         "overall": by_split(total),
-        "labs": {lab: answer and by_split(answer) for lab, answer in federation.ask_each(Census()).items()},
+        "labs": {lab: answer and by_split(answer) for lab, answer in federation.ask_each(request).items()},
     }
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from fedsmear.detection.combination import USUAL_THRESHOLD, Combination, Method, Source
 from fedsmear.detection.matching import best_thresholds, mean_precisions
 from fedsmear.fusion.search import woa_ga
-from fedsmear.protocol.detection import FieldCensus, FindBoxes, MatchCounts, MatchTally, member_of
+from fedsmear.protocol.detection import FindBoxes, MatchCounts, MatchTally, member_of
 from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
 from fedsmear.report.detection import summarise_matches
 from fedsmear.report.metrics import FUSED
 from fedsmear.seeds import stream
@@ -18,22 +18,6 @@ from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
 
 WEIGHTS = np.linspace(0, 1, 21)  # the public grid behind the search
-
-
-def take_census(federation: Federation) -> dict[str, Any]:
-    def by_split(answer: Arrays) -> dict[str, Any]:
-        return {
-            split: {name: int(answer[name][row]) for name in ("fields", "negatives", "patients")}
-            | {"boxes": dict(zip(federation.plan.classes, map(int, answer["boxes"][row]), strict=True))}
-            for row, split in enumerate(SPLITS)
-        }
-
-    total = federation.ask_sum(FieldCensus())
-    return {
-        "split_by": "image" if total["labs_without_ids"] else "patient",
-        "overall": by_split(total),
-        "labs": {lab: answer and by_split(answer) for lab, answer in federation.ask_each(FieldCensus()).items()},
-    }
 
 
 def weights_of(checkpoint: Checkpoint, source: Source) -> Arrays:

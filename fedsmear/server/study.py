@@ -75,7 +75,7 @@ def _detection_stages(federation: Federation, checkpoint: Checkpoint) -> dict[st
         fusion = stage("fusion", lambda: detection.unchosen(federation.plan))
         test = stage("test", lambda: private_detection.run_test(federation, checkpoint, fusion))
     else:
-        census = stage("census", lambda: detection.take_census(federation))
+        census = stage("census", lambda: take_census(federation))
         training = stage("training", lambda: train_backbones(federation, checkpoint, training_images(census)))
         fusion = stage("fusion", lambda: detection.choose(federation, checkpoint))
         test = stage("test", lambda: detection.run_test(federation, checkpoint, fusion))

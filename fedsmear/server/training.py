@@ -7,12 +7,13 @@ import numpy as np
 
 from fedsmear.detection.matching import mean_precisions
 from fedsmear.progress import progress_bar
-from fedsmear.protocol.detection import FieldCensus, ValidateBoxes
+from fedsmear.protocol.detection import ValidateBoxes
 from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.requests import Census, Train, Validate
+from fedsmear.protocol.requests import Train, Validate
 from fedsmear.report.tensorboard import log_round
 from fedsmear.seeds import stream
 from fedsmear.server.attendance import StudyFailed
+from fedsmear.server.census import census_for
 from fedsmear.server.checkpoint import Checkpoint, Progress
 from fedsmear.server.federation import Federation
 from fedsmear.strategies import strategy_for
@@ -64,7 +65,7 @@ def _selected(federation: Federation, member: int, progress: Progress) -> list[s
     plan, number = federation.plan, len(progress.history) + 1
     appeal = dict.fromkeys(federation.present(), 1.0)
     if plan.settings.selection.by == "size":
-        sizes = federation.ask_parts(FieldCensus() if plan.detects else Census())
+        sizes = federation.ask_parts(census_for(plan))
         appeal |= {lab: own["fields" if plan.detects else "images"][0].sum() for lab, own in sizes.items()}
     elif plan.settings.selection.by == "loss":
         losses = federation.ask_parts(Validate(member=member, round=number), progress.current)

@@ -35,6 +35,15 @@ def test_processes_read_what_this_one_would_from_its_working_folder(tmp_path, mo
         list(decoding.decode_all(NAMES, ImageSettings()))
 
 
+def test_a_working_folder_that_is_gone_does_not_matter(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "WORTH_PROCESSES", 1)
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    folder = fill(tmp_path / "cells", 0)
+    assert len(list(decoding.decode_all([folder / name for name in NAMES], ImageSettings()))) == 20
+
+
 def test_workers_end_when_their_parent_is_killed(tmp_path):
     script = """
 from pathlib import Path

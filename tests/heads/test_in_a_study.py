@@ -1,9 +1,10 @@
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import xgboost
 
 import fedsmear
@@ -51,14 +52,18 @@ def test_every_head_is_a_member_that_the_bundle_reproduces(study, smears):
         assert text in page
 
 
-def test_xgboost_reads_the_bundle_as_the_docs_say(study, smears):
-    model = study[0] / "model"
-    bundle = Bundle.load(model, choose_device("cpu"))
-    pixels, head = pixels_of(sorted(smears.rglob("*.png"))[::20], bundle), bundle.model.heads[0]
-    scaler = safetensors.numpy.load_file(model / f"{NAME}.xgboost.safetensors")
-    inputs = (head.backbone.network.embed(pixels) - scaler["xgboost/scaler/mean"]) / scaler["xgboost/scaler/scale"]
-    theirs = xgboost.Booster(model_file=model / f"{NAME}.xgboost.json").inplace_predict(inputs)
-    assert theirs == pytest.approx(head.fitted.probabilities(head.backbone.network.embed(pixels))[:, 1], abs=1e-6)
+def test_xgboost_reads_the_bundle_as_the_docs_say(study, smears, tmp_path, monkeypatch):
+    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/heads.md").read_text(), re.S)[1]
+    (tmp_path / "cells").symlink_to(smears)
+    (tmp_path / "heads-run").symlink_to(study[0])
+    monkeypatch.chdir(tmp_path)
+    exec(example.replace("resnet18@8", NAME), theirs := {})
+    bundle = Bundle.load(study[0] / "model", choose_device("cpu"))
+    head, pixels = bundle.model.heads[0], pixels_of(map(Path, theirs["files"]), bundle)
+    ours = head.fitted.probabilities(head.backbone.network.embed(pixels))[:, 1]
+    assert theirs["probabilities"] == pytest.approx(ours, abs=1e-6)
+    with pytest.raises(fedsmear.UserError, match=f"It has {NAME}"):
+        fedsmear.features_for("heads-run/model", "resnet18", *theirs["files"])
 
 
 def test_fusing_again_keeps_the_heads(study, tmp_path):

@@ -143,4 +143,4 @@ def test_the_python_example_in_the_docs_runs(smears, tmp_path, monkeypatch):
     (tmp_path / "cells").symlink_to(smears)
     monkeypatch.chdir(tmp_path)
     exec(example.replace('"preset=demo"', "*TINY"), {"TINY": TINY})
-    assert len(read_csv("cells.csv")) == 360
+    assert len(read_csv("python-cells.csv")) == 360
