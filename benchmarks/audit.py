@@ -9,7 +9,7 @@ from common import COMMAND, Targets, arguments, simulate
 STUDIES = {
     "image": ("preset=private", "privacy.unit=image"),
     "patient": ("preset=private",),
-    "no-dp": ("backbones=[resnet18@8]",),
+    "no-dp": ("backbones=[resnet18@8]", "strategy=fedavg"),
 }
 
 

@@ -66,7 +66,14 @@ class Consortium:
 
     def run(self, name: str, *words: str) -> subprocess.Popen:
         return self.spawn(
-            name, "coordinator", "run", *words, f"out={self.folder / name}", "--home", str(self.hub.folder)
+            name,
+            "coordinator",
+            "run",
+            "strategy=fedavg",
+            *words,
+            f"out={self.folder / name}",
+            "--home",
+            str(self.hub.folder),
         )
 
     def kill(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Poisoning, thin links, drift and scale, on a small recipe.
+"""Poisoning, thin links, drift and scale.
 
 usage: federation.py CELLS IML OUT [poison|thin|drift|scale]...
 """
@@ -23,6 +23,7 @@ SMALL = (
     "partition=stain",
     "train.rounds=12",
     "train.local_epochs=0.1",
+    "strategy=fedavg",
 )
 BATCH = 32
 
@@ -42,14 +43,14 @@ def poison(targets: Targets, data: str, out: Path) -> None:
 
 
 def thin(targets: Targets, data: str, out: Path) -> None:
-    clean, own = accuracy(out, "clean", data), accuracy(out, "thin", data, "compression=8", "privacy.secure_sums=true")
-    sent = [
-        json.loads((out / name / "metrics.json").read_text())["bytes"]["lab 1"]["sent"] for name in ("clean", "thin")
-    ]
-    targets.at_least(
-        f"{sent[1] / 1e6:.2f} MB against {sent[0] / 1e6:.2f} MB, all told; times fewer", sent[0] / sent[1], 4
-    )
-    targets.at_most(f"{own:.2f}% against {clean:.2f}%; points lost", clean - own, 0.3)
+    """On the default preset. A tiny model's updates would be outweighed by the study's other answers."""
+    words = (data, "labs=5", "partition=stain", "strategy=fedavg")
+    whole, _ = simulate(out / "whole-updates", *words)
+    squeezed, _ = simulate(out / "thin-updates", *words, "compression=8", "privacy.secure_sums=true")
+    sent = [max(lab["sent"] for lab in run["bytes"].values()) / 1e6 for run in (whole, squeezed)]
+    right = [100 * run["test"]["overall"]["models"]["fused"]["accuracy"]["value"] for run in (whole, squeezed)]
+    targets.at_least(f"{sent[1]:.1f} MB against {sent[0]:.1f} MB, all told; times fewer", sent[0] / sent[1], 4)
+    targets.at_most(f"{right[1]:.2f}% against {right[0]:.2f}%; points lost", right[0] - right[1], 0.3)
 
 
 def cut_cells(iml: Path, folder: Path) -> list[list[Path]]:
@@ -70,7 +71,7 @@ def cut_cells(iml: Path, folder: Path) -> list[list[Path]]:
 
 def drift(targets: Targets, cells: Path, iml: Path, out: Path) -> None:
     run = out / "no-dp"  # as in heads.py and audit.py
-    simulate(run, f"data.root={cells}", "backbones=[resnet18@8]", "labs=5", "partition=label")
+    simulate(run, f"data.root={cells}", "backbones=[resnet18@8]", "strategy=fedavg", "labs=5", "partition=label")
     patients, rng = defaultdict(list), np.random.default_rng(0)
     with (run / "splits.csv").open() as file:
         for row in csv.DictReader(file):

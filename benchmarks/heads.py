@@ -185,7 +185,7 @@ def speed(targets: Targets, table: Table, out: Path) -> None:
 
 def main(cells: Path, fields: Path, out: Path, parts: list[str]) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    targets, on_cells = Targets(), (f"data.root={cells}", "backbones=[resnet18@8]", *SKEW)
+    targets, on_cells = Targets(), (f"data.root={cells}", "backbones=[resnet18@8]", "strategy=fedavg", *SKEW)
     frozen = tables(out / "cells-frozen.npz", on_cells)
     if "frozen" in parts:
         on_fields = (f"data.root={fields}", "backbones=[resnet18@8]", "image.size=112", "image.colour=plain", *SKEW)

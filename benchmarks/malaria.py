@@ -4,7 +4,7 @@ from statistics import mean
 
 from common import Targets, arguments, simulate
 
-SETUPS = {"federated": ("labs=5", "partition=stain"), "pooled": ("labs=1",)}
+SETUPS = {"federated": ("labs=5", "partition=stain"), "pooled": ("labs=1", "strategy=fedavg")}
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,9 @@ import timm
 import torch
 from torch.utils.data import DataLoader, Subset
 from torchvision import datasets, transforms
+
+from fedsmear.machine import reuse_freed_memory, usable_cores
+from fedsmear.models.small_maps import SmallMaps
 
 ROUNDS, STEPS, BATCH, RATE, SIZE, LABS = 4, 11, 64, 3e-4, 64, 5
 Rows = dict[tuple[str, str], list[int]]
@@ -47,9 +51,10 @@ def new_model(pretrained: bool = False) -> torch.nn.Module:
 
 
 def train(model: torch.nn.Module, batches: Iterator[Any], steps: int, tuned: bool = False) -> None:
+    kernels = SmallMaps if tuned else nullcontext
     optimiser = torch.optim.AdamW(model.train().parameters(), RATE, fused=tuned)
     for images, labels in islice(batches, steps):
-        with torch.autocast("cpu", enabled=tuned and torch.cpu._is_avx512_bf16_supported()):
+        with torch.autocast("cpu", enabled=tuned and torch.cpu._is_avx512_bf16_supported()), kernels():
             loss = torch.nn.functional.cross_entropy(model(images), labels)
         loss.backward()
         optimiser.step()
@@ -108,9 +113,7 @@ def run_flower(root: str, splits: str) -> None:
 
 
 def run_bare() -> None:
-    """Only the steps, on images already in memory, one model a core. Prints their seconds."""
-    from fedsmear.machine import reuse_freed_memory, usable_cores
-
+    """Only the steps, with all of fedsmear's tuning, on images in memory, one model a core. Prints their seconds."""
     reuse_freed_memory()
     batch = (torch.randn(BATCH, 3, SIZE, SIZE).contiguous(memory_format=torch.channels_last), torch.arange(BATCH) % 2)
     models = [new_model().to(memory_format=torch.channels_last) for _ in range(usable_cores())]

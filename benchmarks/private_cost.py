@@ -37,7 +37,7 @@ PLAIN_STEPS = 8
 
 @contextmanager
 def study(data: Path, *overrides: str) -> Iterator[tuple[Opening, list[Gate], Checkpoint]]:
-    settings = fedsmear.settings(f"data.root={data}", *overrides)
+    settings = fedsmear.settings(f"data.root={data}", "strategy=fedavg", *overrides)
     found = survey(settings)
     opening = open_study(settings.study(), found.outline)
     with tempfile.TemporaryDirectory() as folder, closing(PixelCache(settings.image.size)) as cache:

@@ -12,6 +12,7 @@ from plain_flower import BATCH, LABS, RATE, ROUNDS, STEPS
 SAME = (
     "backbones=[resnet18]", f"labs={LABS}", f"train.rounds={ROUNDS}", f"train.min_steps={STEPS}",
     "train.local_epochs=0.01", f"train.batch_size={BATCH}", f"train.lr={RATE}", "augment=false", "drift=false",
+    "strategy=fedavg",
 )  # fmt: skip
 # The command itself, which also prints how long its training rounds took.
 OURS = """

@@ -81,7 +81,10 @@ def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None =
         if base
         else {key: value for key, value in _preset(preset).items() if key in schema.model_fields}
     )
+    suggested = {} if base else tree.pop("strategy", {})
     file = changes.pop("config", None)
+    if file and (Path(file).parent / "run.json").exists():  # a stored run that names no strategy used FedAvg
+        suggested = {}
     written = _read_file(Path(file)) if file else {}
     _merge(tree, written)
     for key, value in changes.items():
@@ -90,6 +93,9 @@ def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None =
             value = {part: value}
         _merge(tree, value)
     chosen = validated(schema, tree)
+    # A preset's strategy gives way to settings that cannot have one. A strategy that the user names is refused instead.
+    if suggested and chosen.privacy.epsilon is None and not chosen.compression:
+        chosen = validated(schema, tree | {"strategy": suggested | chosen.strategy.model_dump(exclude_unset=True)})
     # A run's own config.yaml lists every key, with `epsilon: null` where it had no budget.
     privacy = written.get("privacy") or {}
     _check_effect(chosen, [*changes, *(f"privacy.{key}" for key in privacy if "epsilon" not in privacy)])

@@ -228,7 +228,8 @@ class StudySettings(Frozen):
     def _fits_the_training(self) -> Self:
         for name in ("strategy", "selection", "personal", "compression"):
             if self.privacy.epsilon is not None and getattr(self, name) != StudySettings.model_fields[name].default:
-                raise ValueError(f"Under DP labs send one noised gradient a step and keep no state. Drop {name}")
+                mend = "Use strategy=fedavg" if name == "strategy" else f"Drop {name}"
+                raise ValueError(f"Under DP labs send one noised gradient a step and keep no state. {mend}")
         if self.personal and (self.detects or self.heads.kinds):
             raise ValueError("Only backbones can be personal, not heads or detectors. Drop personal")
         return self

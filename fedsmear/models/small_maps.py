@@ -17,7 +17,7 @@ WIDEST_MAP = 4
 FEWEST_CHANNELS = 128
 
 Pair = tuple[int, int]
-Index = tuple[slice | int, ...]
+Index = tuple[Any, ...]
 
 
 class SmallMaps(TorchFunctionMode):
@@ -72,7 +72,7 @@ class _ByTaps(torch.autograd.Function):
         return maps
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         images, weight = context.saved_tensors
         by_images, by_weight = torch.zeros_like(images), torch.zeros_like(weight)
         for read, tap, written in context.taps:

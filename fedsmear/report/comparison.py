@@ -16,6 +16,7 @@ from fedsmear.report.wording import cautions
 
 FORMAT = 1
 Run = Mapping[str, Any] | None  # None where a lab had too little data to train alone
+VALIDATED_ALIKE = ("federated", "pooled", "no_augmentation")  # one model, on all validation images
 TITLES = {
     "federated": "{}",
     "personal": "personal {}",
@@ -66,6 +67,12 @@ def publish_comparison(out: Path, runs: Mapping[Arm, list[Any]], seeds: list[int
         table, patients = _accuracies(runs[arm], lab, width)
         return estimate(defined_mean(table - (_accuracies(runs[against], lab, width)[0] if against else 0)), patients)
 
+    def worst_lab(arm: Arm) -> float | None:
+        """Of each seed, since another seed deals other patients to a lab."""
+        by_lab = [_accuracies(runs[arm], lab, width)[0][0] for lab in first["labs"]]
+        worst = float(defined_mean(np.fmin.reduce(by_lab)))
+        return None if np.isnan(worst) else worst
+
     arms: dict[str, Any] = {
         arm.title: {
             "kind": arm.kind,
@@ -74,7 +81,8 @@ def publish_comparison(out: Path, runs: Mapping[Arm, list[Any]], seeds: list[int
             "by_seed": [None if np.isnan(value) else value for value in _accuracies(own, None, width)[0][0].tolist()],
             "against_reference": scored(arm, None, reference),
             "labs": {lab: scored(arm, lab) for lab in first["labs"]},
-            "validation_loss": mean(map(_validation_loss, own)) if arm.kind == "federated" else None,
+            "worst_lab": worst_lab(arm),
+            "validation_loss": mean(map(_validation_loss, own)) if arm.kind in VALIDATED_ALIKE else None,
         }
         for arm, own in runs.items()
     }

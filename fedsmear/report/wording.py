@@ -80,8 +80,8 @@ def choice(results: Mapping[str, Any]) -> str:
 def points(change: Estimate) -> str:
     if change["value"] is None:
         return "n/a"
-    span = "" if change["low"] is None else f" ({100 * change['low']:+.1f} to {100 * change['high']:+.1f})"
-    return f"{100 * change['value']:+.1f}{span}"
+    span = "" if change["low"] is None else f" ({100 * change['low']:+.2f} to {100 * change['high']:+.2f})"
+    return f"{100 * change['value']:+z.2f}{span}"
 
 
 def worth_it(lab: str, gain: Estimate) -> str:

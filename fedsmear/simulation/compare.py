@@ -76,12 +76,11 @@ def _arms(labs: Sequence[str], strategies: list[str], baselines: Sequence[str]) 
         arms[Arm("pooled")] = (*ON_ITS_OWN, "pooled=true")
     if "no_augmentation" in baselines:
         arms[Arm("no_augmentation")] = (*reference, "augment.enabled=false")
-    for number, lab in enumerate(labs if len(labs) > 1 else (), 1):
-        if "alone" in baselines:
-            arms[Arm("alone", lab, number)] = (*ON_ITS_OWN, f"train_at=[{number}]")
-        if "without" in baselines:
-            others = [other for other in range(1, len(labs) + 1) if other != number]
-            arms[Arm("without", lab, number)] = (*PLAIN, f"train_at={others}")
+    numbered = dict(enumerate(labs if len(labs) > 1 else (), 1))
+    for number, lab in numbered.items() if "alone" in baselines else ():
+        arms[Arm("alone", lab, number)] = (*ON_ITS_OWN, f"train_at=[{number}]")
+    for number, lab in numbered.items() if "without" in baselines else ():
+        arms[Arm("without", lab, number)] = (*PLAIN, f"train_at={[other for other in numbered if other != number]}")
     return arms
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from fedsmear import UserError, settings
-from fedsmear.configs.compose import PRESETS, known_keys, sweep
+from fedsmear.configs.compose import PRESETS, deployed_settings, known_keys, sweep
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -63,3 +63,29 @@ def test_a_file_that_asks_for_privacy_needs_a_budget(tmp_path):
     with pytest.raises(UserError, match="does nothing without a budget"):
         settings(f"config={tmp_path / 'study.yaml'}")
     assert settings(f"config={tmp_path / 'study.yaml'}", "privacy.epsilon=3").privacy.epsilon == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ((), "scaffold"),
+        (("strategy.faulty=2",), "scaffold"),
+        (("strategy=FedAvg",), "fedavg"),
+        (("strategy.name=krum",), "krum"),
+        (("privacy.epsilon=8",), "fedavg"),
+        (("compression=4",), "fedavg"),
+        (("compression=4", "strategy=scaffold"), "scaffold"),
+        (("preset=leukemia",), "fedavg"),
+    ],
+)
+def test_the_presets_strategy_gives_way_but_the_users_never_does(words, name):
+    assert settings(*words).strategy.name == deployed_settings(*words).strategy.name == name
+
+
+def test_a_file_keeps_the_strategy_that_it_names_and_a_stored_run_the_one_it_had(tmp_path):
+    (tmp_path / "study.yaml").write_text("strategy: fedavg")
+    assert settings(f"config={tmp_path / 'study.yaml'}").strategy.name == "fedavg"
+    (tmp_path / "study.yaml").write_text("seed: 1")
+    assert settings(f"config={tmp_path / 'study.yaml'}").strategy.name == "scaffold"
+    (tmp_path / "run.json").touch()
+    assert settings(f"config={tmp_path / 'study.yaml'}").strategy.name == "fedavg"
