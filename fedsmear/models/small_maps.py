@@ -26,15 +26,16 @@ class SmallMaps(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.conv2d and len(args) == 7 and _suits(*args):
             images, weight, bias, stride, padding, *_ = args
+            if torch.is_autocast_enabled("cpu"):
+                images = images.to(torch.get_autocast_dtype("cpu"))
             maps = _ByTaps.apply(images.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).contiguous(), stride, padding)
-            return (maps if bias is None else maps + bias).permute(0, 3, 1, 2)
+            return (maps if bias is None else maps + bias).to(images.dtype).permute(0, 3, 1, 2)
         return func(*args, **(kwargs or {}))
 
 
 def _suits(images: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
     return (
         images.is_cpu
-        and not torch.is_autocast_enabled("cpu")
         and (groups, dilation, type(stride), type(padding)) == (1, (1, 1), tuple, tuple)
         and min(weight.shape[:2]) >= FEWEST_CHANNELS
         and all(0 < side <= WIDEST_MAP for side in map(_side, images.shape[2:], weight.shape[2:], stride, padding))
@@ -59,14 +60,17 @@ def _taps(images: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> Iterat
 
 
 class _ByTaps(torch.autograd.Function):
-    """Channels come last. Autograd's own backward would fill a whole weight with zeros for every tap."""
+    """Channels come last. Autograd's own backward would fill a whole weight with zeros for every tap.
+
+    Products are taken in the images' precision, and summed in the weight's.
+    """
 
     @staticmethod
     def forward(context: Any, images: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> Tensor:
+        sides = map(_side, images.shape[1:3], weight.shape[1:3], stride, padding)
+        maps, weight = weight.new_zeros(len(images), *sides, len(weight)), weight.to(images.dtype)
         context.save_for_backward(images, weight)
         context.taps = list(_taps(images, weight, stride, padding))
-        sides = map(_side, images.shape[1:3], weight.shape[1:3], stride, padding)
-        maps = images.new_zeros(len(images), *sides, len(weight))
         for read, tap, written in context.taps:
             maps[written].add_(images[read].contiguous() @ weight[tap].T)
         return maps
@@ -74,9 +78,10 @@ class _ByTaps(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         images, weight = context.saved_tensors
-        by_images, by_weight = torch.zeros_like(images), torch.zeros_like(weight)
+        by_images, by_weight = gradient.new_zeros(images.shape), gradient.new_zeros(weight.shape)
+        gradient = gradient.to(images.dtype)
         for read, tap, written in context.taps:
             part = gradient[written].contiguous()
             by_images[read].add_(part @ weight[tap])
-            torch.mm(part.flatten(0, 2).T, images[read].flatten(0, 2), out=by_weight[tap])
+            by_weight[tap] = part.flatten(0, 2).T @ images[read].flatten(0, 2)
         return by_images, by_weight, None, None

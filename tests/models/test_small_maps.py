@@ -42,3 +42,20 @@ def test_only_the_small_maps_of_a_resnet_are_taken_over(size, expected):
         found = network(images)
     assert sum(not kind.startswith("Convolution") for kind in kinds) == expected
     torch.testing.assert_close(found, network(images), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("size", "stride", "bias"), [(2, 1, False), (4, 1, True), (7, 2, False)])
+def test_bfloat16_keeps_the_types_of_autocast_and_stays_near_float32(size, stride, bias):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(FEWEST_CHANNELS, 130, 3, stride, 1, bias=bias)
+    images = torch.randn(3, FEWEST_CHANNELS, size, size, requires_grad=True)
+    slopes = torch.randn_like(layer(images))
+    with torch.autocast("cpu"), SmallMaps():
+        maps = layer(images)
+    assert maps.dtype == torch.bfloat16
+    assert not maps.grad_fn.name().startswith("Convolution")
+    found, exact = (
+        (own, *torch.autograd.grad(own, [images, *layer.parameters()], slopes)) for own in (maps.float(), layer(images))
+    )
+    for one, other in zip(found, exact, strict=True):
+        assert (one - other).norm() < 0.01 * other.norm()
