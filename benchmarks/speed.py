@@ -40,9 +40,18 @@ def timed(*words: object) -> tuple[float, float]:
     return time.perf_counter() - started, float(printed.split()[-1])
 
 
+def warm_up(cells: Path, plain: Path) -> None:
+    """Whichever ran first would otherwise pay for reading the images and the libraries from disk."""
+    for file in Path(cells).glob("*/*"):
+        file.read_bytes()
+    imports = "import plain_flower, fedsmear.simulation.run, flwr.simulation, ray; plain_flower.new_model(True)"
+    subprocess.check_call([sys.executable, "-c", imports], cwd=plain.parent)
+
+
 def main() -> None:
     given, targets, plain = arguments(__doc__), Targets(), Path(__file__).with_name("plain_flower.py")
     run = given.out / "speed"
+    warm_up(given.data, plain)
     ours, rounds = timed("-c", OURS, "simulate", *SAME, f"data.root={given.data}", f"out={run}")
     accuracy = json.loads((run / "metrics.json").read_text())["test"]["overall"]["models"]["fused"]["accuracy"]["value"]
     theirs, their_accuracy = timed(plain, "flower", given.data, run / "splits.csv")

@@ -83,5 +83,9 @@ class _ByTaps(torch.autograd.Function):
         for read, tap, written in context.taps:
             part = gradient[written].contiguous()
             by_images[read].add_(part @ weight[tap])
-            by_weight[tap] = part.flatten(0, 2).T @ images[read].flatten(0, 2)
+            factors = part.flatten(0, 2).T, images[read].flatten(0, 2)
+            if by_weight.dtype == part.dtype:  # saves a copy
+                torch.mm(*factors, out=by_weight[tap])
+            else:
+                by_weight[tap] = torch.mm(*factors)
         return by_images, by_weight, None, None

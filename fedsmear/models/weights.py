@@ -39,7 +39,7 @@ def flatten(tensors: list[torch.Tensor]) -> np.ndarray:
 def unflatten(vector: np.ndarray, tensors: list[torch.Tensor]) -> None:
     parts = np.split(vector, np.cumsum([tensor.numel() for tensor in tensors], dtype=int))
     for part, tensor in zip(parts, tensors, strict=False):
-        tensor.copy_(torch.tensor(part).view(tensor.shape))
+        tensor.copy_(torch.from_numpy(np.require(part, requirements="W")).view(tensor.shape))
 
 
 def shaped_like(vector: np.ndarray, tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.numpy
 from safetensors import safe_open
 
-from fedsmear.files import read_versioned, write_atomically, write_json
+from fedsmear.files import read_versioned, replacing, write_atomically, write_json
 from fedsmear.models.weights import Weights
 from fedsmear.progress import say
 from fedsmear.protocol.fixed_point import Arrays
@@ -96,7 +96,8 @@ class Checkpoint:
             f"{which}.{kind}": vector for which in KEPT_WEIGHTS for kind, vector in getattr(progress, which).items()
         }
         facts = json.dumps({"best_round": progress.best_round, "history": progress.history})
-        write_atomically(self._file(member), safetensors.numpy.save(arrays, {"progress": facts}))
+        with replacing(self._file(member)) as draft:
+            safetensors.numpy.save_file(arrays, draft, {"progress": facts})
 
     def keep_head(self, member: int, kind: str, arrays: Arrays) -> None:
         write_atomically(self.folder / f"head-{member}-{kind}.safetensors", safetensors.numpy.save(dict(arrays)))

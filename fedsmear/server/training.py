@@ -79,7 +79,8 @@ def _selected(federation: Federation, member: int, progress: Progress) -> list[s
 def _aggregate(federation: Federation, request: Train, progress: Progress, labs: Collection[str]) -> float | None:
     """Moves the weights, and returns the training loss. If too few labs trained, the round changes nothing."""
     strategy, weights = strategy_for(federation.plan.settings.strategy), progress.current
-    attached = weights | {name: progress.memory.get(name, 0 * weights["parameters"]) for name in strategy.extra_vectors}
+    nothing = np.zeros(weights["parameters"].shape, np.float32)
+    attached = weights | {name: progress.memory.get(name, nothing) for name in strategy.extra_vectors}
     if strategy.needs_each:
         parts = federation.ask_parts(request, attached, labs, strategy.fewest_labs())
         answers = [part for part in parts.values() if part["share"]]
@@ -95,7 +96,7 @@ def _aggregate(federation: Federation, request: Train, progress: Progress, labs:
         change, loss = strategy.mean_change(sums), sums["loss"] / sums["share"]
         progress.memory |= {name: (sums[name] / sums["share"]).astype(np.float32) for name in strategy.extra_vectors}
     change["parameters"] = strategy.step(change["parameters"], progress.memory, request.round)
-    progress.current = {kind: (value + change[kind]).astype(np.float32) for kind, value in weights.items()}
+    progress.current = {kind: np.add(value, change[kind], out=np.empty_like(value)) for kind, value in weights.items()}
     return float(loss)
 
 

@@ -22,7 +22,7 @@ from fedsmear.heads.fitted import prefixed, under
 from fedsmear.models.compute import inference_batch, low_precision
 from fedsmear.models.network import Network
 from fedsmear.models.small_maps import SmallMaps
-from fedsmear.models.weights import FlatModule, flatten, unflatten
+from fedsmear.models.weights import FlatModule, flatten, shaped_like
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.requests import Train, Validate
 from fedsmear.seeds import derive_seed, stream
@@ -60,7 +60,8 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     trained, state = network.weights(), _optimiser_state(optimiser)
     optimiser.state.clear()  # twice the model's size, and no longer needed
     state |= {f"personal.{kind}": trained[kind][own] for kind, own in personal.items()}
-    answer = dict(strategy.contribution({kind: trained[kind] - start[kind] for kind in trained}, local))
+    change = {kind: np.subtract(vector, start[kind], out=vector) for kind, vector in trained.items()}
+    answer = dict(strategy.contribution(change, local))
     if thin:
         answer["parameters"], rest = thin.squeeze(answer["parameters"], request.round, len(plan.labs))
         state["unsent"] = rest / np.float32(local.share)
@@ -189,16 +190,17 @@ def batches(images: int, size: int, seed: int, first: int = 0) -> Iterator[np.nd
 
 
 def _optimiser(network: FlatModule, settings: TrainSettings, state: Arrays | None) -> torch.optim.AdamW:
-    parameters = list(network.parameters())  # a classifier's end with its linear head
+    parameters = list[torch.Tensor](network.parameters())  # a classifier's end with its linear head
     optimiser = torch.optim.AdamW(
         [{"params": parameters[:-2]}, {"params": parameters[-2:]}], weight_decay=settings.weight_decay, fused=True
     )
-    for parameter in parameters:
+    moments = {
+        name: shaped_like(state[name], parameters) if state else [*map(torch.zeros_like, parameters)]
+        for name in MOMENTS
+    }
+    for place, parameter in enumerate(parameters):
         step = torch.tensor(float(state["step"][0]) if state else 0.0, device=network.device)
-        optimiser.state[parameter] = {"step": step} | {name: torch.zeros_like(parameter) for name in MOMENTS}
-    if state:
-        for name in MOMENTS:
-            unflatten(state[name], [entry[name] for entry in optimiser.state.values()])
+        optimiser.state[parameter] = {"step": step} | {name: moments[name][place] for name in MOMENTS}
     return optimiser
 
 
