@@ -13,7 +13,7 @@ from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import fedsmear
 from fedsmear import UserError
-from fedsmear.data import cache
+from fedsmear.data import decoding
 from fedsmear.report.publish import read_results
 from fedsmear.server import study
 from tests.helpers import TINY, files_in, read_csv
@@ -106,8 +106,8 @@ def test_a_manifest_with_sites_three_classes_and_hostile_names(smears, tmp_path,
         label = formula if image.parent.name == "Uninfected" else hostile if site == formula else "vivax"
         lines.append(f"{image};{label};{site};{['thick', 'Thin', 'thin'][number % 7 % 3]}")
     (tmp_path / "list.csv").write_text("\n".join(lines), encoding="utf-8")
-    decoded, decode = Counter(), cache.decode
-    monkeypatch.setattr(cache, "decode", lambda path, settings: (decoded.update([path]), decode(path, settings))[1])
+    decoded, decode = Counter(), decoding.decode
+    monkeypatch.setattr(decoding, "decode", lambda path, settings: (decoded.update([path]), decode(path, settings))[1])
     before, out = files_in(smears), tmp_path / "run"
 
     words = ("partition=site", "data.group_by=smear", "data.patient_pattern=none", "fusion.tta=true")

@@ -106,7 +106,7 @@ def test_a_comparison_pairs_its_runs_and_goes_on_where_it_was(smears, tmp_path, 
         np.mean([own["accuracy"]["value"] for own in each])
     )
     labs = [read_results(tmp_path / f"seed-{seed}/alone-1")["test"]["labs"].values() for seed in (0, 1)]
-    worst = [min(lab["models"]["fused"]["accuracy"]["value"] for lab in own) for own in labs]
+    worst = [min(lab["models"]["fused"]["accuracy"]["value"] for lab in own if lab["images"]) for own in labs]
     assert results["arms"]["lab 1 alone"]["worst_lab"] == pytest.approx(np.mean(worst))
 
     kept = files_in(tmp_path / "seed-0")

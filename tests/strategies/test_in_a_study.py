@@ -164,7 +164,7 @@ def test_only_selected_labs_train(by, smears, tmp_path):
         ("strategy=median privacy.secure_sums=true", "which secure sums hide"),
         ("strategy=krum", "needs 5 labs"),
         ("strategy=fedavrg", "Did you mean fedavg"),
-        ("strategy=fedprox privacy.epsilon=3", "Drop strategy"),
+        ("strategy=fedprox privacy.epsilon=3", "Use strategy=fedavg"),
         ("strategy=scaffold compression=4", "whole updates"),
         ("selection.share=0.5 privacy.secure_sums=true", "too few for a secure sum"),
         ("compression=5", "never be sent"),
