@@ -22,7 +22,7 @@ class Scaffold(FedAvg):
             self._totals = [torch.zeros_like(parameter) for parameter in parameters]
         for parameter, total, correction in zip(parameters, self._totals, self._corrections, strict=True):
             if parameter.grad is not None:
-                total += parameter.grad
+                total += parameter.grad.nan_to_num(0, 0, 0)  # in float16 a step may overflow, and is then skipped
                 parameter.grad += correction
 
     def contribution(self, change: Weights, local: LocalRound) -> Arrays:

@@ -64,20 +64,20 @@ def weights_of(run):
 def test_an_approved_study_gives_the_embedded_model(consortium, tmp_path):
     group = consortium
     twins = [shutil.copytree(group.folder / name, tmp_path / name) for name in group.labs]
-    study = group.spawn("study", run_words(group, "run"))
+    study = group.spawn("study", run_words(group, "run", "strategy=scaffold"))
     for name in group.labs:
         page, code = group.until(
             lambda name=name: re.search(
                 r"read (.+), then run `fedsmear lab approve (\w+)", group.do(name, "lab status")
             )
         ).groups()
-        assert "Budget: none" in (group.folder / page).read_text()
+        assert all(words in (group.folder / page).read_text() for words in ("Budget: none", "mean gradient"))
         assert not any(entry["data"] for entry in LabHome(group.folder / name).store().releases.verified())
         group.do(name, "lab approve", CODE=code)
     assert study.wait(240) == 0, group.log("study")
 
     outline = Outline(group.labs, ("Parasitized", "Uninfected"), 0, {}, secure_sums=True)
-    open_study(deployed_settings(*STUDY).study(), outline).keep(Checkpoint(tmp_path / "embedded"))
+    open_study(deployed_settings(*STUDY, "strategy=scaffold").study(), outline).keep(Checkpoint(tmp_path / "embedded"))
     for twin in twins:
         (twin / "policy.yaml").write_text(
             (twin / "policy.yaml").read_text().replace("approval: true", "approval: false")

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 from hypothesis import given
@@ -89,3 +90,12 @@ def test_compression_loses_nothing_and_gives_every_coordinate_its_turn(ratio, se
         sent, rest = thin.squeeze(rest, number, labs=5)
         arrived += thin.expand(sent, number)
     assert arrived + rest == pytest.approx(wanted) and np.abs(rest).max() < 1e-5 and 2 * thin.count <= 4 * 101 / ratio
+
+
+def test_a_step_that_overflows_leaves_the_control_of_scaffold_finite():
+    strategy, parameter = strategy_for(StrategySettings(name="scaffold")), torch.zeros(2, requires_grad=True)
+    local = LocalRound({"control": np.zeros(2, np.float32)}, share=1, steps=2)
+    for gradient in ([np.nan, np.inf], [2.0, 4.0]):
+        parameter.grad = torch.tensor(gradient)
+        strategy.adjust([parameter], local)
+    assert strategy.contribution({}, local)["control"].tolist() == [1, 2]
