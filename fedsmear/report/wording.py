@@ -100,7 +100,10 @@ def worst_lab(labs: Mapping[str, Any]) -> str:
     metric, title = ("map50", "mAP@0.5") if "map50" in next(iter(shown.values())) else ("accuracy", "accuracy")
     name = min(shown, key=lambda lab: shown[lab][metric]["value"] or 0)
     among = "" if all(labs.values()) else " that showed its scores"
-    return f"The worst lab{among} is {name}, with an {title} of {figure(shown[name][metric]['value'], metric)}."
+    score = f"an {title} of {figure(shown[name][metric]['value'], metric)}"
+    if len(shown) > 1 and len({own[metric]["value"] for own in shown.values()}) == 1:
+        return f"There is no worst lab: each{among} has {score}."
+    return f"The worst lab{among} is {name}, with {score}."
 
 
 def spread(scores: Estimate, metric: str) -> str:

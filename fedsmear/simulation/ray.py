@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -100,6 +101,8 @@ class RayGrid(EmbeddedGrid):
     def _start_ray(self, settings: Settings) -> None:
         """Ray asks cloud metadata addresses about the machine, unless its home says that it is a cluster already."""
         home = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
+        logging.getLogger("flwr").setLevel(logging.WARNING)
+        warnings.filterwarnings("ignore", "Tip: In future versions of Ray")
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         local: dict[str, Any] = {"num_cpus": usable_cores(), "include_dashboard": False}
         with patch.dict(os.environ, HOME=str(home)):
@@ -108,6 +111,7 @@ class RayGrid(EmbeddedGrid):
                 ray.init(
                     settings.ray.address or "local",
                     logging_level=logging.ERROR,
+                    log_to_driver=False,  # a lab's errors are in its own errors.log
                     **({} if settings.ray.address else local),
                 )
             except (ConnectionError, ValueError) as error:

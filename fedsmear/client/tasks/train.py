@@ -165,7 +165,7 @@ def validate(work: Work, request: Validate, weights: Arrays) -> Arrays:
     with torch.no_grad(), torch.autocast(network.device.type, precision, enabled=precision is not None), SmallMaps():
         for pixels in images.batches(inference_batch(work.plan.settings.image.size)):
             parts.append(network(network.standardise(pixels)).cpu())
-    logits, labels = torch.cat(parts), torch.as_tensor(images.labels)
+    logits, labels = torch.cat(parts), torch.tensor(images.labels)
     return {
         "images": np.array(len(images)),
         "right": (logits.argmax(1) == labels).sum().numpy(),
