@@ -1,18 +1,16 @@
 """Found boxes against labelled ones, as counts that add up over labs. The rules are COCO's, without its cap."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
-from fedsmear.detection.combination import USUAL_THRESHOLD, Combination, Source
-from fedsmear.detection.roles import Roles
+from fedsmear.detection.combination import USUAL_THRESHOLD, Source
 from fedsmear.fusion.boxes import CLASS, SCORE, overlaps
 from fedsmear.fusion.histograms import bin_of, defined_mean, lower_edges, ratio
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 ROWS = 1 + len(OVERLAPS)  # of a histogram: all found boxes, then those that match at each overlap
-BINS, FINE_BINS, COARSE_BINS = 512, 4096, 48
-REPLICATES = 200
+BINS = 512  # of the scores that leave a lab
 FEWEST_BOXES = 5  # to choose a class's threshold
 Found = Mapping[Source, np.ndarray]
 
@@ -33,10 +31,15 @@ def by_class(boxes: np.ndarray, classes: int, weights: np.ndarray | None = None)
     return np.bincount(boxes[:, CLASS].astype(int), weights, minlength=classes)
 
 
+def match_cells(found: np.ndarray, hits: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The class, row and bin of each count that found boxes add to a histogram (classes, ROWS, bins)."""
+    box, row = np.nonzero(np.column_stack([np.ones(len(found), dtype=int), hits]))
+    return found[box, CLASS].astype(int), row, bin_of(found[:, SCORE], bins)[box]
+
+
 def add_matches(histogram: np.ndarray, found: np.ndarray, hits: np.ndarray) -> None:
     """To a histogram (classes, ROWS, bins)."""
-    cells = (found[:, CLASS].astype(int), bin_of(found[:, SCORE], histogram.shape[-1]))
-    np.add.at(histogram.swapaxes(1, 2), cells, np.column_stack([np.ones(len(found), dtype=int), hits]))
+    np.add.at(histogram, match_cells(found, hits, histogram.shape[-1]), 1)
 
 
 def decided_counts(decided: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
@@ -52,10 +55,12 @@ def curve(histogram: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndar
     return ratio(hits, boxes[..., None, None]), hits / np.maximum(calls, 1)
 
 
-def average_precision(histogram: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """(..., classes, overlaps), at 101 recalls. NaN for a class that has no labelled box."""
+def average_precision(histogram: np.ndarray, boxes: np.ndarray, smooth: bool = False) -> np.ndarray:
+    """(..., classes, overlaps), at 101 recalls, or if `smooth` at all. NaN for a class that has no labelled box."""
     recall, precision = curve(histogram, boxes)
     envelope = np.maximum.accumulate(precision[..., ::-1], axis=-1)[..., ::-1]
+    if smooth:
+        return (np.diff(recall, axis=-1, prepend=0) * envelope).sum(axis=-1)
     return (np.diff(np.floor(100 * recall + 1e-9), axis=-1, prepend=-1) * envelope).sum(axis=-1) / 101
 
 
@@ -77,43 +82,3 @@ def best_thresholds(histogram: np.ndarray, boxes: np.ndarray) -> tuple[float, ..
 
     usable = (boxes >= FEWEST_BOXES) & f1.any(axis=1)
     return tuple(middle(f1[label], count) if usable[label] else USUAL_THRESHOLD for label, count in enumerate(boxes))
-
-
-def tally_shapes(models: int, classes: int) -> dict[str, tuple[int, ...]]:
-    return {
-        "patients": (),
-        "fields": (1 + REPLICATES,),
-        "boxes": (1 + REPLICATES, classes),
-        "decided": (1 + REPLICATES, models, classes, 3),
-        "matches": (1 + REPLICATES, models, classes, ROWS, COARSE_BINS),
-        "fine_matches": (models, classes, ROWS, FINE_BINS),
-    }
-
-
-def tally(
-    found: Sequence[Found],
-    truths: Sequence[np.ndarray],
-    patients: np.ndarray,
-    models: Sequence[Combination],
-    roles: Roles,
-    rng: np.random.Generator,
-) -> dict[str, np.ndarray]:
-    """Test counts with a Poisson bootstrap over patients, as `report.tally` has for classifiers."""
-    classes = len(models[0].thresholds)
-    sums = {name: np.zeros(shape, np.int32) for name, shape in tally_shapes(len(models), classes).items()}
-    for patient in np.unique(patients):
-        own = {name: np.zeros(sums[name].shape[1:], np.int32) for name in ("fields", "boxes", "decided", "matches")}
-        for field in np.flatnonzero(patients == patient).tolist():
-            own["fields"] += 1
-            own["boxes"] += by_class(truths[field], classes)
-            for place, model in enumerate(models):
-                boxes = model.boxes(found[field])
-                hits = match(boxes, truths[field])
-                add_matches(own["matches"][place], boxes, hits)
-                add_matches(sums["fine_matches"][place], boxes, hits)
-                own["decided"][place] += decided_counts(model.decided(boxes, roles), truths[field], classes).astype(int)
-        draws = np.append(1, rng.poisson(1, REPLICATES)).astype(np.int32)
-        for name, counts in own.items():
-            sums[name] += np.multiply.outer(draws, counts)
-        sums["patients"] += 1
-    return sums

@@ -16,10 +16,10 @@ from fedsmear.detection.bundle import DetectorBundle, is_detector, load_either
 from fedsmear.errors import UserError
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device, inference_batch
-from fedsmear.report.detection import summarise_matches
-from fedsmear.report.metrics import FUSED, summarise
-from fedsmear.report.tally import tally
-from fedsmear.seeds import stream
+from fedsmear.report.detection import own_match_sums, summarise_matches
+from fedsmear.report.match_tally import count_fields
+from fedsmear.report.metrics import FUSED, own_sums, summarise
+from fedsmear.report.tally import FINE_BINS, count_images
 
 
 def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str, Any]:
@@ -34,13 +34,13 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
         inventory = take_inventory(records, bundle.image, cache.append)
         images = ImageSet.of(inventory, cache, bundle.classes)
         if isinstance(bundle, DetectorBundle):
-            summary = score_fields(bundle, images, find_in_set(bundle, images), stream(chosen.seed))
+            summary = score_fields(bundle, images, find_in_set(bundle, images))
             facts = {"classes": list(bundle.classes), "detects": True, "copies_set_aside": len(inventory.copies)}
             return facts | inventory.box_flaws() | _flat(summary, inventory.has_patients)
         probabilities = predict_set(bundle, images)
 
     def scores(chosen_rows: np.ndarray) -> dict[str, Any]:
-        summary = score_set(bundle, images.subset(chosen_rows), probabilities[chosen_rows], stream(chosen.seed))
+        summary = score_set(bundle, images.subset(chosen_rows), probabilities[chosen_rows])
         return _flat(summary, inventory.has_patients)
 
     return {
@@ -56,10 +56,8 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
 
 
 def _flat(summary: dict[str, Any], has_patients: bool) -> dict[str, Any]:
-    summary["models"][FUSED].pop("resampled_accuracy", None)
-    return {"images": summary["images"], "patients": summary["patients"] if has_patients else None} | summary["models"][
-        FUSED
-    ]
+    patients = summary["patients"] if has_patients else None
+    return {"images": summary["images"], "patients": patients, **summary["models"][FUSED]}
 
 
 def find_in_set(bundle: DetectorBundle, fields: ImageSet) -> list[matching.Found]:
@@ -67,14 +65,10 @@ def find_in_set(bundle: DetectorBundle, fields: ImageSet) -> list[matching.Found
 
 
 def score_fields(
-    bundle: DetectorBundle,
-    fields: ImageSet,
-    found: list[matching.Found],
-    rng: np.random.Generator,
-    curves: bool = False,
+    bundle: DetectorBundle, fields: ImageSet, found: list[matching.Found], curves: bool = False
 ) -> dict[str, Any]:
-    sums = matching.tally(found, fields.boxes, fields.patients, [bundle.combination], bundle.roles, rng)
-    return summarise_matches(sums, [FUSED], bundle.classes, curves)
+    counts = count_fields(found, fields.boxes, fields.patients, [bundle.combination], bundle.roles, FINE_BINS)
+    return summarise_matches(own_match_sums(counts), [FUSED], bundle.classes, curves)
 
 
 def predict_set(bundle: Bundle, images: ImageSet) -> np.ndarray:
@@ -82,8 +76,9 @@ def predict_set(bundle: Bundle, images: ImageSet) -> np.ndarray:
     return np.concatenate([np.empty((0, len(bundle.classes))), *parts])
 
 
-def score_set(
-    bundle: Bundle, images: ImageSet, probabilities: np.ndarray, rng: np.random.Generator, curves: bool = False
-) -> dict[str, Any]:
-    sums = tally(probabilities[:, None], [bundle.threshold], images.labels, images.patients, bundle.positive, rng)
-    return summarise(sums, [FUSED], bundle.classes, bundle.positive, curves)
+def score_set(bundle: Bundle, images: ImageSet, probabilities: np.ndarray, curves: bool = False) -> dict[str, Any]:
+    positive = bundle.positive
+    counts = count_images(
+        probabilities[:, None], [bundle.threshold], images.labels, images.patients, positive, FINE_BINS
+    )
+    return summarise(own_sums(counts, positive), [FUSED], bundle.classes, positive, curves)

@@ -6,7 +6,7 @@ import pydantic
 
 from fedsmear.detection.bundle import DetectorBundle
 from fedsmear.detection.combination import Combination, Source
-from fedsmear.detection.matching import BINS, ROWS, tally_shapes
+from fedsmear.detection.matching import BINS, ROWS
 from fedsmear.detection.network import Detector
 from fedsmear.detection.roles import roles_of
 from fedsmear.heads.fitted import under
@@ -15,9 +15,12 @@ from fedsmear.protocol import noised
 from fedsmear.protocol.fixed_point import Arrays, Field, Layout
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.protocol.promise import model_guarantee
-from fedsmear.protocol.requests import Request, Shapes, WithWeights
+from fedsmear.protocol.requests import VARIANCE, Request, Shapes, WithWeights
+from fedsmear.report.detection import BOX_TITLES
+from fedsmear.report.match_tally import tally_shapes
 
-MOST_MODELS = 64
+MOST_VALIDATED = 26  # the plain methods, and the grid of weights for box fusion
+MOST_TESTED = 5  # one model for each method
 
 
 def member_of(source: Source) -> int:
@@ -71,7 +74,7 @@ class FindBoxes(OnFields, WithWeights):
 
 
 class WithModels(OnFields):
-    models: tuple[Combination, ...] = pydantic.Field(min_length=1, max_length=MOST_MODELS)
+    models: tuple[Combination, ...] = pydantic.Field(min_length=1, max_length=MOST_VALIDATED)
 
     def is_planned(self, plan: Plan) -> bool:
         return all(
@@ -92,18 +95,45 @@ class MatchCounts(WithModels):
         return "fusion"
 
 
-class MatchTally(WithModels):
-    kind: Literal["match_tally"] = "match_tally"
+class OnTestFields(WithModels):
+    """A pass of the test round."""
+
     may_stand_alone: ClassVar[bool] = True
     evaluates: ClassVar[bool] = True
+    keeps_cohort: ClassVar[bool] = True  # the variances must be of the patients in the totals
+    models: tuple[Combination, ...] = pydantic.Field(min_length=1, max_length=MOST_TESTED)
 
-    def layout(self, plan: Plan) -> Layout:
-        return {
-            name: Field(shape, bits=32) for name, shape in tally_shapes(len(self.models), len(plan.classes)).items()
-        }
+    def totals(self, plan: Plan) -> Shapes:
+        return tally_shapes(len(self.models), len(plan.classes))
 
     def question(self) -> str:
         return "test"
+
+
+class MatchTally(OnTestFields):
+    """Each model's match counts and miscounts, over all patients together."""
+
+    kind: Literal["match_tally"] = "match_tally"
+
+    def layout(self, plan: Plan) -> Layout:
+        return {name: Field(shape, bits=32) for name, shape in self.totals(plan).items()}
+
+    def spread(self, own_totals: bool) -> "MatchSpread":
+        """The second pass over the same fields and models."""
+        return MatchSpread(models=self.models, own_totals=own_totals)
+
+
+class MatchSpread(OnTestFields):
+    """One number for each score: the summed squares of the patients' influences on it, given the totals attached."""
+
+    kind: Literal["match_spread"] = "match_spread"
+    own_totals: bool = False  # nothing is attached, and the lab takes its own
+
+    def attachment(self, plan: Plan) -> Shapes:
+        return {} if self.own_totals else self.totals(plan)
+
+    def layout(self, plan: Plan) -> Layout:
+        return {"variances": Field((len(self.models), 1 + len(plan.classes), len(BOX_TITLES)), VARIANCE)}
 
 
 class DeliverDetector(WithModels):

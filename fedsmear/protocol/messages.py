@@ -27,6 +27,7 @@ AnyRequest = Annotated[
     | requests.TemperatureLosses
     | requests.BlendCounts
     | requests.TestTally
+    | requests.TestSpread
     | requests.Deliver
     | heads.FeatureMoments
     | heads.FeatureProducts
@@ -45,6 +46,7 @@ AnyRequest = Annotated[
     | detection.FindBoxes
     | detection.MatchCounts
     | detection.MatchTally
+    | detection.MatchSpread
     | detection.DeliverDetector
     | detection.NoisedFieldCensus
     | detection.DetectorGradient

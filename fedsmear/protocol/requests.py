@@ -14,11 +14,13 @@ from fedsmear.heads.fitted import Fitted, under
 from fedsmear.models.drift import SHAPES, Usual
 from fedsmear.protocol.fixed_point import ANY_LENGTH, Arrays, Field, Layout
 from fedsmear.protocol.plan import SPLITS, Plan
-from fedsmear.report.tally import REPLICATES, tally_shapes
+from fedsmear.report.metrics import TITLES
+from fedsmear.report.tally import tally_shapes
 from fedsmear.strategies import strategy_for
 from fedsmear.strategies.compression import BITS
 
 REAL = 24  # fraction bits: a step of 6e-8
+VARIANCE = 44  # fraction bits. A variance is at most 1 and has few digits, but with many patients it is tiny
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -249,32 +251,63 @@ class TestedModel(Frozen):
     threshold: float | None = None
 
 
-class TestTally(Request):
-    """The test round, on all test images or on those with one value in a manifest column."""
+class OnTestImages(Request):
+    """A pass of the test round, on all test images or on those with one value in a manifest column."""
 
-    kind: Literal["test_tally"] = "test_tally"
     may_stand_alone: ClassVar[bool] = True
     evaluates: ClassVar[bool] = True
+    keeps_cohort: ClassVar[bool] = True  # the variances must be of the patients in the totals
     temperatures: tuple[PositiveFloat, ...]
-    models: tuple[TestedModel, ...]
+    models: tuple[TestedModel, ...] = pydantic.Field(min_length=1)
     subgroup: tuple[str, str] | None = None
     personal: bool = False
 
     def is_planned(self, plan: Plan) -> bool:
-        return not self.personal or bool(plan.settings.personal)
+        most = len(plan.members) + 2  # each member, the equal pair and the fused model
+        return len(self.models) <= most and (not self.personal or bool(plan.settings.personal))
 
-    def layout(self, plan: Plan) -> Layout:
-        shapes = tally_shapes(len(self.models), len(plan.classes), plan.positive, REPLICATES)
-        return {
-            name: Field(shape, REAL) if name == "reliability" else Field(shape, bits=32)
-            for name, shape in shapes.items()
-        }
+    def totals(self, plan: Plan) -> Shapes:
+        return tally_shapes(len(self.models), len(plan.classes), plan.positive)
 
     def question(self) -> str:
         return "test"
 
     def singles_out(self) -> bool:
         return self.subgroup is not None  # a microscope, say, that only one lab has
+
+
+class TestTally(OnTestImages):
+    """Each model's confusion matrix, score histogram and confidence counts, over all patients together."""
+
+    kind: Literal["test_tally"] = "test_tally"
+
+    def layout(self, plan: Plan) -> Layout:
+        return {
+            name: Field(shape, REAL) if name == "reliability" else Field(shape, bits=32)
+            for name, shape in self.totals(plan).items()
+        }
+
+    def spread(self, own_totals: bool, rival: int | None = None) -> "TestSpread":
+        """The second pass over the same images and models."""
+        return TestSpread(**self.model_dump(exclude={"kind"}), own_totals=own_totals, rival=rival)
+
+
+class TestSpread(OnTestImages):
+    """One number for each score: the summed squares of the patients' influences on it, given the totals attached."""
+
+    kind: Literal["test_spread"] = "test_spread"
+    own_totals: bool = False  # nothing is attached, and the lab takes its own
+    rival: NonNegativeInt | None = None  # one more number, for the last model's gain over this one
+
+    def is_planned(self, plan: Plan) -> bool:
+        return super().is_planned(plan) and (self.rival or 0) < len(self.models)
+
+    def attachment(self, plan: Plan) -> Shapes:
+        return {} if self.own_totals else self.totals(plan)
+
+    def layout(self, plan: Plan) -> Layout:
+        gain = {} if self.rival is None else {"gain_variance": Field((), VARIANCE)}
+        return {"variances": Field((len(self.models), len(TITLES)), VARIANCE)} | gain
 
 
 class Deliver(Request):

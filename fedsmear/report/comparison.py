@@ -1,4 +1,4 @@
-"""The report of a comparison. Runs with one seed resample the same test patients, so their differences are paired."""
+"""The report of a comparison. Runs with one seed score the same test patients, so their differences are paired."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from fedsmear.files import write_atomically, write_csv, write_json
-from fedsmear.fusion.histograms import defined_mean
-from fedsmear.report.metrics import FUSED, estimate
+from fedsmear.fusion.histograms import defined_mean, ratio
+from fedsmear.report.jackknife import ByPatient, Estimate, estimate, left_out, variance
+from fedsmear.report.metrics import FUSED
 from fedsmear.report.page import TEMPLATES
 from fedsmear.report.wording import cautions
 
@@ -42,15 +43,41 @@ class Arm:
         return f"{self.kind}-{self.number or self.name}".rstrip("-")
 
 
-def _accuracies(runs: Sequence[Run], lab: str | None, width: int) -> tuple[np.ndarray, float]:
-    """(1 + replicates, seeds), NaN where there is no score, and the most test patients of a seed."""
-    table, patients = np.full((width, len(runs)), np.nan), 0
-    for column, run in enumerate(runs):
-        test = run and (run["test"].get("personal") or run["test"])
-        if summary := test and (test["labs"][lab] if lab else test["overall"]):
-            scores, patients = summary["models"][FUSED], max(patients, summary["patients"])
-            table[:, column] = np.array([scores["accuracy"]["value"], *scores["resampled_accuracy"]], dtype=float)
-    return table, patients
+@dataclass(frozen=True)
+class Marks:
+    """For each test image of a run: its patient, its lab's name, and 1 where the model is right."""
+
+    patients: np.ndarray  # numbered alike in every seed
+    labs: np.ndarray
+    right: np.ndarray  # NaN where the model is no longer on disk
+
+
+def _summaries(runs: Sequence[Run], lab: str | None) -> list[Run]:
+    tests = [run and (run["test"].get("personal") or run["test"]) for run in runs]
+    return [test and (test["labs"][lab] if lab else test["overall"]) for test in tests]
+
+
+def _accuracies(runs: Sequence[Run], lab: str | None) -> np.ndarray:
+    """By seed, and NaN where there is no score."""
+    return np.array([own and own["models"][FUSED]["accuracy"]["value"] for own in _summaries(runs, lab)], dtype=float)
+
+
+def _left_out(by_seed: Sequence[Marks | None], lab: str | None, patients: int) -> np.ndarray | None:
+    """Accuracy (1 + patients, seeds). A patient whom several seeds test is left out of all of them at once."""
+    counts = np.zeros((patients, len(by_seed), 2))
+    for seed, marks in enumerate(by_seed):
+        if marks:
+            own = marks.labs == (lab or marks.labs)
+            for column, weights in enumerate((marks.right[own], None)):
+                counts[:, seed, column] = np.bincount(marks.patients[own], weights, minlength=patients)
+    if np.isnan(counts).any():
+        return None
+    return left_out(lambda rest: ratio(rest[..., 0], rest[..., 1]), (counts.sum(axis=0), ByPatient.dense(counts)))
+
+
+def _mean_over_seeds(table: np.ndarray) -> np.ndarray:
+    """A seed whose only patient is left out keeps its score, or the mean would move by the seeds' differences."""
+    return defined_mean(np.where(np.isnan(table), table[0], table))
 
 
 def _validation_loss(run: Mapping[str, Any]) -> float:
@@ -58,18 +85,26 @@ def _validation_loss(run: Mapping[str, Any]) -> float:
     return mean(kept or [head["grid"][0]["loss"] for head in run["heads"].values()])
 
 
-def publish_comparison(out: Path, runs: Mapping[Arm, list[Any]], seeds: list[int]) -> dict[str, Any]:
+def publish_comparison(
+    out: Path, runs: Mapping[Arm, list[Any]], marks: Mapping[Arm, Sequence[Marks | None]], seeds: list[int]
+) -> dict[str, Any]:
+    """Writes comparison.json, its table and its page. Scores are the runs' own, and `marks` give the intervals."""
     reference = next(iter(runs))
     first = runs[reference][0]
-    width = 1 + len(first["test"]["overall"]["models"][FUSED]["resampled_accuracy"])
+    everyone = 1 + max(own.patients.max(initial=0) for own in marks[reference] if own)
 
-    def scored(arm: Arm, lab: str | None, against: Arm | None = None) -> dict[str, float | None]:
-        table, patients = _accuracies(runs[arm], lab, width)
-        return estimate(defined_mean(table - (_accuracies(runs[against], lab, width)[0] if against else 0)), patients)
+    def scored(arm: Arm, lab: str | None, against: Arm | None = None) -> Estimate:
+        values, table = _accuracies(runs[arm], lab), _left_out(marks[arm], lab, everyone)
+        if against:
+            values, other = values - _accuracies(runs[against], lab), _left_out(marks[against], lab, everyone)
+            table = None if table is None or other is None else table - other
+        squares = np.nan if table is None else float(variance(_mean_over_seeds(table)))
+        patients = max((own["patients"] for own in _summaries(runs[arm], lab) if own), default=0)
+        return estimate(float(defined_mean(values)), squares, patients, -bool(against), linear=bool(against))
 
     def worst_lab(arm: Arm) -> float | None:
         """Of each seed, since another seed deals other patients to a lab."""
-        by_lab = [_accuracies(runs[arm], lab, width)[0][0] for lab in first["labs"]]
+        by_lab = [_accuracies(runs[arm], lab) for lab in first["labs"]]
         worst = float(defined_mean(np.fmin.reduce(by_lab)))
         return None if np.isnan(worst) else worst
 
@@ -78,7 +113,7 @@ def publish_comparison(out: Path, runs: Mapping[Arm, list[Any]], seeds: list[int
             "kind": arm.kind,
             "folder": arm.folder,
             "accuracy": scored(arm, None),
-            "by_seed": [None if np.isnan(value) else value for value in _accuracies(own, None, width)[0][0].tolist()],
+            "by_seed": [None if np.isnan(value) else value for value in _accuracies(own, None).tolist()],
             "against_reference": scored(arm, None, reference),
             "labs": {lab: scored(arm, lab) for lab in first["labs"]},
             "worst_lab": worst_lab(arm),

@@ -10,9 +10,9 @@ from matplotlib.ticker import MaxNLocator
 from fedsmear.detection.matching import average_precision, curve
 from fedsmear.fusion.histograms import defined_mean, ratio
 from fedsmear.report.charts import by_round
-from fedsmear.report.metrics import FUSED, estimate
+from fedsmear.report.jackknife import Counts, Estimate, Tally, coarse, estimate, left_out, tally, variance
+from fedsmear.report.metrics import FUSED
 from fedsmear.report.noised import DRAWS, noised_estimate
-from fedsmear.report.tally import Tally
 
 BOX_TITLES = {
     "map50": "mAP@0.5",
@@ -31,35 +31,76 @@ METHODS = {
 Results = Mapping[str, Any]
 
 
+def _table(matches: np.ndarray, decided: np.ndarray, boxes: np.ndarray, smooth: bool = False) -> np.ndarray:
+    """Scores (..., 1 + classes, BOX_TITLES): the mean over the labelled classes, then each class."""
+    right, calls, miscounted = np.moveaxis(decided, -1, 0)
+    areas = average_precision(matches, boxes, smooth)
+    precision = np.where((boxes > 0) & (calls == 0), 0, ratio(right, calls))
+    each = np.stack([areas[..., 0], areas.mean(axis=-1), precision, ratio(right, boxes), ratio(miscounted, boxes)], -1)
+    means = defined_mean(np.where(boxes[..., None] > 0, each, np.nan).swapaxes(-1, -2))
+    return np.concatenate([means[..., None, :], each], axis=-2)
+
+
+def _jackknifed(matches: np.ndarray, decided: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """The table in the form whose variance is taken.
+
+    AP is smooth, since the jackknife would take the steps between COCO's 101 recalls for variance. A count error e has
+    no upper bound, so it is the share e / (1 + e), whose logit is log e.
+    """
+    table = _table(matches, decided, boxes, smooth=True)
+    table[..., -1] /= 1 + table[..., -1]
+    return table
+
+
+def match_spread(counts: Counts, totals: Tally) -> dict[str, np.ndarray]:
+    """These patients' part of the variance of each score (models, 1 + classes, BOX_TITLES)."""
+    matches, boxes = counts["matches"].coarse(), (totals["boxes"], counts["boxes"])
+    tables = (
+        left_out(_jackknifed, (total, matches[model]), (totals["decided"][model], counts["decided"][model]), boxes)
+        for model, total in enumerate(coarse(totals["matches"]))
+    )
+    return {"variances": np.array([variance(table) for table in tables])}
+
+
+def own_match_sums(counts: Counts) -> Tally:
+    """Totals and variances, where all patients are at hand."""
+    totals = tally(counts, len(counts["fields"]))
+    return totals | match_spread(counts, totals)
+
+
+def _estimates(values: np.ndarray, variances: np.ndarray, patients: float) -> dict[str, Estimate]:
+    """One row of the table, with intervals."""
+    *shares, error = values
+    *own, share = (estimate(*pair, patients) for pair in zip([*shares, error / (1 + error)], variances, strict=True))
+    # Scaled from the value, so that the round trip through the share does not move it.
+    ends = {end: at and float(error * (_odds(at) / _odds(share["value"] or at))) for end, at in share.items()}
+    return dict(zip(BOX_TITLES, [*own, ends], strict=True))
+
+
+def _odds(share: float) -> float:
+    return share / max(1 - share, 1e-9)
+
+
 def summarise_matches(
     sums: Tally, models: Sequence[str], classes: Sequence[str], curves: bool = False
 ) -> dict[str, Any]:
-    boxes, patients = sums["boxes"][:, None], float(sums["patients"])
-    right, calls, miscounted = np.moveaxis(sums["decided"], -1, 0)
-    coarse = average_precision(sums["matches"], boxes)
-    # Replicates use coarser bins to stay small, so they give only the spread around the fine value.
-    areas = np.clip(coarse - coarse[0] + average_precision(sums["fine_matches"], boxes[0]), 0, 1)
-    scores = {  # each as (1 + replicates, models, classes)
-        "map50": areas[..., 0],
-        "map": areas.mean(axis=-1),
-        "precision": np.where((boxes > 0) & (calls == 0), 0, ratio(right, calls)),
-        "recall": ratio(right, boxes),
-        "count_error": ratio(miscounted, boxes),
-    }
+    """Each model's scores as metrics.json holds them. Sums without variances give no intervals."""
+    boxes, patients = sums["boxes"], float(sums["patients"])
+    table = _table(sums["matches"], sums["decided"], boxes)
+    variances = sums.get("variances", np.full(table.shape, np.nan))
     results: dict[str, Any] = {}
     for model, name in enumerate(models):
-        own = {metric: values[:, model] for metric, values in scores.items()}
-        means = {metric: defined_mean(np.where(boxes[:, 0] > 0, values, np.nan)) for metric, values in own.items()}
-        results[name] = {metric: estimate(values, patients) for metric, values in means.items()}
-        results[name]["per_class"] = {
-            label: {metric: estimate(values[:, index], patients) for metric, values in own.items()}
-            | {"labelled": int(boxes[0, 0, index]), "found": int(calls[0, model, index])}
-            for index, label in enumerate(classes)
+        mean, *each = (_estimates(*row, patients) for row in zip(table[model], variances[model], strict=True))
+        results[name] = mean | {
+            "per_class": {
+                label: each[index] | {"labelled": int(boxes[index]), "found": int(sums["decided"][model, index, 1])}
+                for index, label in enumerate(classes)
+            }
         }
         if curves:
-            recall, precision = (part[:, 0] for part in curve(sums["fine_matches"][model], boxes[0, 0]))
+            recall, precision = (part[:, 0] for part in curve(sums["matches"][model], boxes))
             results[name]["curves"] = dict(zip(classes, map(_points, recall, precision), strict=True))
-    return {"images": int(sums["fields"][0]), "patients": round(patients), "models": results}
+    return {"images": int(sums["fields"]), "patients": round(patients), "models": results}
 
 
 def _points(recall: np.ndarray, precision: np.ndarray) -> list[list[float]]:

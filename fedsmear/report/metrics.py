@@ -1,4 +1,4 @@
-"""Scores and 95% intervals from summed tallies."""
+"""A classifier's scores and 95% intervals, from summed counts and summed squares."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedsmear.fusion.histograms import average_precision, defined_mean, flagged, ratio, roc_auc
-from fedsmear.report.tally import Tally
+from fedsmear.report.jackknife import Counts, Estimate, Tally, coarse, estimate, left_out, tally, variance
 
 TITLES = {
     "accuracy": "Accuracy",
@@ -22,7 +22,7 @@ TITLES = {
 }
 FUSED = "fused"
 EQUAL_PAIR = "equal pair"
-FEWEST_PATIENTS = 3  # below this, resampling would show a certainty that is not there
+SIGNED = ("kappa", "mcc")  # from -1 to 1
 CURVE_POINTS = 200
 
 
@@ -53,36 +53,71 @@ def decision_scores(confusion: np.ndarray, positive: int | None) -> dict[str, np
     return scores
 
 
-def replicated_scores(sums: Tally, positive: int | None) -> dict[str, np.ndarray]:
-    """Each score as (1 + replicates, models)."""
-    scores = decision_scores(sums["confusion"].astype(np.float64), positive)
-    for name, area in (("roc_auc", roc_auc), ("pr_auc", average_precision)):
-        coarse = defined_mean(area(sums["histogram"]))
-        # Replicates use coarser bins to stay small, so they give only the spread around the fine value.
-        scores[name] = np.clip(coarse - coarse[0] + defined_mean(area(sums["fine_histogram"])), 0, 1)
-    images, right, confidence = np.moveaxis(sums["reliability"], -2, 0)
-    scores["calibration_error"] = ratio(np.abs(right - confidence).sum(axis=-1), images.sum(axis=-1))
-    return {name: scores[name] for name in TITLES}
+def _areas(histogram: np.ndarray) -> np.ndarray:
+    """ROC-AUC and PR-AUC, along a new last axis."""
+    return np.stack([roc_auc(histogram), average_precision(histogram)], axis=-1)
 
 
-def estimate(replicates: np.ndarray, patients: float) -> dict[str, float | None]:
-    value, others = replicates[0], replicates[1:][~np.isnan(replicates[1:])]
-    if np.isnan(value) or patients < FEWEST_PATIENTS or not len(others):
-        return {"value": _number(value), "low": None, "high": None}
-    low, high = np.percentile(others, [2.5, 97.5])
-    return {"value": float(value), "low": float(min(low, value)), "high": float(max(high, value))}
+def _calibration_error(reliability: np.ndarray) -> np.ndarray:
+    images, right, confidence = np.moveaxis(reliability, -2, 0)
+    return ratio(np.abs(right - confidence).sum(axis=-1), images.sum(axis=-1))
+
+
+def _table(decisions: np.ndarray, areas: np.ndarray, calibration_error: np.ndarray) -> np.ndarray:
+    """Scores (..., TITLES), from `_decisions`, from `_areas` (..., scored classes, 2), and the calibration error."""
+    means = defined_mean(areas.swapaxes(-1, -2))
+    return np.concatenate([decisions[..., :-2], means, decisions[..., -2:], calibration_error[..., None]], axis=-1)
+
+
+def _decisions(confusion: np.ndarray, positive: int | None) -> np.ndarray:
+    """The decision scores in the order of TITLES, along a new last axis."""
+    scores = decision_scores(confusion, positive)
+    return np.stack([scores[name] for name in TITLES if name in scores], axis=-1)
+
+
+def spread(counts: Counts, totals: Tally, positive: int | None, rival: int | None = None) -> dict[str, np.ndarray]:
+    """These patients' part of the variance of each score (models, TITLES), and of the last model's gain on a rival."""
+    histograms, tables = counts["histogram"].coarse(), []
+    for model, histogram in enumerate(coarse(totals["histogram"])):
+        confusion, reliability = ((totals[name][model], counts[name][model]) for name in ("confusion", "reliability"))
+        own = histograms[model]
+        tables.append(
+            _table(
+                left_out(lambda rest: _decisions(rest, positive), confusion),
+                np.stack([left_out(_areas, (total, own[place])) for place, total in enumerate(histogram)], axis=1),
+                left_out(_calibration_error, reliability),
+            )
+        )
+    variances = {"variances": np.array([variance(table) for table in tables])}
+    if rival is not None:
+        variances["gain_variance"] = variance(tables[-1][:, 0] - tables[rival][:, 0])
+    return variances
+
+
+def own_sums(counts: Counts, positive: int | None, rival: int | None = None) -> Tally:
+    """Totals and variances, where all patients are at hand."""
+    totals = tally(counts, len(counts["confusion"]))
+    return totals | spread(counts, totals, positive, rival)
 
 
 def summarise(
     sums: Tally, models: Sequence[str], classes: Sequence[str], positive: int | None, curves: bool = False
 ) -> dict[str, Any]:
+    """Each model's scores as metrics.json holds them. Sums without variances give no intervals."""
     patients = float(sums["patients"])
-    scores = replicated_scores(sums, positive)
+    table = _table(
+        _decisions(sums["confusion"], positive), _areas(sums["histogram"]), _calibration_error(sums["reliability"])
+    )
+    variances = sums.get("variances", np.full(table.shape, np.nan))
     results: dict[str, Any] = {}
     for model, name in enumerate(models):
-        confusion = sums["confusion"][0, model]
+        confusion = sums["confusion"][model]
         by_class = class_scores(confusion)
-        results[name] = {score: estimate(values[:, model], patients) for score, values in scores.items()} | {
+        results[name] = {
+            # Noise only adds to a calibration error, so its interval must be able to reach 0.
+            score: estimate(value, squares, patients, -(score in SIGNED), linear=score == "calibration_error")
+            for score, value, squares in zip(TITLES, table[model], variances[model], strict=True)
+        } | {
             "confusion": confusion.round().astype(int).tolist(),
             "per_class": {
                 label: {score: _number(values[index]) for score, values in by_class.items()}
@@ -91,11 +126,9 @@ def summarise(
             "macro": _averaged(by_class, confusion.sum(axis=1) > 0),
             "weighted": _averaged(by_class, confusion.sum(axis=1)),
         }
-        if name == FUSED:  # another run on the same labs and seed resamples alike, so runs can be compared in pairs
-            results[name]["resampled_accuracy"] = [_number(value) for value in scores["accuracy"][1:, model].round(5)]
         if curves:
-            results[name]["curves"] = _curves(sums["fine_histogram"][model], sums["reliability"][0, model])
-    return {"images": round(float(sums["confusion"][0, 0].sum())), "patients": round(patients), "models": results}
+            results[name]["curves"] = _curves(sums["histogram"][model], sums["reliability"][model])
+    return {"images": round(float(sums["confusion"][0].sum())), "patients": round(patients), "models": results}
 
 
 def _averaged(by_class: dict[str, np.ndarray], weights: np.ndarray) -> dict[str, float | None]:
@@ -103,10 +136,10 @@ def _averaged(by_class: dict[str, np.ndarray], weights: np.ndarray) -> dict[str,
     return {score: _number(float(mean)) for score, mean in means.items()}
 
 
-def accuracy_gain(sums: Tally, model: int, over: int) -> dict[str, float | None]:
-    """Paired: both models are scored on the same resampled patients."""
-    accuracy = decision_scores(sums["confusion"].astype(np.float64), None)["accuracy"]
-    return estimate(accuracy[:, model] - accuracy[:, over], float(sums["patients"]))
+def accuracy_gain(sums: Tally, rival: int) -> Estimate:
+    """The last model's accuracy less the rival's. It is paired: each patient is left out of both at once."""
+    accuracy = decision_scores(sums["confusion"], None)["accuracy"]
+    return estimate(accuracy[-1] - accuracy[rival], float(sums["gain_variance"]), float(sums["patients"]), -1, True)
 
 
 def _curves(histogram: np.ndarray, reliability: np.ndarray) -> dict[str, list[list[float]]]:

@@ -1,65 +1,59 @@
-"""Test results as sums, with a bootstrap over patients that needs no patient to leave a lab.
+"""A classifier's test results as counts by patient, whose totals add up over labs."""
 
-Each replicate weights every patient by a Poisson(1) draw. Such draws are independent, so labs make their own,
-and the summed replicates are a bootstrap of all patients together. Replicate 0 has every weight at one.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from math import prod
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from fedsmear.fusion.histograms import bin_of, scored_classes
 from fedsmear.fusion.threshold import decide
+from fedsmear.report.jackknife import ByPatient, Counts
 
-REPLICATES = 400
-FINE_BINS = 4096
+BINS = 512  # of the scores that leave a lab
+FINE_BINS = 4096  # of those that stay
 RELIABILITY_BINS = 15
-Tally = Mapping[str, np.ndarray]
 
 
-def tally_shapes(models: int, classes: int, positive: int | None, replicates: int) -> dict[str, tuple[int, ...]]:
-    scored = len(scored_classes(classes, positive))
+def tally_shapes(models: int, classes: int, positive: int | None, bins: int = BINS) -> dict[str, tuple[int, ...]]:
     return {
         "patients": (),
-        "confusion": (1 + replicates, models, classes, classes),
-        "fine_histogram": (models, scored, 2, FINE_BINS),
-        "histogram": (1 + replicates, models, scored, 2, max(16, 2 * (128 // scored))),
-        "reliability": (1 + replicates, models, 3, RELIABILITY_BINS),  # images, right ones, summed confidence
+        "confusion": (models, classes, classes),
+        "histogram": (models, len(scored_classes(classes, positive)), 2, bins),
+        "reliability": (models, 3, RELIABILITY_BINS),  # images, right ones, summed confidence
     }
 
 
-def tally(
+def count_images(
     probabilities: np.ndarray,
     thresholds: Sequence[float | None],
     labels: np.ndarray,
     patients: np.ndarray,
     positive: int | None,
-    rng: np.random.Generator,
-    replicates: int = REPLICATES,
-) -> dict[str, np.ndarray]:
-    """For probabilities (images, models, classes) and a threshold for each model."""
+    bins: int = BINS,
+) -> Counts:
+    """Each patient's counts, for probabilities (images, models, classes) and a threshold for each model."""
+    if np.isnan(probabilities).any():
+        raise ValueError("the model's probabilities are not numbers")
     _, models, classes = probabilities.shape
-    sums = {name: np.zeros(shape) for name, shape in tally_shapes(models, classes, positive, replicates).items()}
+    shapes, scored = tally_shapes(models, classes, positive, bins), scored_classes(classes, positive)
     everyone, patient = np.unique(patients, return_inverse=True)
-    sums["patients"] += len(everyone)
-    draws = np.ones((len(everyone), 1 + replicates), dtype=np.float64)
-    draws[:, 1:] = rng.poisson(1, (len(everyone), replicates))
+    truth = labels[:, None, None].astype(np.int64)
 
-    def add_up(target: np.ndarray, cell: np.ndarray, values: np.ndarray | float = 1.0) -> None:
-        entries = np.broadcast_to(values, cell.shape).astype(np.float64)
-        by_patient = csr_array((entries, (cell, patient)), shape=(target[0].size, len(everyone)))
-        target += (by_patient @ draws[:, : len(target)]).T.reshape(target.shape)
+    def counted(name: str, cell: np.ndarray, values: np.ndarray | float = 1.0) -> ByPatient:
+        """`cell` is (images, models, entries), and flat within a model."""
+        start = np.arange(models)[:, None] * prod(shapes[name][1:])
+        return ByPatient.of(shapes[name], len(everyone), patient[:, None, None], start + cell, values)
 
-    for model, threshold in enumerate(thresholds):
-        scores = probabilities[:, model]
-        add_up(sums["confusion"][:, model], labels * classes + decide(scores, positive, threshold))
-        for place, index in enumerate(scored_classes(classes, positive)):
-            for target in (sums["fine_histogram"][None, model, place], sums["histogram"][:, model, place]):
-                bins = target.shape[-1]
-                add_up(target, (labels == index) * bins + bin_of(scores[:, index], bins))
-        confidence = scores.max(axis=1)
-        cell = np.minimum((confidence * RELIABILITY_BINS).astype(int), RELIABILITY_BINS - 1)
-        for row, values in enumerate((1.0, scores.argmax(axis=1) == labels, confidence)):
-            add_up(sums["reliability"][:, model, row], cell, values)
-    return sums
+    decided = np.stack([decide(probabilities[:, model], positive, own) for model, own in enumerate(thresholds)], axis=1)
+    rows = 2 * np.arange(len(scored)) + (truth == scored)
+    confidence, right = probabilities.max(axis=2), probabilities.argmax(axis=2) == labels[:, None]
+    level = np.minimum((confidence * RELIABILITY_BINS).astype(int), RELIABILITY_BINS - 1)
+    return {
+        "confusion": counted("confusion", truth * classes + decided[..., None]),
+        "histogram": counted("histogram", rows * bins + bin_of(probabilities[..., scored], bins)),
+        "reliability": counted(
+            "reliability",
+            np.arange(3) * RELIABILITY_BINS + level[..., None],
+            np.stack([np.ones_like(confidence), right, confidence], axis=-1),
+        ),
+    }

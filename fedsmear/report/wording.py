@@ -18,7 +18,7 @@ def figure(value: float | None, metric: str = "accuracy") -> str:
 
 
 def interval(estimate: Estimate, metric: str = "accuracy") -> str:
-    # Resampling a perfect score gives no spread, which is not the same as certainty.
+    # A perfect score has no spread among patients, which is not the same as certainty.
     if estimate["low"] == estimate["high"]:
         return ""
     return f"{figure(estimate['low'], metric).rstrip('%')} to {figure(estimate['high'], metric)}"

@@ -16,6 +16,7 @@ from fedsmear.report.metrics import FUSED
 from fedsmear.seeds import stream
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
+from fedsmear.server.testing import sums_of_all, sums_of_each
 
 WEIGHTS = np.linspace(0, 1, 21)  # the public grid behind the search
 
@@ -89,7 +90,7 @@ def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, A
         return summary
 
     return {
-        "overall": scores(federation.ask_sum(request), curves=True) if federation.can_sum() else None,
-        "labs": {lab: answer and scores(answer) for lab, answer in federation.ask_each(request).items()},
+        "overall": scores(sums_of_all(federation, request), curves=True) if federation.can_sum() else None,
+        "labs": {lab: answer and scores(answer) for lab, answer in sums_of_each(federation, request).items()},
         "subgroups": {},
     }

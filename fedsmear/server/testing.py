@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from fedsmear.protocol.detection import MatchSpread, MatchTally
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.requests import TestedModel, TestTally
+from fedsmear.protocol.requests import TestedModel, TestSpread, TestTally
 from fedsmear.report.metrics import EQUAL_PAIR, FUSED, accuracy_gain, summarise
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
@@ -21,6 +22,21 @@ def models_to_test(plan: Plan, fusion: dict[str, Any]) -> tuple[TestedModel, ...
     return (*models, TestedModel(name=FUSED, weights=fusion["weights"], threshold=fusion["threshold"]))
 
 
+def sums_of_all(
+    federation: Federation, request: TestTally | MatchTally, spread: TestSpread | MatchSpread | None = None
+) -> Arrays:
+    """Both passes over all labs: the totals, then the variances of their scores."""
+    totals = federation.ask_sum(request)
+    return totals | federation.ask_sum(spread or request.spread(own_totals=False), totals)
+
+
+def sums_of_each(federation: Federation, request: TestTally | MatchTally) -> dict[str, Arrays | None]:
+    """Both passes at each lab that answers alone. If the second fails, the scores stand without intervals."""
+    totals = federation.ask_each(request)
+    variances = federation.ask_each(request.spread(own_totals=True)) if any(totals.values()) else {}
+    return {lab: own and {**own, **(variances.get(lab) or {})} for lab, own in totals.items()}
+
+
 def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, Any]) -> dict[str, Any]:
     have_labs_predict(federation, checkpoint, "test")
     plan = federation.plan
@@ -30,20 +46,18 @@ def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, A
     def scores(sums: Arrays, curves: bool = False) -> dict[str, Any]:
         return summarise(sums, names, plan.classes, plan.positive, curves)
 
-    total = federation.ask_sum(request) if federation.can_sum() else None
-    gain = None
-    if total and fusion["pairs"]:
-        # The rival is the backbone that validation ranked first: picking it on test would bias the comparison.
-        rival = int(np.argmax(fusion["singles"][0]["weights"]))
-        gain = {"over": names[rival]} | accuracy_gain(total, names.index(FUSED), rival)
+    # The rival is the backbone that validation ranked first: picking it on test would bias the comparison.
+    rival = int(np.argmax(fusion["singles"][0]["weights"])) if fusion["pairs"] else None
+    total = sums_of_all(federation, request, request.spread(False, rival)) if federation.can_sum() else None
+    gain = {"over": names[rival]} | accuracy_gain(total, rival) if total and rival is not None else None
     return {
         "overall": total and scores(total, curves=True),
         "gain": gain,
         "personal": _personal(federation, checkpoint, request) if plan.settings.personal else None,
-        "labs": {lab: answer and scores(answer) for lab, answer in federation.ask_each(request).items()},
+        "labs": {lab: answer and scores(answer) for lab, answer in sums_of_each(federation, request).items()},
         "subgroups": {
             column: {
-                value: scores(federation.ask_sum(request.model_copy(update={"subgroup": (column, value)})))
+                value: scores(sums_of_all(federation, request.model_copy(update={"subgroup": (column, value)})))
                 for value in values
             }
             for column, values in plan.subgroups.items()
@@ -55,6 +69,6 @@ def _personal(federation: Federation, checkpoint: Checkpoint, shared: TestTally)
     """Each lab's own model on its own test patients, with the temperatures and weights chosen for the shared one."""
     have_labs_predict(federation, checkpoint, "test", personal=True)
     plan, request = federation.plan, shared.model_copy(update={"personal": True, "models": shared.models[-1:]})
-    sums = {"": federation.ask_sum(request)} | federation.ask_each(request)
+    sums = {"": sums_of_all(federation, request)} | sums_of_each(federation, request)
     scores = {lab: own and summarise(own, [FUSED], plan.classes, plan.positive) for lab, own in sums.items()}
     return {"overall": scores.pop(""), "labs": scores}

@@ -8,9 +8,10 @@ from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.errors import UserError
 from fedsmear.progress import say
-from fedsmear.report.comparison import Arm, publish_comparison
+from fedsmear.report.comparison import Arm, Marks, publish_comparison
 from fedsmear.runfolder import RunFolder, default_out
 from fedsmear.server.feasibility import check_feasible
+from fedsmear.simulation.exact import mark_test_images
 from fedsmear.simulation.run import cache_beside, check_outside_data, run_in
 from fedsmear.simulation.world import World, survey
 
@@ -46,21 +47,24 @@ def compare(
             check_feasible(settings, len(found.outline.labs), found.outline.secure_sums)
             _check_same(RunFolder(out / f"seed-{seed}" / arm.folder), settings)
     results: dict[Arm, list[Any]] = {arm: [] for arm in arms}
+    marks: dict[Arm, list[Marks | None]] = {arm: [] for arm in arms}
     for seed in dict.fromkeys(seeds):
         seeded = base.model_copy(update={"seed": seed, "out": None})
         with closing(cache_beside(out, base)) as cache:
             world = World(seeded, found, cache)
             for arm, words in arms.items():
                 say(f"Seed {seed}: {arm.title}")
+                folder, run = RunFolder(out / f"seed-{seed}" / arm.folder), None
                 try:
-                    folder = RunFolder(out / f"seed-{seed}" / arm.folder)
-                    results[arm].append(run_in(world.under(compose.settings(*words, base=seeded)), folder))
+                    own = world.under(compose.settings(*words, base=seeded))
+                    run = run_in(own, folder)
                 except UserError as error:
                     if arm.kind not in ("alone", "without"):
                         raise
                     say(f"This baseline is left out. {error}")  # a small lab may be unable to train at all
-                    results[arm].append(None)
-    return publish_comparison(out, results, list(dict.fromkeys(seeds)))
+                results[arm].append(run)
+                marks[arm].append(mark_test_images(folder.path, own) if run else None)
+    return publish_comparison(out, results, marks, list(dict.fromkeys(seeds)))
 
 
 def _arms(labs: Sequence[str], strategies: list[str], baselines: Sequence[str]) -> dict[Arm, tuple[str, ...]]:

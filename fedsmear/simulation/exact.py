@@ -1,4 +1,4 @@
-"""Exact test scores for a private simulation. They bypass the gate, and nothing is ever chosen by them."""
+"""What only a simulation can know of its test images. It bypasses the gate, and nothing is ever chosen by it."""
 
 from collections.abc import Callable
 from itertools import compress
@@ -7,27 +7,31 @@ from typing import Any
 
 import numpy as np
 
+from fedsmear.client.store import Store
 from fedsmear.data.imageset import ImageSet
 from fedsmear.detection.bundle import DetectorBundle, load_either
-from fedsmear.inference.evaluate import find_in_set, score_fields, score_set
+from fedsmear.files import read_versioned
+from fedsmear.fusion.threshold import decide
+from fedsmear.inference.evaluate import find_in_set, predict_set, score_fields, score_set
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device, inference_batch
 from fedsmear.models.members import predict_each
+from fedsmear.report.comparison import Marks
+from fedsmear.report.jackknife import tally
 from fedsmear.report.metrics import summarise
-from fedsmear.report.tally import tally
-from fedsmear.seeds import stream
+from fedsmear.report.tally import FINE_BINS, count_images
 from fedsmear.simulation.allocation import TEST
+from fedsmear.simulation.labs import store_of
 from fedsmear.simulation.world import World
 
 Scorer = Callable[[np.ndarray, bool], dict[str, Any]]  # of some images, with or without curves
 
 
 def exact_scores(model: Path, world: World) -> dict[str, Any]:
+    """A private run's test scores without noise."""
     bundle, in_test = load_either(model, choose_device(world.settings.device)), world.allocation.splits == TEST
-    images, labs, seed = world.images.subset(in_test), world.allocation.labs[in_test], world.settings.seed
-    scores, more = (
-        _classified(bundle, images, seed) if isinstance(bundle, Bundle) else (_found(bundle, images, seed), {})
-    )
+    images, labs = world.images.subset(in_test), world.allocation.labs[in_test]
+    scores, more = _classified(bundle, images) if isinstance(bundle, Bundle) else (_found(bundle, images), {})
     return more | {
         "note": "Outside the privacy guarantee. Only a simulation can compute these.",
         "overall": scores(labs >= 0, True),
@@ -35,22 +39,39 @@ def exact_scores(model: Path, world: World) -> dict[str, Any]:
     }
 
 
-def _classified(bundle: Bundle, images: ImageSet, seed: int) -> tuple[Scorer, dict[str, Any]]:
+def mark_test_images(run: Path, world: World) -> Marks:
+    """Which test images a finished run gets right: by each lab's personal model if it has one, else the shared one."""
+    settings, in_test = world.settings, world.allocation.splits == TEST
+    images, labs = world.images.subset(in_test), np.array(world.allocation.names)[world.allocation.labs[in_test]]
+    models = {run / "model": np.ones(len(labs), bool)}
+    if settings.personal:
+        study = read_versioned(run / "receipts.json", 1)["study"]
+        stores = settings.lab.stores or run / "labs"
+        models = {Store(store_of(stores, lab)).personal / study: labs == lab for lab in world.allocation.names}
+    right = np.full(len(labs), np.nan)
+    for model, own in models.items():
+        if model.exists():
+            bundle = Bundle.load(model, choose_device(settings.device))
+            decided = decide(predict_set(bundle, images.subset(own)), bundle.positive, bundle.threshold)
+            right[own] = decided == images.labels[own]
+    return Marks(images.patients, labs, right)
+
+
+def _classified(bundle: Bundle, images: ImageSet) -> tuple[Scorer, dict[str, Any]]:
     members = bundle.model.members
     parts = [predict_each(members, pixels) for pixels in images.batches(inference_batch(bundle.image.size))]
     each = np.concatenate([np.empty((0, len(members), len(bundle.classes))), *parts])
     probabilities = np.array(bundle.model.weights) @ each
-    alone = tally(each, [None] * len(members), images.labels, images.patients, bundle.positive, stream("members"), 0)
+    counts = count_images(each, [None] * len(members), images.labels, images.patients, bundle.positive, FINE_BINS)
+    alone = tally(counts, len(counts["confusion"]))
 
     def scores(own: np.ndarray, curves: bool) -> dict[str, Any]:
-        return score_set(bundle, images.subset(own), probabilities[own], stream(seed, "exact"), curves)
+        return score_set(bundle, images.subset(own), probabilities[own], curves)
 
     names = [member.name for member in members]
     return scores, {"members": summarise(alone, names, bundle.classes, bundle.positive)["models"]}
 
 
-def _found(bundle: DetectorBundle, fields: ImageSet, seed: int) -> Scorer:
+def _found(bundle: DetectorBundle, fields: ImageSet) -> Scorer:
     found = find_in_set(bundle, fields)
-    return lambda own, curves: score_fields(
-        bundle, fields.subset(own), list(compress(found, own)), stream(seed, "exact"), curves
-    )
+    return lambda own, curves: score_fields(bundle, fields.subset(own), list(compress(found, own)), curves)

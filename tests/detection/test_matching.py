@@ -7,12 +7,15 @@ from scipy.stats import beta
 from benchmarks.coco import coco_scores
 from fedsmear.configs.detect import DetectSettings
 from fedsmear.detection.combination import Combination
-from fedsmear.detection.matching import BINS, ROWS, add_matches, best_thresholds, match, tally
+from fedsmear.detection.matching import BINS, ROWS, add_matches, best_thresholds, match
 from fedsmear.detection.roles import roles_of
 from fedsmear.errors import UserError
 from fedsmear.fusion.boxes import joined, weighted
 from fedsmear.inference.parasitaemia import Load, estimate, load_of
-from fedsmear.report.detection import summarise_matches
+from fedsmear.report.detection import match_spread, summarise_matches
+from fedsmear.report.jackknife import tally
+from fedsmear.report.match_tally import count_fields
+from tests.report.test_metrics import added
 
 THIN = roles_of(["RBC", "Infected", "WBC"], DetectSettings())
 BEST = Combination(method="best", thresholds=(0.5, 0.5, 0.5))
@@ -31,15 +34,15 @@ def fields(seed, count=8, cells=150):
         yield np.column_stack([guess[:, :4] + error, classes, scores]), truth
 
 
+def counted(pairs):
+    found, truths = [{"best": found} for found, _ in pairs], [truth for _, truth in pairs]
+    return count_fields(found, truths, np.arange(len(pairs)), [BEST], THIN)
+
+
 def summed(pairs, labs):
-    parts = [pairs[lab::labs] for lab in range(labs)]
-    each = [
-        tally(
-            [{"best": found} for found, _ in own], [truth for _, truth in own], np.arange(len(own)), [BEST], THIN, rng
-        )
-        for own, rng in zip(parts, np.random.default_rng(0).spawn(labs), strict=True)
-    ]
-    return summarise_matches({name: sum(own[name] for own in each) for name in each[0]}, ["m"], "abc")["models"]["m"]
+    each = [counted(pairs[lab::labs]) for lab in range(labs)]
+    totals = added(tally(own, len(own["fields"])) for own in each)
+    return summarise_matches(totals | added(match_spread(own, totals) for own in each), ["m"], "abc")["models"]["m"]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -4,29 +4,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from fedsmear.report.metrics import accuracy_gain, summarise
-from fedsmear.report.tally import tally
+from fedsmear.report.jackknife import tally
+from fedsmear.report.metrics import accuracy_gain, spread, summarise
+from fedsmear.report.tally import count_images
 from fedsmear.report.wording import gain_verdict
 from tests.helpers import noisy_models
 
 
-def summed_over_labs(probabilities, labels, patients, positive, replicates=400):
+def added(parts):
+    parts = list(parts)
+    return {name: sum(part[name] for part in parts) for name in parts[0]}
+
+
+def summed_over_labs(probabilities, labels, patients, positive, rival=None):
     labs = [np.flatnonzero(patients % 3 == lab) for lab in range(4)]  # the fourth is empty
     thresholds = [None] * probabilities.shape[1]
-    parts = [
-        tally(
-            probabilities[own], thresholds, labels[own], patients[own], positive, np.random.default_rng(lab), replicates
-        )
-        for lab, own in enumerate(labs)
-    ]
-    return {name: sum(part[name] for part in parts) for name in parts[0]}
+    each = [count_images(probabilities[own], thresholds, labels[own], patients[own], positive) for own in labs]
+    totals = added(tally(own, len(own["confusion"])) for own in each)
+    return totals | added(spread(own, totals, positive, rival) for own in each)
 
 
 @given(st.integers(0, 10**6), st.sampled_from([(2, 0), (2, 1), (4, None)]))
 def test_summed_scores_agree_with_scikit_learn(seed, problem):
     classes, positive = problem
     probabilities, labels = noisy_models(seed, 400, 1, classes)
-    sums = summed_over_labs(probabilities, labels, np.arange(400) // 10, positive, replicates=2)
+    sums = summed_over_labs(probabilities, labels, np.arange(400) // 10, positive)
     ours = summarise(sums, ["m"], list("abcd"[:classes]), positive)["models"]["m"]
     scores = probabilities[:, 0]
     decided = scores.argmax(axis=1)
@@ -46,16 +48,16 @@ def test_summed_scores_agree_with_scikit_learn(seed, problem):
     }
     assert {name: ours[name]["value"] for name in exact} == pytest.approx(exact)
     assert ours["confusion"] == metrics.confusion_matrix(labels, decided).tolist()
-    assert ours["roc_auc"]["value"] == pytest.approx(averaged(metrics.roc_auc_score, scores.T.__getitem__), abs=2e-4)
+    assert ours["roc_auc"]["value"] == pytest.approx(averaged(metrics.roc_auc_score, scores.T.__getitem__), abs=5e-4)
     assert ours["pr_auc"]["value"] == pytest.approx(
-        averaged(metrics.average_precision_score, scores.T.__getitem__), abs=5e-4
+        averaged(metrics.average_precision_score, scores.T.__getitem__), abs=3e-3
     )
     gap = (decided == labels) - scores.max(axis=1)
     bins = np.ceil(scores.max(axis=1) * 15)
     assert ours["calibration_error"]["value"] == pytest.approx(sum(abs(gap[bins == b].sum()) for b in range(16)) / 400)
 
 
-def test_intervals_resample_patients_not_images():
+def test_intervals_count_patients_not_images():
     # Each patient is wholly right or wholly wrong, so 200 patients are a binomial sample of 200.
     patients = np.arange(200).repeat(25)
     probabilities = np.where((patients < 160)[:, None], [0.9, 0.1], [0.1, 0.9])[:, None]
@@ -79,5 +81,5 @@ def test_verdict_on_the_gain(spoilt, verdict):
     probabilities, labels = noisy_models(0, 1000, 1)
     worse = probabilities.copy()
     worse[:spoilt] = worse[:spoilt, :, ::-1]
-    sums = summed_over_labs(np.hstack([probabilities, worse]), labels, np.arange(1000) % 50, 1)
-    assert verdict in gain_verdict({"over": "b"} | accuracy_gain(sums, 0, 1))
+    sums = summed_over_labs(np.hstack([worse, probabilities]), labels, np.arange(1000) % 50, 1, rival=0)
+    assert verdict in gain_verdict({"over": "b"} | accuracy_gain(sums, 0))

@@ -23,7 +23,8 @@ def evaluate(run, smears, folder, *overrides):
 def test_evaluating_a_bundle_at_its_own_labs_repeats_its_scores(run, smears, tmp_path):
     overall, released = evaluate(run, smears, tmp_path)
     assert overall["models"]["fused"] == read_results(run)["test"]["overall"]["models"]["fused"]
-    assert released == {"test_tally"} and "All labs together" in (tmp_path / "check/report.html").read_text()
+    assert released == {"test_tally", "test_spread"}
+    assert "All labs together" in (tmp_path / "check/report.html").read_text()
 
 
 def test_a_private_evaluation_releases_one_noised_sum(run, smears, tmp_path):

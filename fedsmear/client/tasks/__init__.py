@@ -35,6 +35,7 @@ TASKS: Tasks = {
     requests.TemperatureLosses: score.temperature_losses,
     requests.BlendCounts: score.blend_counts,
     requests.TestTally: score.tally_test,
+    requests.TestSpread: score.spread_test,
     requests.Deliver: result.deliver,
     heads.FeatureMoments: features.feature_moments,
     heads.FeatureProducts: features.feature_products,
@@ -53,6 +54,7 @@ TASKS: Tasks = {
     detection.FindBoxes: boxes.find_boxes,
     detection.MatchCounts: boxes.match_counts,
     detection.MatchTally: boxes.match_tally,
+    detection.MatchSpread: boxes.spread_matches,
     detection.DeliverDetector: result.deliver,
 }
 # These give no answer, only a query for `private_sum`.

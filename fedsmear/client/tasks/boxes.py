@@ -8,6 +8,9 @@ from fedsmear.detection.roles import roles_of
 from fedsmear.protocol import detection
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import SPLITS
+from fedsmear.report.detection import match_spread
+from fedsmear.report.jackknife import Counts, released, tally
+from fedsmear.report.match_tally import count_fields
 
 
 def field_census(work: Work, request: detection.FieldCensus, attached: Arrays) -> Arrays:
@@ -56,7 +59,16 @@ def match_counts(work: Work, request: detection.MatchCounts, attached: Arrays) -
     return {"matches": matches, "boxes": _labelled(work, "validation")}
 
 
-def match_tally(work: Work, request: detection.MatchTally, attached: Arrays) -> Arrays:
+def _test_counts(work: Work, request: detection.OnTestFields) -> Counts:
     fields, roles = work.splits["test"], roles_of(work.plan.classes, work.plan.settings.detect)
-    found = kept_boxes(work, request, "test")
-    return matching.tally(found, fields.boxes, fields.patients, request.models, roles, work.secret_stream("bootstrap"))
+    return count_fields(kept_boxes(work, request, "test"), fields.boxes, fields.patients, request.models, roles)
+
+
+def match_tally(work: Work, request: detection.MatchTally, attached: Arrays) -> Arrays:
+    counts = _test_counts(work, request)
+    return tally(counts, patients=len(counts["fields"]))
+
+
+def spread_matches(work: Work, request: detection.MatchSpread, attached: Arrays) -> Arrays:
+    counts = _test_counts(work, request)
+    return released(lambda totals: match_spread(counts, totals), counts, attached)

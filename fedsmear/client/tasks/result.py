@@ -38,8 +38,8 @@ def deliver(work: Work, request: Deliver | DeliverDetector, attached: Arrays) ->
 def _write_report(work: Work, folder: Path) -> None:
     bundle, images = load_either(folder / "model", work.lab.device), work.splits["test"]
     if isinstance(bundle, Bundle):
-        scores = score_set(bundle, images, predict_set(bundle, images), work.secret_stream("bootstrap"))
+        scores = score_set(bundle, images, predict_set(bundle, images))
     else:
-        scores = score_fields(bundle, images, find_in_set(bundle, images), work.secret_stream("bootstrap"))
+        scores = score_fields(bundle, images, find_in_set(bundle, images))
     about = "These are this lab's own exact scores. They were worked out here, and this report was sent to nobody."
     publish_scores(folder, bundle, {work.lab.name: scores}, about, work.has_patient_ids)

@@ -12,8 +12,18 @@ from fedsmear.models.compute import inference_batch
 from fedsmear.models.members import Member, predict_each
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.outcome import members_on
-from fedsmear.protocol.requests import BlendCounts, Predict, TemperatureLosses, TestTally, ValidationRows
-from fedsmear.report.tally import tally
+from fedsmear.protocol.requests import (
+    BlendCounts,
+    OnTestImages,
+    Predict,
+    TemperatureLosses,
+    TestSpread,
+    TestTally,
+    ValidationRows,
+)
+from fedsmear.report.jackknife import Counts, released, tally
+from fedsmear.report.metrics import spread
+from fedsmear.report.tally import count_images
 
 
 def probabilities_of(work: Work, members: Sequence[Member], split: str) -> np.ndarray:
@@ -74,18 +84,29 @@ def blend_counts(work: Work, request: BlendCounts, attached: Arrays) -> Arrays:
     return vars(rows.counts(attached["weights"], request.bins))
 
 
-def tally_test(work: Work, request: TestTally, attached: Arrays) -> Arrays:
+def _test_counts(work: Work, request: OnTestImages) -> Counts:
     images = work.splits["test"]
     members = calibrated_probabilities(work, "test", request.temperatures, request.personal)
     if request.subgroup:
         column, value = request.subgroup
         chosen = images.columns[column] == value
         images, members = images.subset(chosen), members[chosen]
-    return tally(
-        np.array([model.weights for model in request.models]) @ members,
+    with np.errstate(all="ignore"):  # the coordinator chooses the weights, and no error may depend on the data
+        blended = np.array([model.weights for model in request.models]) @ members
+    return count_images(
+        np.nan_to_num(blended).clip(0, 1),
         [model.threshold for model in request.models],
         images.labels,
         images.patients,
         work.plan.positive,
-        work.secret_stream("bootstrap"),
     )
+
+
+def tally_test(work: Work, request: TestTally, attached: Arrays) -> Arrays:
+    counts = _test_counts(work, request)
+    return tally(counts, patients=len(counts["confusion"]))
+
+
+def spread_test(work: Work, request: TestSpread, attached: Arrays) -> Arrays:
+    counts = _test_counts(work, request)
+    return released(lambda totals: spread(counts, totals, work.plan.positive, request.rival), counts, attached)
