@@ -60,7 +60,7 @@ def gates_for(table: Table, folder: Path, *overrides: str) -> tuple[Plan, list[G
             for index, split in enumerate(SPLITS)
         }
         lab = Lab(
-            Policy(secure_sums=False),
+            Policy(secure_sums=False, min_images=0, min_patients=0, blur=False),
             Store(folder / name),
             Masker(name, keys[name], roster),
             lambda _, splits=splits: Holdings(splits, True),

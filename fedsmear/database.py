@@ -14,9 +14,9 @@ class Database:
         with self.transaction() as sql:
             (found,) = sql.execute("PRAGMA user_version").fetchone()
             check_format(file, found, version)
-            if not found:
+            if found < version:  # a later format only ever adds tables
                 for name, columns in tables.items():
-                    sql.execute(f"CREATE TABLE {name} ({columns})")
+                    sql.execute(f"CREATE TABLE IF NOT EXISTS {name} ({columns})")
                 sql.execute(f"PRAGMA user_version = {version}")
 
     @contextmanager

@@ -65,12 +65,12 @@ def check_format(path: Path, version: int, newest: int) -> None:
         raise UserError(f"{path} has format {version}; this release reads up to {newest}. Upgrade fedsmear.")
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], mode: int = 0o666) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(header)
     writer.writerows([_as_text(cell) for cell in row] for row in rows)
-    write_atomically(path, text.getvalue().encode(errors="surrogateescape"))
+    write_atomically(path, text.getvalue().encode(errors="surrogateescape"), mode)
 
 
 def _as_text(cell: object) -> object:

@@ -9,4 +9,12 @@ def ask(question: str, option: str) -> str:
     """`option` is what a script gives instead."""
     if not sys.stdin.isatty():
         raise UserError(f"{question.splitlines()[0]} Answer with {option}.")
-    return input(f"{question} ").strip()
+    try:
+        return input(f"{question} ").strip()
+    except EOFError:
+        return ""
+
+
+def confirm(question: str) -> None:
+    if ask(question, "--yes").lower() not in ("y", "yes"):
+        raise UserError("Nothing was changed.")

@@ -50,7 +50,11 @@ def add_lab_commands(commands: Any) -> None:
     add("start", "connect and answer, until stopped")
     add("stop", "disconnect")
     add("status", "show the connection, budgets and what waits for approval")
-    add("approve", "approve one study's plan").add_argument("code", help="from the study's page")
+    approve = add("approve", "approve one study's plan")
+    approve.add_argument("code", help="from the study's page")
+    approve.add_argument(
+        "--give-up-bounds", type=int, metavar="N", help="consent that N patients lose the bound of private studies"
+    )
     log = add("log", "verify and list all that left")
     log.add_argument("--receipt", help="check that the log holds this receipt")
     log.add_argument("--json", action="store_true")
@@ -60,6 +64,8 @@ def add_lab_commands(commands: Any) -> None:
     audit.add_argument("--receipt", help="check that the log holds this receipt")
     audit.add_argument("--effort", type=float, default=1, help="scales samples and training; default: 1")
     add("patient", "show which studies used a patient").add_argument("id")
-    add("withdraw", "leave a patient out from now on").add_argument("id")
+    withdraw = add("withdraw", "leave a patient out from now on")
+    withdraw.add_argument("id")
+    withdraw.add_argument("--yes", action="store_true", help="do not ask first")
     add("purge", "empty the cache")
     add("renew", "make new keys").add_argument("--yes", action="store_true", help="do not ask first")

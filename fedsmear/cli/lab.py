@@ -2,16 +2,19 @@
 
 import json
 import shutil
+import sys
 from argparse import Namespace
 
-from fedsmear.cli.confirm import ask
+from fedsmear.cli.confirm import ask, confirm
+from fedsmear.client.deploy.holdings import preview_holdings
 from fedsmear.client.deploy.home import LabHome, LabSettings
 from fedsmear.configs import compose
-from fedsmear.data.inventory import take_inventory
+from fedsmear.data.inventory import read_owners, take_inventory
 from fedsmear.data.records import fold
 from fedsmear.data.sources import list_either
 from fedsmear.errors import UserError, some
 from fedsmear.files import check_unused
+from fedsmear.privacy.ledger import Owners
 from fedsmear.protocol.cards import FederationFile
 
 DP_QUESTION = """Must every study at this lab use differential privacy?
@@ -42,8 +45,25 @@ def init(arguments: Namespace) -> None:
     print(f"{len(inventory.records):,} images, all readable; {patients}; classes {classes}.")
     if not inventory.has_patients:
         print("Without ids, splits are by image, patients cannot be protected and none can withdraw.")
+    _warn_if_too_small(home)
     print(f"Read the policy in {home.policy_file}.")
     _show_card(home)
+
+
+def _warn_if_too_small(home: LabHome) -> None:
+    settings = home.settings()
+    policy = settings.policy
+    try:
+        records = list_either(settings.data).records
+        patients = len({record.patient or record.name for record in records})
+        if policy.require_dp or (len(records) > 10 * policy.min_images and patients > 10 * policy.min_patients):
+            return  # a large lab need not read its images again
+        training = preview_holdings(settings.data, home.store(), home.keys().secret).splits["train"]
+    except UserError as error:
+        print(f"Its data needs mending: {error}")
+        return
+    if shortfall := policy.shortfall(training):
+        print(f"Too small for its floor. {shortfall}")
 
 
 def _show_card(home: LabHome) -> None:
@@ -58,13 +78,14 @@ def join(arguments: Namespace) -> None:
     home.join(federation)
     print(f"Joined {federation.address}, with {', '.join(federation.roster)}.")
     print(f"Phone those labs too. Each must know of the others, and have the fingerprint {federation.fingerprint}.")
+    _warn_if_too_small(home)
 
 
 def renew(arguments: Namespace) -> None:
     home = LabHome.open(arguments.home)
     question = "New keys cut this lab off until the coordinator adds them and every lab joins again. Go on?"
-    if not arguments.yes and ask(question, "--yes").lower() not in ("y", "yes"):
-        raise UserError("Nothing was changed.")
+    if not arguments.yes:
+        confirm(question)
     home.renew_keys()
     print("Made new keys. The coordinator revokes the old card and adds this one, and every lab joins again.")
     _show_card(home)
@@ -103,14 +124,32 @@ def status(arguments: Namespace) -> None:
         print(f"Last sent: {_describe(entry)}")
         if entry["outcome"] != "done" and store.errors.exists():
             print(f"Causes are in {store.errors}.")
-    for code, page in home.approvals.waiting().items() if policy.approval else ():
-        print(f"Waiting for approval: read {page}, then run `fedsmear lab approve {code}`.")
+    for study in home.approvals.waiting(policy):
+        if study.obstacle:
+            print(f"A study waits that cannot run here. {study.obstacle} Mend that, or tell the coordinator.")
+            continue
+        print(f"Waiting for approval: read {study.page}, then run `fedsmear lab approve {study.code}`.")
+        if study.losing_bounds:
+            print(
+                f"  It has no DP: {study.losing_bounds:,} patients would lose their bound, which needs its own consent."
+            )
     for report in sorted(home.folder.glob("results/*/report.html"), key=lambda file: file.stat().st_mtime):
         print(f"Result: {report}")
 
 
 def approve(arguments: Namespace) -> None:
-    print(f"Approved the plan in {LabHome.open(arguments.home).approvals.approve(arguments.code)}.")
+    study = LabHome.open(arguments.home).approvals.find(arguments.code)
+    if (count := study.losing_bounds) and arguments.give_up_bounds != count:
+        question = (
+            f"This study has no DP, so {count:,} patients lose the bound that private studies have kept, for good.\n"
+            "Type their number to consent:"
+        )
+        if ask(question, f"--give-up-bounds {count}").replace(",", "") != str(count):
+            raise UserError("Nothing was approved.")
+    study.approve(count)
+    print(f"Approved the plan in {study.page}.")
+    if not study.is_awaited():
+        print("The coordinator is not waiting for it just now. It runs only if the coordinator resumes it.")
 
 
 def _describe(entry: dict[str, object]) -> str:
@@ -136,39 +175,49 @@ def log(arguments: Namespace) -> None:
     )
 
 
-def _show_studies(home: LabHome, patient: str) -> None:
-    studies = home.store().ledger.studies_of(patient)
+def _show_studies(home: LabHome, patient: str, owners: Owners) -> None:
+    studies = home.store().ledger.studies_of(patient, owners)
     print(f"Used by {len(studies)} {'study' if len(studies) == 1 else 'studies'}{':' if studies else '.'}")
     for study, when, unit, epsilon in studies:
         print(f"  {when} {study}, " + (f"epsilon {epsilon:g} by {unit}" if unit else "without DP"))
 
 
-def _known_patient(home: LabHome, typed: str) -> str:
-    """A typing mistake must not pass for a withdrawal."""
+def _known_patient(home: LabHome, typed: str) -> tuple[str, Owners]:
+    """The patient's name in the ledger, and the images they hold. A typing mistake must not pass for a withdrawal."""
     patient, store = fold(typed), home.store()
-    if patient not in store.patients.splits() | store.patients.withdrawn():
+    recorded = patient in store.patients.splits() | store.patients.withdrawn()
+    try:
         records = list_either(home.settings().data).records
-        if patient not in {fold(record.patient) for record in records if record.patient}:
-            raise UserError(f"This lab has no patient {typed}.")
-    return patient
+    except UserError:
+        if not recorded:
+            raise
+        records = []  # data that needs mending must not hold up a withdrawal
+    owners = dict(read_owners(record for record in records if record.patient and fold(record.patient) == patient))
+    if not (recorded or owners):
+        raise UserError(f"This lab has no patient {typed}.")
+    return patient, owners
 
 
 def patient(arguments: Namespace) -> None:
     home = LabHome.open(arguments.home)
-    known = _known_patient(home, arguments.id)
-    if when := home.store().patients.withdrawn().get(known):
+    known, owners = _known_patient(home, arguments.id)
+    if when := home.store().patients.withdrawn(owners).get(known):
         print(f"Withdrew on {when}.")
-    _show_studies(home, known)
+    _show_studies(home, known, owners)
 
 
 def withdraw(arguments: Namespace) -> None:
     home = LabHome.open(arguments.home)
-    known = _known_patient(home, arguments.id)
-    home.store().patients.withdraw(known)
-    home.store().forget_rows()
+    known, owners = _known_patient(home, arguments.id)
+    if sys.stdin.isatty() and not arguments.yes:
+        confirm(f"Withdraw {arguments.id}, who has {len(owners):,} images here? This cannot be undone. Type yes or no:")
+    store = home.store()
+    store.patients.withdraw(known, {*owners, *store.ledger.images_of(known)})
+    store.forget_rows()
     home.mark_changed()
     print(f"{arguments.id} is left out from now on, in a running study too. Models already made are not changed.")
-    _show_studies(home, known)
+    print("Other hospitals keep their own records. If this patient attends another, they must withdraw there too.")
+    _show_studies(home, known, owners)
 
 
 def purge(arguments: Namespace) -> None:

@@ -94,6 +94,7 @@ def _add_model_commands(commands: Any) -> None:
     evaluate.add_argument("model", type=Path, help="the `model` folder of a run")
     evaluate.add_argument("source", type=Path, help="class folders, a CSV manifest, or fields with box labels")
     add_settings(evaluate, "data.class_map.sick=Parasitized")
+    evaluate.add_argument("--include-seen", action="store_true", help="keep the patients that the model has seen")
     evaluate.add_argument("--json", action="store_true")
 
 

@@ -47,7 +47,14 @@ def predict(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    scores = fedsmear.evaluate(arguments.model, arguments.source, *arguments.overrides)
+    scores = fedsmear.evaluate(
+        arguments.model, arguments.source, *arguments.overrides, include_seen=arguments.include_seen
+    )
+    if (seen := scores["seen"])["images"]:
+        whose = f" of {seen['patients']:,} patients" if seen["patients"] else ""
+        fate = "were left out; --include-seen keeps them" if seen["left_out"] else "are counted, so scores are too high"
+        told = f"{seen['images']:,} images{whose} that the model was trained or validated on {fate}."
+        (say if arguments.json else print)(told)
     if arguments.json:
         print(json.dumps(scores, indent=1))
         return

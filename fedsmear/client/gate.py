@@ -4,6 +4,9 @@ import json
 import math
 import secrets
 import sqlite3
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from flwr.app import RecordDict
 
@@ -14,11 +17,14 @@ from fedsmear.client.tasks import NOISED_TASKS, TASKS, NoisedTasks, Tasks
 from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.privacy.mechanism import private_sum
 from fedsmear.privacy.secure_sum import Attempt
+from fedsmear.privacy.selftest import FailedSelfTest
 from fedsmear.protocol.budget import releases
+from fedsmear.protocol.disclosures import disclosures
 from fedsmear.protocol.fixed_point import Arrays, check_range, encode
-from fedsmear.protocol.messages import LETTER, Ask, Close, Join, Letter, Open, Reply, pack, unpack
+from fedsmear.protocol.messages import LETTER, Ask, Close, Join, Letter, Open, Reply, Shelve, pack, unpack
 from fedsmear.protocol.noised import Noised
 from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.requests import Request
 
 FAILED = Reply(outcome="failed", reason="it met an error, which is in its errors.log")
 
@@ -52,7 +58,9 @@ class Gate:
         if isinstance(error, Refusal):
             return Reply(outcome="waiting" if isinstance(error, NotYet) else "refused", reason=str(error))
         if isinstance(error, UserError):
-            return Reply(outcome="refused", reason="its data needs mending, as its errors.log says")
+            return Reply(
+                outcome="refused", reason="its data needs mending (files or class names), as its errors.log says"
+            )
         return FAILED
 
     def _release(self, letter: Letter | None, reply: Reply, answer: Arrays) -> RecordDict:
@@ -73,6 +81,10 @@ class Gate:
                 return self._answer(letter, attached)
             case Open():
                 return self._open(letter), {}
+            case Shelve():
+                if self.lab.approver:
+                    self.lab.approver.shelve(letter.study)
+                return Reply(), {}
             case Close():
                 self._close(letter.study)
                 return Reply(), {}
@@ -115,28 +127,35 @@ class Gate:
         alone = ask.cohort is None or request.singles_out()
         if layout and alone and not (request.may_stand_alone and lab.policy.answers_alone):
             return Reply(outcome="withheld"), {}
-        attempt = self._admit(ask, plan)
+        cohort = self._cohort(ask, plan)
+        view = work.answering(request, attached, cohort)
         if layout:
             work.reserve()
 
-        cohort = len(ask.cohort) if ask.cohort else 1
+        labs = len(ask.cohort) if ask.cohort else 1
         if isinstance(request, Noised):
-            answer = self._draw_once(work, request, attached)
-            check_range(answer, layout, cohort)
+            answer, content = self._draw_once(view, request, attached)
+            check_range(answer, layout, labs)
         else:
-            answer = encode(self._tasks[type(request)](work, request, attached), layout, cohort)
-        envelopes = lab.masker.mask(answer, attempt) if attempt else {}
+            with self._counted(view, request, alone) if layout else nullcontext():
+                answer = encode(self._tasks[type(request)](view, request, attached), layout, labs)
+            content = view.provenance.digest()
+        if not (cohort and ask.attempt):
+            return Reply(), answer
+        attempt = Attempt(ask.study, request.question(), cohort, ask.attempt, content)
+        lab.store.attempts.begin(attempt)
+        envelopes = lab.masker.mask(answer, attempt)
         return Reply(envelopes={peer: sealed.hex() for peer, sealed in envelopes.items()}), answer
 
-    def _admit(self, ask: Ask, plan: Plan) -> Attempt | None:
-        """Checks the cohort of a sum. The plan that the policy accepted decides about masks, never the request."""
+    def _cohort(self, ask: Ask, plan: Plan) -> tuple[str, ...]:
+        """The labs of a secure sum, or none. The plan that the policy accepted decides on masks, never the request."""
         lab = self.lab
         if ask.cohort is None:
-            return None
+            return ()
         if not ask.request.summable:
             raise Refusal("this answer is not a sum")
         if not plan.secure_sums:
-            return None
+            return ()
         if ask.attempt is None:
             raise Refusal("it never answers a sum unmasked")
         cohort = tuple(sorted(set(ask.cohort)))
@@ -144,29 +163,44 @@ class Gate:
             raise Refusal("the cohort does not match its roster")
         if len(cohort) < lab.policy.min_cohort:
             raise Refusal(f"its policy requires at least {lab.policy.min_cohort} labs in a sum")
-        attempt = Attempt(ask.study, ask.request.question(), cohort, ask.attempt)
-        lab.store.attempts.begin(attempt)
-        return attempt
+        return cohort
+
+    @contextmanager
+    def _counted(self, work: Work, request: Request, alone: bool) -> Iterator[None]:
+        """Holds an exact answer to its row of the approval page. A failure may depend on the data, so it counts too."""
+        row = disclosures(work.plan).get(request.kind)
+        if row is None:
+            raise Refusal("this question is not in the plan")
+        try:
+            yield
+        finally:
+            if not isinstance(sys.exception(), FileNotFoundError):  # kept rows are gone, and will be made again
+                release, content = request.kind + " alone" * alone, work.provenance.digest()
+                self.lab.store.answers.count(work.plan.study, release, content, request.times(), row.times)
 
     def _open(self, opening: Open) -> Reply:
         attempt = self.lab.store.attempts.open(opening.study, opening.attempt)
         envelopes = {peer: bytes.fromhex(sealed) for peer, sealed in opening.envelopes.items()}
         return Reply(seeds={peer: seed.hex() for peer, seed in self.lab.masker.open(envelopes, attempt).items()})
 
-    def _draw_once(self, work: Work, request: Noised, attached: Arrays) -> Arrays:
-        """A draw is on disk and in the ledger before it leaves, so a replay can never get fresh noise."""
-        plan, ledger = work.plan, self.lab.store.ledger
+    def _draw_once(self, work: Work, request: Noised, attached: Arrays) -> tuple[Arrays, str]:
+        """The noised answer, and the provenance of the request that it was drawn for.
+
+        A draw is on disk and in the ledger before it leaves, so a replay can never get fresh noise.
+        """
+        plan, ledger, task = work.plan, self.lab.store.ledger, self._noised_tasks[type(request)]
         release, number = releases(plan).get(request.release), request.number(plan)
         if release is None or number >= release.count:
             raise Refusal("this question is not in the plan")
         draw = f"{self.lab.name}/{release.name}/{number}"
         kept_as = ledger.drawn(plan.study, draw)
         if kept_as is None:
-            query, shape = self._noised_tasks[type(request)](work, request, attached), request.shape(plan)
-            name = f"draws/{release.name}/{number}-{secrets.token_hex(8)}"
+            name, shape = f"draws/{release.name}/{number}-{secrets.token_hex(8)}", request.shape(plan)
             try:
-                sums = private_sum(query, release, math.prod(shape)).reshape(shape)
+                sums = private_sum(task(work, request, attached), release, math.prod(shape)).reshape(shape)
                 answer = encode({"sums": sums}, request.layout(plan), cohort=1)
+            except (FileNotFoundError, FailedSelfTest):  # neither has seen an image
+                raise
             except Exception:  # the failure will be told, so it must not be had twice
                 ledger.drawn(plan.study, draw, name)
                 raise
@@ -176,7 +210,9 @@ class Gate:
                 work.store.forget_draws(release.name, before=number - 1)
         if not work.store.has(str(kept_as)):
             raise Refusal("it has already answered this question, and no longer holds the answer")
-        return work.store.recall(str(kept_as))
+        if not (origin := work.store.origin(str(kept_as))):  # kept without a stamp, so see what it would read
+            task(work, request, attached)
+        return work.store.load(str(kept_as)), origin or work.provenance.digest()
 
 
 def _read(content: RecordDict) -> tuple[Letter, Arrays]:

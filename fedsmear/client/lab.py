@@ -1,29 +1,36 @@
 """A lab, and its part in one study."""
 
 import hashlib
+import hmac
+import json
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 import torch
 
 from fedsmear import plugins
+from fedsmear.client.blur import Blur, audience_of
+from fedsmear.client.floor import GROUP_PATIENTS, Floor
 from fedsmear.client.policy import Policy
+from fedsmear.client.provenance import Provenance
 from fedsmear.client.store import Store, StudyStore
 from fedsmear.data.imageset import ImageSet
 from fedsmear.detection import yolo
 from fedsmear.detection.network import Detector
-from fedsmear.errors import Refusal
+from fedsmear.errors import Refusal, UserError
 from fedsmear.models.architecture import Architecture, DetectorArchitecture
 from fedsmear.models.network import Network
 from fedsmear.privacy.ledger import Budget, Charge
 from fedsmear.privacy.secure_sum import Masker
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import Plan
-from fedsmear.seeds import stream
+from fedsmear.protocol.requests import Request
+from fedsmear.seeds import derive_seed, stream
 from fedsmear.strategies import BUILT_IN
 
 Splits = Mapping[str, ImageSet]
@@ -41,8 +48,14 @@ class Holdings:
 
 
 class Approver(Protocol):
-    def check(self, plan: Plan) -> None:
-        """Raises a Refusal unless the study may run."""
+    def check(self, plan: Plan, vet: Callable[[Holdings], int]) -> None:
+        """Raises a Refusal unless the lab may load its images. `vet` says how many patients would lose their bound."""
+
+    def confirm(self, plan: Plan, losing_bounds: int) -> None:
+        """Raises a Refusal unless so many patients may lose their bound."""
+
+    def shelve(self, study: str) -> None:
+        """The coordinator no longer waits for an approval."""
 
     def retire(self, plan: Plan) -> None: ...
 
@@ -53,11 +66,13 @@ class Lab:
     store: Store
     masker: Masker
     load: Callable[[Plan], Holdings]
-    secret: bytes  # behind row shuffles and bootstrap weights, which the coordinator must not know
+    secret: bytes  # behind batches, shuffles and blurring, which the coordinator must not know
     device: torch.device
     approver: Approver | None = None
     results: Path | None = None  # where it keeps final models and its own reports
     pace: Callable[[int], float] = lambda _: 1.0  # the share of a round's steps that a simulated lab manages
+    seeded: bool = False  # a simulated lab draws its batches from the run's seed, so that runs repeat
+    gives_up_bounds: bool = False  # stands for a person's consent, where there is no approver
 
     @property
     def name(self) -> str:
@@ -73,21 +88,38 @@ class Lab:
         if plan.detects and not yolo.is_installed():
             raise Refusal("it has not installed fedsmear's detect extra")
         if self.approver:
-            self.approver.check(plan)
+            self.approver.check(plan, lambda holdings: self._vetted(plan, holdings).losing_bounds())
         if plan.private:
             _check_declared_sizes(plan)
-        privacy, holdings = plan.settings.privacy, self.load(plan)
+        work = self._vetted(plan, self.load(plan))
+        if self.approver:
+            self.approver.confirm(plan, work.losing_bounds())
+        elif not self.gives_up_bounds and (count := work.losing_bounds()):
+            raise BoundsAtStake(f"{count:,} patients would lose the bound that private studies have kept for them")
+        return work
+
+    def _vetted(self, plan: Plan, holdings: Holdings) -> "Work":
+        privacy, ledger, folds = plan.settings.privacy, self.store.ledger, plan.settings.folds or 0
         if plan.private and privacy.unit == "patient" and not holdings.has_patient_ids:
             raise Refusal("it has no patient ids, so it cannot protect patients")
         work = Work(self, plan, holdings.splits, holdings.has_patient_ids)
+        if plan.task == "train" and work.floor:
+            if shortfall := self.policy.shortfall(work.splits["train"]):
+                raise Refusal("it has too few images or patients for its policy's floor") from UserError(shortfall)
+            if len(work.patients) < GROUP_PATIENTS * folds:
+                raise Refusal("it has too few patients for so many folds")
         if plan.private and privacy.skip_spent:
-            able = list(self.store.ledger.affording(work.charge, work.patients, self.policy.cap))
+            able = list(ledger.affording(work.charge, work.patients, self.policy.cap, work.owners))
             work.splits = {name: split.subset(np.isin(split.owners, able)) for name, split in work.splits.items()}
         charge = work.charge
-        if charge.cost and plan.settings.folds and plan.settings.fold == 1:  # else budget could go on half the folds
-            charge = replace(charge, cost=Budget(*(plan.settings.folds * part for part in astuple(charge.cost))))
-        self.store.ledger.check(charge, work.patients, self.policy.cap)
+        if charge.cost and folds and plan.settings.fold == 1:  # else budget could go on half the folds
+            charge = replace(charge, cost=Budget(*(folds * part for part in astuple(charge.cost))))
+        ledger.check(charge, work.patients, self.policy.cap, work.owners)
         return work
+
+
+class BoundsAtStake(Refusal):
+    """A study without differential privacy on patients whom private studies have protected so far."""
 
 
 def _check_declared_sizes(plan: Plan) -> None:
@@ -107,42 +139,111 @@ def _build(architecture: Architecture | DetectorArchitecture) -> Network | Detec
 
 @dataclass
 class Work:
-    """All that a task may use."""
+    """All that a task may use. The gate hands each task a view of its own, from `answering`."""
 
     lab: Lab
     plan: Plan
     splits: Splits
     has_patient_ids: bool = True
     self_tested: set[int] = field(default_factory=set)
+    provenance: Provenance = field(default_factory=Provenance)
+    _whole: "Work | None" = None  # of which this is a view
+    _blur: Blur | None = None
+    _positions: Mapping[str, np.ndarray] = field(default_factory=dict)
     _reserved: bool = False
-    _memory: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    _memory: dict[Any, dict[Any, Any]] = field(default_factory=dict)
+    _views: dict[tuple[str, ...], tuple[Blur | None, dict[str, np.ndarray]]] = field(default_factory=dict)
+
+    def answering(self, request: Request, attached: Arrays, cohort: tuple[str, ...]) -> "Work":
+        """The view for one request. An exact answer sees only the images that blurring and the floor leave."""
+        blur, positions = None, dict[str, np.ndarray]()
+        if request.layout(self.plan) and not self.plan.private:
+            blur, positions = self._blurred(cohort)
+            if request.sums_by_class and self.floor:
+                kept = positions.get("train", np.arange(len(self.splits["train"])))
+                images = self.splits["train"].subset(kept)
+                positions = positions | {"train": kept[self.floor.large_groups(images.labels, images.patients)]}
+        return replace(
+            self,
+            splits={**self.splits, **{name: self.splits[name].subset(own) for name, own in positions.items()}},
+            provenance=Provenance.of(self._plan_digest, request, attached),
+            _whole=self,
+            _blur=blur,
+            _positions=positions,
+        )
+
+    @cached_property
+    def _plan_digest(self) -> str:
+        return self.plan.digest()
+
+    def _blurred(self, cohort: tuple[str, ...]) -> tuple[Blur | None, dict[str, np.ndarray]]:
+        if self.lab.policy.blur and cohort not in self._views:
+            store, audience = self.lab.store, audience_of(cohort, self.splits, self.plan.classes)
+            # Exact answers from before this record began went to an audience that is not known.
+            first = store.answers.first_audience("unknown" if None in store.ledger.costs().values() else audience)
+            blur = None if audience == first else Blur(self.lab.secret, audience)
+            self._views[cohort] = blur, {name: blur.kept(name, own) for name, own in self.splits.items() if blur}
+        return self._views.get(cohort, (None, {}))
+
+    @property
+    def floor(self) -> Floor:
+        return Floor() if self.plan.private else self.lab.policy.floor
+
+    def positions(self, split: str) -> np.ndarray:
+        """Where this view's images lie among all of the split's, and so among rows that were kept."""
+        return self._positions.get(split, np.arange(len(self.splits[split])))
+
+    def count_patients(self, split: str) -> int:
+        """The number of a split's patients, as the lab may report it."""
+        if self._blur and self._whole and self.has_patient_ids:
+            return self._blur.patients(split, len(np.unique(self._whole.splits[split].patients)))
+        return len(np.unique(self.splits[split].patients))
+
+    def batch_seed(self, backbone: str) -> int | bytes:
+        """A real lab's is a secret key, new in each study: else two studies' sums could differ by exactly one lab."""
+        if self.lab.seeded:
+            return derive_seed(self.plan.settings.seed, self.lab.name, backbone)
+        purpose = ["batches", self.plan.study, backbone, self._blur and self._blur.audience]
+        return hmac.digest(self.lab.secret, json.dumps(purpose).encode(), "sha256")
 
     def reserve(self) -> None:
         if not self._reserved:
-            self.lab.store.ledger.reserve(self.charge, self.patients, self.lab.policy.cap)
+            self.lab.store.ledger.reserve(self.charge, self.patients, self.lab.policy.cap, self.owners)
             self._reserved = True
+
+    def losing_bounds(self) -> int:
+        """How many patients' bounds the study would end. None are lost if nothing can leave."""
+        if not (self.lab.policy.can_sum(self.plan) or self.lab.policy.answers_alone):
+            return 0
+        return self.lab.store.ledger.losing_bounds(self.charge, self.patients, self.owners)
 
     def kept_name(self, what: str, split: str, member: int) -> str:
         """Kept rows match images by position, so those of a data set that has since changed must not be found."""
-        images = self.splits[split]
-        digest = hashlib.sha256(images.owners.tobytes() + images.labels.tobytes()).hexdigest()
-        return f"{what}-{split}-{member}-{digest[:32]}"
+        images = (self._whole or self).splits[split]
+        digest = hashlib.sha256(images.owners.tobytes() + images.labels.tobytes() + images.digests.tobytes())
+        return f"{what}-{split}-{member}-{digest.hexdigest()[:32]}"
 
     def memory(self, member: int) -> dict[Any, Any]:
-        """For what can be had again. It lasts until another backbone's turn."""
-        self._memory = {member: self._memory.get(member, {})}
-        return self._memory[member]
+        """For what can be had again. It lasts until another backbone's turn, or another choice of images."""
+        key = (member, self._blur, len(self.splits["train"]))
+        if key not in self._memory:
+            self._memory.clear()
+        return self._memory.setdefault(key, {})
 
     def keep_rows(self, what: str, member: int, rows: np.ndarray, split: str = "train") -> None:
-        """A backbone's features, or something made from them."""
+        """A backbone's features, or something made from them: a row for each image."""
         self.store.keep(self._rows_name(what, member, split), {"features": np.ascontiguousarray(rows)})
-        self._memory = {}
+        self._memory.clear()
 
-    def rows(self, what: str, member: int, split: str = "train") -> np.ndarray:
+    def rows(self, what: str, member: int, split: str = "train", order: Literal["C", "F"] = "C") -> np.ndarray:
         memory = self.memory(member)
         if (what, split) not in memory:
-            memory[what, split] = self.store.recall(self._rows_name(what, member, split))["features"]
-        return np.asarray(memory[what, split])
+            name = self._rows_name(what, member, split)
+            rows = self.store.load(name)["features"][self._positions.get(split, slice(None))]
+            memory[what, split] = np.asarray(rows, order=order), self.store.origin(name)
+        rows, origin = memory[what, split]
+        self.provenance.read.add(origin)
+        return rows
 
     def _rows_name(self, what: str, member: int, split: str) -> str:
         """All begin alike, which is how a withdrawal finds them."""
@@ -151,6 +252,10 @@ class Work:
     @property
     def patients(self) -> set[str]:
         return {str(owner) for split in self.splits.values() for owner in split.owners}
+
+    @property
+    def owners(self) -> dict[str, str]:
+        return {digest: name for split in self.splits.values() for digest, name in split.owners_by_digest().items()}
 
     @property
     def charge(self) -> Charge:
@@ -168,7 +273,7 @@ class Work:
 
     @property
     def store(self) -> StudyStore:
-        return self.lab.store.study(self.plan.study)
+        return self.lab.store.study(self.plan.study, self.provenance)
 
     def secret_stream(self, purpose: str) -> np.random.Generator:
         return stream(self.lab.secret, purpose)

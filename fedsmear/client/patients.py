@@ -1,16 +1,22 @@
-"""What a real lab remembers about its patients besides their budget: their split, and who withdrew."""
+"""What a lab remembers about its patients besides their budget: their split, and who withdrew."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fedsmear.database import Database
+import numpy as np
 
-FORMAT = 1
+from fedsmear.database import Database
+from fedsmear.privacy.ledger import Ledger, Owners
+from fedsmear.protocol.plan import SPLITS
+
+FORMAT = 2
 TABLES = {
     "splits": "patient TEXT PRIMARY KEY, split INTEGER NOT NULL",
     "withdrawals": "patient TEXT PRIMARY KEY, at TEXT NOT NULL",
+    "withdrawn_images": "digest TEXT PRIMARY KEY, at TEXT NOT NULL",
 }
+FREE = len(SPLITS)  # stands for the split of a patient who has none yet
 
 
 class Patients:
@@ -25,12 +31,32 @@ class Patients:
         with self._database.transaction() as sql:
             sql.executemany("INSERT OR REPLACE INTO splits VALUES (?, ?)", splits.items())
 
-    def withdraw(self, patient: str) -> None:
+    def fixed_splits(self, ledger: Ledger, owners: Owners, groups: np.ndarray, spare_test: bool) -> np.ndarray:
+        """The lasting split of each group of images, or FREE. `groups` numbers each image of `owners`.
+
+        A split is fixed once a study has used it. Where records merge, training wins over validation, and that
+        over the test. With `spare_test`, unused test patients stay so, which a cross-validation relies on.
+        """
+        kept, charged = self.splits(), ledger.charged_names(owners)
+        fixed = {name: split for name, split in kept.items() if spare_test and charged and SPLITS[split] == "test"}
+        fixed |= {patient: min(kept.get(name, FREE) for name in names) for patient, names in charged.items()}
+        of_group = np.full(groups.max() + 1, FREE)
+        np.minimum.at(of_group, groups, [fixed.get(owner, FREE) for owner in owners.values()])
+        return of_group
+
+    def withdraw(self, patient: str, digests: Collection[str] = ()) -> None:
+        """With the digests of their images, which stay out under any later name."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
         with self._database.transaction() as sql:
             sql.execute("INSERT OR IGNORE INTO withdrawals VALUES (?, ?)", (patient, now))
+            sql.executemany(
+                "INSERT OR IGNORE INTO withdrawn_images SELECT ?, at FROM withdrawals WHERE patient = ?",
+                [(digest, patient) for digest in digests],
+            )
 
-    def withdrawn(self) -> dict[str, str]:
-        """When each patient withdrew."""
+    def withdrawn(self, owners: Owners | None = None) -> dict[str, str]:
+        """When each patient withdrew. Whoever in `owners` holds a withdrawn image is among them."""
         with self._database.transaction() as sql:
-            return dict(sql.execute("SELECT patient, at FROM withdrawals"))
+            images = dict(sql.execute("SELECT digest, at FROM withdrawn_images"))
+            named = dict(sql.execute("SELECT patient, at FROM withdrawals"))
+        return {owner: images[digest] for digest, owner in (owners or {}).items() if digest in images} | named

@@ -5,8 +5,12 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat
 
+from fedsmear.client.blur import most_left_out
+from fedsmear.client.floor import Floor
 from fedsmear.configs.base import Frozen
 from fedsmear.configs.heads import KINDS
+from fedsmear.configs.schema import MIN_IMAGES, MIN_PATIENTS
+from fedsmear.data.imageset import ImageSet
 from fedsmear.errors import Refusal
 from fedsmear.privacy.ledger import Budget
 from fedsmear.protocol.plan import Plan
@@ -22,6 +26,9 @@ class Policy(Frozen):
     secure_sums: bool = True
     min_cohort: int = Field(3, ge=2)
     answers_alone: bool = False  # answers that are not summed with other labs'
+    min_images: int = Field(MIN_IMAGES, ge=0)  # behind one update without DP
+    min_patients: int = Field(MIN_PATIENTS, ge=0)
+    blur: bool = True  # so that totals cannot be subtracted
     tasks: tuple[Literal["train", "evaluate"], ...] = ("train", "evaluate")
     models: tuple[str, ...] = ("*",)
     plugins: tuple[str, ...] = ()
@@ -31,6 +38,25 @@ class Policy(Frozen):
     @property
     def cap(self) -> Budget:
         return Budget(self.cap_epsilon, self.cap_delta)
+
+    @property
+    def floor(self) -> Floor:
+        return Floor(self.min_images, self.min_patients)
+
+    def can_sum(self, plan: Plan) -> bool:
+        """Whether the study has enough labs for this one to add to a sum."""
+        return not plan.secure_sums or len(plan.labs) >= self.min_cohort
+
+    def shortfall(self, training: ImageSet) -> str | None:
+        """Why these training images are too few for a study without DP, in words for the lab's own staff."""
+        spare = most_left_out(len(training)) * self.blur
+        if self.floor.is_met(training.patients) and len(training) - spare >= self.min_images:
+            return None
+        return (
+            f"This lab trains on {len(training):,} images of {len(set(training.owners)):,} patients. Without DP its "
+            f"policy needs {self.floor}{f', and {spare} images to spare' * bool(spare)}. "
+            "Add data, keep to private studies, or lower min_images and min_patients."
+        )
 
     def check(self, plan: Plan) -> None:
         if plan.task not in self.tasks:
@@ -50,5 +76,7 @@ class Policy(Frozen):
             raise Refusal("sums over changing groups would show its size, which its policy withholds")
         if self.secure_sums and not plan.secure_sums:
             raise Refusal("its policy requires secure sums")
-        if plan.task == "train" and plan.secure_sums and len(plan.labs) < self.min_cohort:
+        if plan.task == "train" and plan.trained and not plan.private:
+            self.floor.check_training(plan.settings.train)
+        if plan.task == "train" and not self.can_sum(plan):
             raise Refusal(f"its policy requires at least {self.min_cohort} labs in a sum")

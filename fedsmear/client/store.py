@@ -9,10 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+from safetensors import safe_open
 
+from fedsmear.client.answers import Answers
 from fedsmear.client.patients import Patients
+from fedsmear.client.provenance import Provenance
 from fedsmear.client.releases import ReleaseLog
-from fedsmear.errors import UserError
+from fedsmear.errors import Refusal, UserError
 from fedsmear.files import replacing, write_atomically
 from fedsmear.privacy.attempts import Attempts
 from fedsmear.privacy.ledger import Ledger
@@ -25,6 +28,7 @@ class Store:
         self.cache, self.errors, self.personal = folder / "cache", folder / "errors.log", folder / "personal"
         self.ledger = ledger or Ledger(folder / "ledger.sqlite")
         self.attempts = Attempts(folder / "attempts.sqlite")
+        self.answers = Answers(folder / "answers.sqlite")
         self.releases = ReleaseLog(folder / "releases.sqlite")
         self.patients = Patients(folder / "patients.sqlite")
 
@@ -38,15 +42,18 @@ class Store:
         for file in [*self.cache.glob("*/features-*"), *self.cache.glob("*/scores-*")]:
             file.unlink(missing_ok=True)
 
-    def study(self, study: str) -> "StudyStore":
-        return StudyStore(self.cache / study)
+    def study(self, study: str, provenance: Provenance | None = None) -> "StudyStore":
+        return StudyStore(self.cache / study, provenance or Provenance())
 
 
 class StudyStore:
-    """Working state of one study. It outlives a restart, and is dropped when the study closes."""
+    """Working state of one study. It outlives a restart, and is dropped when the study closes.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    What is kept is stamped with the provenance of the request at hand, and passes that on to whoever recalls it.
+    """
+
+    def __init__(self, folder: Path, provenance: Provenance) -> None:
+        self._folder, self._provenance = folder, provenance
 
     def plan(self) -> Plan | None:
         file = self._folder / "plan.json"
@@ -57,12 +64,22 @@ class StudyStore:
 
     def keep(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
         with replacing(self._folder / f"{name}.safetensors") as draft:
-            safetensors.numpy.save_file(dict(arrays), draft)
+            safetensors.numpy.save_file(dict(arrays), draft, {"origin": self._provenance.digest()})
 
     def has(self, name: str) -> bool:
         return (self._folder / f"{name}.safetensors").exists()
 
+    def origin(self, name: str) -> str:
+        """The stamp, which is empty on what an earlier release kept."""
+        with safe_open(self._folder / f"{name}.safetensors", "numpy") as file:
+            return str((file.metadata() or {}).get("origin", ""))
+
     def recall(self, name: str) -> dict[str, np.ndarray]:
+        self._provenance.read.add(self.origin(name))
+        return self.load(name)
+
+    def load(self, name: str) -> dict[str, np.ndarray]:
+        """For what is the lab's own affair, and differs from lab to lab."""
         return safetensors.numpy.load_file(self._folder / f"{name}.safetensors")
 
     def forget_draws(self, release: str, before: int) -> None:
@@ -72,12 +89,20 @@ class StudyStore:
                 file.unlink(missing_ok=True)
 
     def state_before(self, name: str, round_number: int) -> dict[str, np.ndarray] | None:
-        """Being asked for a round commits the one before it. A round that is asked again starts afresh."""
-        earlier = sorted(int(file.stem) for file in (self._folder / name).glob("*.safetensors"))
+        """Being asked for a round commits the one before it. A round that is asked again starts afresh.
+
+        Going back is refused: a later round would then repeat differently at this lab alone, and show it.
+        """
+        folder = self._folder / name
+        if any(int(file.stem) > round_number for file in folder.glob("*.asked")):
+            raise Refusal("it has already gone on to a later round")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{round_number}.asked").touch()
+        earlier = sorted(int(file.stem) for file in folder.glob("*.safetensors"))
         earlier = [number for number in earlier if number < round_number]
         for number in earlier[:-1]:
-            (self._folder / name / f"{number}.safetensors").unlink()
-        return self.recall(f"{name}/{earlier[-1]}") if earlier else None
+            (folder / f"{number}.safetensors").unlink()
+        return self.load(f"{name}/{earlier[-1]}") if earlier else None
 
     def keep_state(self, name: str, round_number: int, arrays: Mapping[str, np.ndarray]) -> None:
         self.keep(f"{name}/{round_number}", arrays)

@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from pydantic import BaseModel, ValidationError
 
-from fedsmear.configs.schema import DeployedSettings, Settings, StudySettings
+from fedsmear.configs.schema import MIN_IMAGES, DeployedSettings, Settings, StudySettings
 from fedsmear.errors import UserError, did_you_mean
 from fedsmear.files import check_format
 
@@ -36,6 +36,7 @@ TEXT_KEYS = {
     "data.patient_pattern",
 }
 CLASS_MAP = "data.class_map"
+ROUND_SIZE = ("train.min_steps", "train.batch_size", "train.local_epochs", "train=", "config=")
 ONLY_FOR = {
     "detect": ("detect.", "image.scale"),
     "classify": (
@@ -55,7 +56,12 @@ def settings(*overrides: str, base: Settings | None = None) -> Settings:
 
 
 def deployed_settings(*overrides: str) -> DeployedSettings:
-    return _compose(DeployedSettings, overrides)
+    """A preset's rounds are lengthened to the labs' default floor. Rounds that the user has sized are left alone."""
+    chosen = _compose(DeployedSettings, overrides)
+    sized = any(word.lstrip("+").startswith(ROUND_SIZE) for word in overrides)
+    if sized or chosen.train.min_steps >= (steps := chosen.train.steps_for(MIN_IMAGES)):
+        return chosen
+    return _compose(DeployedSettings, [*overrides, f"train.min_steps={steps}"])
 
 
 def validated(schema: type[Model], tree: dict[str, Any], file: Path | None = None) -> Model:

@@ -13,6 +13,7 @@ from fedsmear.configs.heads import HeadSettings
 
 Fitness = Literal["accuracy", "f1", "roc_auc", "f1_auc"]
 PARTITIONS = ("iid", "label", "quantity", "stain", "site")
+MIN_IMAGES, MIN_PATIENTS = 50, 5  # a real lab's default floor for one update. Some 100 images reach it
 
 
 class DataSettings(Frozen):
@@ -110,6 +111,9 @@ class TrainSettings(Frozen):
     balance: Annotated[bool, ADDED] = False
     head_lr_scale: Annotated[Positive, ADDED] = 1.0
 
+    def steps_for(self, images: int) -> int:
+        return -(-images // self.batch_size)
+
 
 class SearchSettings(Frozen):
     """The sizes in Algorithm 1 of the fusion paper."""
@@ -154,6 +158,9 @@ class SimulatedLabSettings(Frozen):
     cap_epsilon: Positive | None = None
     cap_delta: Positive | None = None
     min_cohort: int = Field(3, ge=2)
+    min_images: int = Field(0, ge=0)
+    min_patients: int = Field(0, ge=0)
+    give_up_bounds: bool = False
     exact_scores: bool = True
 
 

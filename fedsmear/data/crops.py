@@ -22,6 +22,7 @@ class Cropper:
 
     def __init__(self, fields: ImageSet, size: int, augment: AugmentSettings) -> None:
         self._fields, self._size = fields, size
+        self.seen: set[int] = set()  # the fields that crops have come from
         self._augment = augment if augment.enabled else AugmentSettings(flips=False, rotation=0, affine=0)
         self._boxes = np.concatenate([np.empty((0, 5)), *fields.boxes])
         self._field_of = np.repeat(np.arange(len(fields)), [len(own) for own in fields.boxes])
@@ -38,6 +39,7 @@ class Cropper:
             box = np.searchsorted(self._odds, rng.random() * self._odds[-1])
             field = self._field_of[box]
             place = self._boxes[box, :4].reshape(2, 2).mean(axis=0) + rng.uniform(-AIM, AIM, 2) * self._size
+        self.seen.add(int(field))
         sides = np.array(self._fields.cache.size(self._fields.rows[field]))
         inset = np.minimum(sides, self._size) / 2  # a field no larger than a crop is shown whole
         centre = np.clip(rng.uniform(0, sides) if place is None else place, inset, sides - inset)

@@ -43,7 +43,7 @@ def decode(path: Path, settings: ImageSettings) -> Decoded:
     if settings.colour == "reinhard":
         image = reinhard(image, background)
     square = image.resize((settings.size, settings.size), Image.Resampling.BILINEAR)
-    return Decoded(np.asarray(square), stain, _digest(path))
+    return Decoded(np.asarray(square), stain, file_digest(path))
 
 
 def decode_field(path: Path, settings: ImageSettings) -> Decoded:
@@ -59,7 +59,7 @@ def decode_field(path: Path, settings: ImageSettings) -> Decoded:
     if settings.colour == "relative":
         levels = np.arange(256) * FIELD_GREY / np.maximum(stain, 1)[:, None]
         scaled = scaled.point(levels.round().clip(0, 255).astype(int).ravel().tolist())
-    return Decoded(np.asarray(scaled), stain, _digest(path), image.size)
+    return Decoded(np.asarray(scaled), stain, file_digest(path), image.size)
 
 
 def reinhard(image: Image.Image, background: np.ndarray) -> Image.Image:
@@ -71,7 +71,7 @@ def reinhard(image: Image.Image, background: np.ndarray) -> Image.Image:
     return Image.frombytes("YCbCr", image.size, pixels.tobytes()).convert("RGB")
 
 
-def _digest(path: Path) -> bytes:
+def file_digest(path: Path) -> bytes:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
 

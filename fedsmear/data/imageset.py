@@ -18,6 +18,7 @@ class ImageSet:
     owners: np.ndarray  # the name in the ledger: a patient's id or, where there is none, the file's digest
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
     boxes: Sequence[np.ndarray] = ()  # of each field: rows of four corners and a class
+    digests: np.ndarray = field(default_factory=lambda: np.empty(0, str))  # of the files; none for made-up images
 
     @classmethod
     def of(cls, inventory: Inventory, cache: PixelCache, classes: Sequence[str]) -> "ImageSet":
@@ -26,10 +27,14 @@ class ImageSet:
         columns = {name: np.array([record.columns[name] for record in records]) for name in records[0].columns}
         labels = inventory.labels(classes)
         boxes = [each.boxes(classes) for each in inventory.placed]
-        return cls(cache, np.arange(len(records)), labels, inventory.groups, inventory.owners(), columns, boxes)
+        rows, digests = np.arange(len(records)), np.array([digest.hex() for digest in inventory.digests])
+        return cls(cache, rows, labels, inventory.groups, inventory.owners(), columns, boxes, digests)
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def owners_by_digest(self) -> dict[str, str]:
+        return dict(zip(self.digests.tolist(), self.owners.tolist(), strict=False))
 
     def pixels(self, indices: np.ndarray) -> np.ndarray:
         return self.cache.read(self.rows[indices])
@@ -46,4 +51,5 @@ class ImageSet:
         parts = (self.rows, self.labels, self.patients, self.owners)
         rows, labels, patients, owners = (part[chosen] for part in parts)
         boxes = [self.boxes[index] for index in np.arange(len(self))[chosen]] if self.boxes else ()
-        return ImageSet(self.cache, rows, labels, patients, owners, columns, boxes)
+        digests = self.digests[chosen] if len(self.digests) else self.digests
+        return ImageSet(self.cache, rows, labels, patients, owners, columns, boxes, digests)

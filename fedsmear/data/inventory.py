@@ -1,7 +1,7 @@
 """What opening every image once shows: its stain, its copies, and which images must stay together."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from fedsmear.configs.schema import ImageSettings
 from fedsmear.data.boxes.placing import Placed, place
 from fedsmear.data.decoding import decode_all
+from fedsmear.data.images import file_digest
 from fedsmear.data.records import Marks, Record, fold
 from fedsmear.errors import UserError
 
@@ -35,8 +36,10 @@ class Inventory:
         return np.array([index[record.label] if record.label else 0 for record in self.records])
 
     def owners(self) -> np.ndarray:
-        pairs = zip(self.records, self.digests, strict=True)
-        return np.array([fold(record.patient) if record.patient else digest.hex() for record, digest in pairs])
+        return np.array(list(self.owners_by_digest().values()))
+
+    def owners_by_digest(self) -> dict[str, str]:
+        return dict(map(_digest_and_owner, self.records, self.digests))
 
     def box_flaws(self) -> dict[str, int]:
         return {
@@ -62,6 +65,15 @@ class Inventory:
             if record.marks:
                 total.update(ascii((record.marks.names, record.marks.corners)).encode())
         return total.hexdigest()
+
+
+def _digest_and_owner(record: Record, digest: bytes) -> tuple[str, str]:
+    return digest.hex(), fold(record.patient) if record.patient else digest.hex()
+
+
+def read_owners(records: Iterable[Record]) -> list[tuple[str, str]]:
+    """Each file's digest and its name in a ledger, without decoding it."""
+    return [_digest_and_owner(record, file_digest(record.path)) for record in records]
 
 
 def take_inventory(

@@ -2,6 +2,7 @@
 
 from functools import cache
 from itertools import combinations
+from math import comb
 
 import numpy as np
 
@@ -9,17 +10,27 @@ from fedsmear.configs.schema import FusionSettings
 from fedsmear.errors import UserError
 from fedsmear.fusion.calibration import best_temperatures
 from fedsmear.fusion.counts import FOLDS, Counts
-from fedsmear.fusion.landscapes import Evidence, Landscape, landscape
+from fedsmear.fusion.landscapes import Evidence, Landscape, landscape, table_size
 from fedsmear.fusion.result import Candidate, Choice, Fusion, PairSearch, Scored
 from fedsmear.fusion.search import SearchResult, woa_ga
 from fedsmear.fusion.threshold import threshold_for
 from fedsmear.seeds import stream
 
-BINS = 1024
-THRESHOLD_BINS = 4096
+BINS = 64  # for a ROC-AUC that only breaks ties. Finer bins would show single images
+THRESHOLD_BINS = 1024
 MOST_TIES = 16
+# Singles, pairs, three candidates and the threshold, and a table for all members and for each fold's best pair.
+MOST_COUNTS = 6 + 1 + FOLDS + 1
 # Off a line every evaluation costs a pass over the rows or a tree search, so the populations are smaller.
 SIMPLEX_THINNING = 8
+
+
+def largest_counts(members: int, classes: int, scored: int, settings: FusionSettings) -> list[tuple[int, int]]:
+    """The blends and bins of the largest counts that `choose_fusion` asks for."""
+    points, bins = table_size(settings.fitness, classes, scored)
+    sizes = [(max(members, comb(members, 2), FOLDS + MOST_TIES), BINS)]
+    sizes += [(max(points, members) + 1, bins)] * (members > 1)  # a grid also has the corners, and equal weights
+    return sizes + [(1, THRESHOLD_BINS)] * (settings.target_sensitivity is not None)
 
 
 def choose_fusion(raw: Evidence, settings: FusionSettings, seed: int) -> Fusion:

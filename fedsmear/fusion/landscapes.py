@@ -92,6 +92,11 @@ class PairLandscape(Landscape):
         return np.array([w, 1 - w])
 
 
+def table_size(fitness: Fitness, classes: int, scored: int) -> tuple[int, int]:
+    """The most grid points in a table, and its bins."""
+    return (TABLE_HISTOGRAMS // scored, TABLE_BINS) if needs_histogram(fitness) else (TABLE_CELLS // classes, 0)
+
+
 class TableLandscape(Landscape):
     """One table of counts on a public grid. A weight scores as the grid point nearest to it."""
 
@@ -99,10 +104,7 @@ class TableLandscape(Landscape):
 
     def __init__(self, evidence: Evidence, chosen: Sequence[int], members: int, fitness: Fitness) -> None:
         super().__init__(evidence, chosen, members, fitness)
-        if needs_histogram(fitness):
-            most, bins = (TABLE_HISTOGRAMS // len(scored_classes(evidence.classes, evidence.positive)), TABLE_BINS)
-        else:
-            most, bins = TABLE_CELLS // evidence.classes, 0
+        most, bins = table_size(fitness, evidence.classes, len(scored_classes(evidence.classes, evidence.positive)))
         self._grid = grid(len(chosen), most)
         self._tree = KDTree(self._grid)
         self._table = evidence.counts(super().among_all(self._grid), bins)

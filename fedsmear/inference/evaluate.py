@@ -10,6 +10,7 @@ from fedsmear.configs.compose import settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
+from fedsmear.data.seen import seen_by
 from fedsmear.data.sources import list_for, spelt_as
 from fedsmear.detection import matching
 from fedsmear.detection.bundle import DetectorBundle, is_detector, load_either
@@ -22,8 +23,11 @@ from fedsmear.report.metrics import FUSED, own_sums, summarise
 from fedsmear.report.tally import FINE_BINS, count_images
 
 
-def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str, Any]:
-    """`source` is class folders or a manifest, and `overrides` are `data.*` settings, `seed` and `device`."""
+def evaluate(model: str | Path, source: str | Path, *overrides: str, include_seen: bool = False) -> dict[str, Any]:
+    """`source` is class folders or a manifest, and `overrides` are `data.*` settings, `seed` and `device`.
+
+    Patients who trained or validated the model are left out, where the model still lies in its run or at its lab.
+    """
     if unused := [word for word in overrides if not word.lstrip("+").startswith(("data.", "seed=", "device="))]:
         raise UserError(f"{unused[0]} does not apply to a saved model. `evaluate` takes data.*, seed and device.")
     detects = is_detector(Path(model))
@@ -33,21 +37,31 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str) -> dict[str
     with closing(PixelCache(bundle.image.size)) as cache:
         inventory = take_inventory(records, bundle.image, cache.append)
         images = ImageSet.of(inventory, cache, bundle.classes)
+        seen = seen_by(Path(model), inventory)
+        if seen.all() and not include_seen:
+            raise UserError(
+                f"Every image in {source} is of a patient who trained or validated this model, so its scores would be "
+                "too high. Use other patients or, if these only share their ids, add --include-seen."
+            )
+        facts: dict[str, Any] = {"classes": list(bundle.classes), "copies_set_aside": len(inventory.copies)}
+        facts["seen"] = {
+            "images": int(seen.sum()),
+            "patients": len(np.unique(images.patients[seen])) if inventory.has_patients else None,
+            "left_out": not include_seen,
+        }
+        images = images.subset(~seen | include_seen)
         if isinstance(bundle, DetectorBundle):
             summary = score_fields(bundle, images, find_in_set(bundle, images))
-            facts = {"classes": list(bundle.classes), "detects": True, "copies_set_aside": len(inventory.copies)}
-            return facts | inventory.box_flaws() | _flat(summary, inventory.has_patients)
+            return facts | {"detects": True} | inventory.box_flaws() | _flat(summary, inventory.has_patients)
         probabilities = predict_set(bundle, images)
 
     def scores(chosen_rows: np.ndarray) -> dict[str, Any]:
         summary = score_set(bundle, images.subset(chosen_rows), probabilities[chosen_rows])
         return _flat(summary, inventory.has_patients)
 
-    return {
-        "classes": list(bundle.classes),
+    return facts | {
         "positive": bundle.positive_name,
-        "copies_set_aside": len(inventory.copies),
-        **scores(images.rows),
+        **scores(np.arange(len(images))),
         "subgroups": {
             name: {str(value): scores(values == value) for value in np.unique(values)}
             for name, values in images.columns.items()

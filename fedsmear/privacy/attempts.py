@@ -8,10 +8,11 @@ from fedsmear.database import Database
 from fedsmear.errors import Refusal
 from fedsmear.privacy.secure_sum import Attempt
 
-FORMAT = 1
+FORMAT = 2
 TABLES = {
     "attempts": "study TEXT NOT NULL, id TEXT NOT NULL, question TEXT NOT NULL, cohort TEXT NOT NULL, "
-    "state TEXT NOT NULL, PRIMARY KEY (study, id)"
+    "state TEXT NOT NULL, PRIMARY KEY (study, id)",
+    "contents": "study TEXT NOT NULL, id TEXT NOT NULL, content TEXT NOT NULL, PRIMARY KEY (study, id)",
 }
 
 
@@ -36,14 +37,17 @@ class Attempts:
                 )
             except sqlite3.IntegrityError as error:
                 raise Refusal("this attempt's masks have been used") from error
+            sql.execute("INSERT INTO contents VALUES (?, ?, ?)", (attempt.study, attempt.id, attempt.content))
 
     def open(self, study: str, attempt_id: str) -> Attempt:
+        key = (study, attempt_id)
         with self._database.transaction() as sql:
-            rows = sql.execute(
-                "UPDATE attempts SET state = 'opened' WHERE (study, id) = (?, ?) AND state != 'abandoned' "
-                "RETURNING question, cohort",
-                (study, attempt_id),
-            ).fetchall()
-        if not rows:
-            raise Refusal("this attempt is unknown, or was abandoned")
-        return Attempt(study, rows[0][0], tuple(json.loads(rows[0][1])), attempt_id)
+            row = sql.execute(
+                "SELECT question, cohort, content FROM attempts JOIN contents USING (study, id) "
+                "WHERE (study, id) = (?, ?) AND state != 'abandoned'",
+                key,
+            ).fetchone()
+            if not row:
+                raise Refusal("this attempt is unknown, or was abandoned")
+            sql.execute("UPDATE attempts SET state = 'opened' WHERE (study, id) = (?, ?)", key)
+        return Attempt(study, row[0], tuple(json.loads(row[1])), attempt_id, row[2])

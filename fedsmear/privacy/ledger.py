@@ -2,11 +2,15 @@
 
 A study is charged in full before anything leaves, and nothing is ever refunded. Across studies, epsilons and
 deltas add. A study without differential privacy, or with another unit, leaves a patient with no bound at all.
+Spending follows the images: whoever holds an image inherits the charges of the name that held it before.
 """
 
+import json
 import math
 import sqlite3
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,13 +18,18 @@ from pathlib import Path
 from fedsmear.database import Database
 from fedsmear.errors import Refusal
 
-FORMAT = 1
+FORMAT = 2
 TABLES = {
     "studies": "study TEXT PRIMARY KEY, plan TEXT NOT NULL, at TEXT NOT NULL, unit TEXT, epsilon REAL, delta REAL",
     "charges": "patient TEXT NOT NULL, study TEXT NOT NULL, PRIMARY KEY (patient, study)",
     "draws": "study TEXT NOT NULL, draw TEXT NOT NULL, kept_as TEXT NOT NULL, PRIMARY KEY (study, draw)",
+    "images": "digest TEXT PRIMARY KEY, patient TEXT NOT NULL",
+    "inherited": "patient TEXT NOT NULL, study TEXT NOT NULL, charged_as TEXT NOT NULL, "
+    "PRIMARY KEY (patient, study, charged_as)",
 }
+BORNE = "(SELECT patient, study, patient AS charged_as FROM charges UNION SELECT * FROM inherited)"
 SLACK = 1 + 1e-9  # 0.1 + 0.2 must fit in 0.3
+Owners = Mapping[str, str]  # from an image's digest to its patient's present name. Without ids that is the digest
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,14 @@ class Budget:
 
     def __str__(self) -> str:
         return f"epsilon {self.epsilon:.4g} and delta {self.delta:.3g}"
+
+    def __add__(self, other: "Budget") -> "Budget":
+        return Budget(self.epsilon + other.epsilon, self.delta + other.delta)
+
+    def for_group(self, size: int) -> "Budget":
+        """The bound for one person whom a study took for `size` patients (group privacy)."""
+        growth = sum(math.exp(min(step * self.epsilon, 100)) for step in range(size))
+        return Budget(size * self.epsilon, min(1, growth * self.delta))
 
 
 @dataclass(frozen=True)
@@ -44,32 +61,79 @@ NOTHING, UNBOUNDED = Budget(0, 0), Budget(math.inf, math.inf)
 
 
 class Ledger:
+    """Where `owners` are given, they are the images that the patients hold now."""
+
     def __init__(self, file: Path) -> None:
         self._database = Database(file, FORMAT, TABLES)
 
-    def check(self, charge: Charge, patients: Collection[str], cap: Budget) -> None:
-        """Refuses a study that does not fit, without charging."""
+    @contextmanager
+    def _supposing(self, owners: Owners | None) -> Iterator[sqlite3.Connection]:
+        """Only `reserve` keeps an inheritance, so a mistyped patient pattern that no study used leaves no trace."""
         with self._database.transaction() as sql:
+            sql.execute("SAVEPOINT supposed")
+            _inherit(sql, owners or {})
+            yield sql
+            sql.execute("ROLLBACK TO supposed")
+
+    def check(self, charge: Charge, patients: Collection[str], cap: Budget, owners: Owners | None = None) -> None:
+        """Refuses a study that does not fit, without charging."""
+        with self._supposing(owners) as sql:
             _check(sql, charge, patients, cap)
 
-    def reserve(self, charge: Charge, patients: Collection[str], cap: Budget) -> None:
+    def reserve(self, charge: Charge, patients: Collection[str], cap: Budget, owners: Owners | None = None) -> None:
         """All or nothing. Reserving again charges only patients who are new to the study."""
         cost = (charge.cost.epsilon, charge.cost.delta) if charge.cost else (None, None)
         row = (charge.study, charge.plan, datetime.now(UTC).isoformat(timespec="seconds"), charge.unit, *cost)
         with self._database.transaction() as sql:
+            _inherit(sql, owners or {})
             _check(sql, charge, patients, cap)
             sql.execute("INSERT OR IGNORE INTO studies VALUES (?, ?, ?, ?, ?, ?)", row)
-            sql.executemany("INSERT OR IGNORE INTO charges VALUES (?, ?)", [(each, charge.study) for each in patients])
+            new = set(patients) - _patients_of(sql, charge.study)
+            sql.executemany("INSERT INTO charges VALUES (?, ?)", [(each, charge.study) for each in new])
+            sql.executemany("INSERT OR REPLACE INTO images VALUES (?, ?)", (owners or {}).items())
 
-    def affording(self, charge: Charge, patients: Collection[str], cap: Budget) -> set[str]:
-        """The patients who have enough left for the study."""
+    def lacks_images(self) -> bool:
+        """Whether it has charges but knows no image, as a ledger of format 1 does."""
+        query = "SELECT EXISTS (SELECT 1 FROM charges) AND NOT EXISTS (SELECT 1 FROM images)"
         with self._database.transaction() as sql:
+            return bool(sql.execute(query).fetchone()[0])
+
+    def remember(self, owners: Owners) -> None:
+        """Ties images that it does not know yet to the patients who were charged, so that they can be followed."""
+        with self._database.transaction() as sql:
+            sql.execute(
+                "INSERT OR IGNORE INTO images SELECT key, value FROM json_each(?) "
+                "WHERE value IN (SELECT patient FROM charges)",
+                (json.dumps(owners),),
+            )
+
+    def affording(
+        self, charge: Charge, patients: Collection[str], cap: Budget, owners: Owners | None = None
+    ) -> set[str]:
+        """The patients who have enough left for the study."""
+        with self._supposing(owners) as sql:
             spent = _spent(sql, charge.unit, besides=charge.study)
         return {patient for patient in patients if _fits(spent.get(patient, NOTHING), charge.cost, cap)}
 
-    def spent(self, unit: str) -> dict[str, Budget]:
-        with self._database.transaction() as sql:
+    def losing_bounds(self, charge: Charge, patients: Collection[str], owners: Owners | None = None) -> int:
+        """How many of the patients have a bound from private studies, which this study would take away."""
+        if charge.cost:
+            return 0
+        with self._supposing(owners) as sql:
+            by_unit = [_spent(sql, unit, besides=charge.study) for unit in ("patient", "image")]
+        return sum(any(spent.get(patient, UNBOUNDED) != UNBOUNDED for spent in by_unit) for patient in patients)
+
+    def spent(self, unit: str, owners: Owners | None = None) -> dict[str, Budget]:
+        with self._supposing(owners) as sql:
             return _spent(sql, unit)
+
+    def charged_names(self, owners: Owners) -> dict[str, set[str]]:
+        """For each patient whom a study has used, the names under which they or their images were charged."""
+        names = defaultdict(set)
+        with self._supposing(owners) as sql:
+            for patient, name in sql.execute(f"SELECT patient, charged_as FROM {BORNE}"):
+                names[patient].add(name)
+        return dict(names)
 
     def costs(self) -> dict[str, Budget | None]:
         """What each study was charged, or None for one without differential privacy."""
@@ -77,15 +141,23 @@ class Ledger:
             rows = sql.execute("SELECT study, epsilon, delta FROM studies ORDER BY at").fetchall()
         return {study: None if epsilon is None else Budget(epsilon, delta) for study, epsilon, delta in rows}
 
-    def patients_of(self, study: str) -> set[str]:
-        with self._database.transaction() as sql:
-            return {patient for (patient,) in sql.execute("SELECT patient FROM charges WHERE study = ?", (study,))}
+    def patients_of(self, study: str, owners: Owners | None = None) -> set[str]:
+        with self._supposing(owners) as sql:
+            return _patients_of(sql, study)
 
-    def studies_of(self, patient: str) -> list[tuple[str, str, str | None, float | None]]:
-        """Each as (study, when, unit, epsilon)."""
-        query = "SELECT study, at, unit, epsilon FROM charges JOIN studies USING (study) WHERE patient = ? ORDER BY at"
+    def images_of(self, patient: str) -> set[str]:
+        """The digests of the images that were last charged under this name."""
         with self._database.transaction() as sql:
-            return sql.execute(query, (patient,)).fetchall()
+            return {digest for (digest,) in sql.execute("SELECT digest FROM images WHERE patient = ?", (patient,))}
+
+    def studies_of(self, patient: str, owners: Owners | None = None) -> list[tuple[str, str, str | None, float | None]]:
+        """Each as (study, when, unit, epsilon)."""
+        with self._supposing(owners) as sql:
+            return sql.execute(
+                "SELECT study, at, unit, epsilon * IIF(unit = 'patient', COUNT(*), 1) "
+                f"FROM {BORNE} JOIN studies USING (study) WHERE patient = ? GROUP BY study ORDER BY at, studies.rowid",
+                (patient,),
+            ).fetchall()
 
     def drawn(self, study: str, draw: str, kept_as: str | None = None) -> str | None:
         """Where a noised answer is kept. Offering `kept_as` claims it, unless another came first."""
@@ -97,14 +169,34 @@ class Ledger:
         return row[0] if row else None
 
 
+def _inherit(sql: sqlite3.Connection, owners: Owners) -> None:
+    """An image's former names are the one it was last charged under, and its digest, its name at a lab without ids."""
+    sql.execute(
+        "WITH held AS (SELECT key AS digest, value AS heir FROM json_each(?)), "
+        "moves AS (SELECT heir, patient FROM held JOIN images USING (digest) UNION SELECT heir, digest FROM held) "
+        f"INSERT OR IGNORE INTO inherited SELECT heir, study, charged_as FROM moves JOIN {BORNE} USING (patient) "
+        "WHERE heir != patient",
+        (json.dumps(owners),),
+    )
+
+
+def _patients_of(sql: sqlite3.Connection, study: str) -> set[str]:
+    return {patient for (patient,) in sql.execute(f"SELECT patient FROM {BORNE} WHERE study = ?", (study,))}
+
+
 def _spent(sql: sqlite3.Connection, unit: str | None, besides: str = "") -> dict[str, Budget]:
     """Leaves out patients who have already paid for the study `besides`: nothing later can take that from them."""
     rows = sql.execute(
-        "SELECT patient, MAX(unit IS NULL OR unit IS NOT ?), TOTAL(epsilon), TOTAL(delta) "
-        "FROM charges JOIN studies USING (study) GROUP BY patient HAVING MAX(study = ?) = 0",
-        (unit, besides),
+        f"SELECT patient, unit, epsilon, delta, COUNT(*) FROM {BORNE} JOIN studies USING (study) "
+        f"WHERE patient NOT IN (SELECT patient FROM {BORNE} WHERE study = ?) GROUP BY patient, study",
+        (besides,),
     )
-    return {patient: UNBOUNDED if unbounded else Budget(epsilon, delta) for patient, unbounded, epsilon, delta in rows}
+    spent: dict[str, Budget] = {}
+    for patient, protected, epsilon, delta, names in rows:
+        bounded = protected is not None and protected == unit
+        cost = Budget(epsilon, delta).for_group(names if unit == "patient" else 1) if bounded else UNBOUNDED
+        spent[patient] = spent.get(patient, NOTHING) + cost
+    return spent
 
 
 def _fits(spent: Budget, cost: Budget | None, cap: Budget) -> bool:

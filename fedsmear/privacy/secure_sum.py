@@ -8,7 +8,7 @@ lab of the cohort, so an attempt that lacks a reply stays masked for good, even 
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -32,6 +32,7 @@ class Attempt:
     question: str
     cohort: tuple[str, ...]
     id: str
+    content: str = ""  # a digest of the plan, the request and its arrays. Labs told different things open nothing
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,16 @@ class Masker:
                 for peer, sealed in envelopes.items()
             }
         except (InvalidTag, ValueError) as error:
-            raise Refusal("an envelope does not fit its roster; the labs should compare fingerprints") from error
+            raise Refusal(
+                "an envelope does not fit: the labs were told different things, or should compare fingerprints"
+            ) from error
 
     def _peers(self, attempt: Attempt) -> list[str]:
         return [lab for lab in attempt.cohort if lab != self.name]
 
     def _derive(self, peer: str, attempt: Attempt, *purpose: str) -> bytes:
         shared = self.key.exchange(X25519PublicKey.from_public_bytes(self.roster[peer]))
-        context = ["fedsmear secure sum 1", attempt.study, attempt.question, attempt.cohort, attempt.id, *purpose]
+        context = ["fedsmear secure sum 2", *astuple(attempt), *purpose]
         return HKDF(SHA256(), KEY_BYTES, salt=None, info=json.dumps(context).encode()).derive(shared)
 
 

@@ -10,12 +10,16 @@ from fedsmear.privacy.mechanism import Contributions, clipped_sum
 TOLERANCE = 0.02  # a ReLU or a maximum can tip differently in a batch than alone
 
 
+class FailedSelfTest(Refusal):
+    """It rests on made-up inputs alone, so it says nothing of the lab's images."""
+
+
 def self_test(contributions: Callable[[np.ndarray], Iterable[Contributions]], by_loop: Sequence[np.ndarray]) -> None:
     """`contributions` takes unit numbers. `by_loop` has each unit's gradient from plain autograd, on its own."""
     size, everyone = len(by_loop[0]), np.arange(len(by_loop))
     lengths = np.array([np.linalg.norm(gradient) for gradient in by_loop])
     if not (np.isfinite(lengths).all() and lengths.all()):
-        raise Refusal("the privacy self-test failed: this model gives no usable gradient")
+        raise FailedSelfTest("the privacy self-test failed: this model gives no usable gradient")
     clip = lengths.min() / 2
 
     def clipped(units: np.ndarray) -> np.ndarray:
@@ -31,4 +35,4 @@ def self_test(contributions: Callable[[np.ndarray], Iterable[Contributions]], by
     }
     for problem, passed in checks.items():
         if not passed:
-            raise Refusal(f"the privacy self-test failed: {problem}")
+            raise FailedSelfTest(f"the privacy self-test failed: {problem}")

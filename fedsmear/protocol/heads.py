@@ -17,6 +17,7 @@ GRADIENT_BITS = 20  # each row's gradient is rounded to this before any sum
 VOTE_BITS = 8  # and its weight in a tree that is not boosted, so that those many histograms fit in 32 bits
 HIDDEN_UNITS = 100
 WAVES = 2048
+MOST_CELLS = 1024  # of one class, for kNN
 TREES = ("xgboost", "decision_tree", "random_forest", "gradient_boosting", "adaboost")
 
 
@@ -24,6 +25,7 @@ class OnFeatures(Request):
     member: NonNegativeInt
     serves: ClassVar[tuple[str, ...]] = ()  # the heads that need it; none stands for all
     keeps_cohort: ClassVar[bool] = True
+    sums_by_class: ClassVar[bool] = True
 
     def question(self) -> str:
         """All show the same rows in other ways, and a node's histogram is taken from its parent's."""
@@ -138,6 +140,9 @@ class Histograms(WithModel):
         if any(column >= self.width(plan) for columns in self.columns for column in columns):
             raise ValueError("no such input")
 
+    def times(self) -> int:
+        return max(1, len(self.nodes))
+
     @property
     def by_gradient(self) -> bool:
         return self.head in ("xgboost", "gradient_boosting")
@@ -196,12 +201,15 @@ class CellPatients(OnFeatures):
     serves: ClassVar[tuple[str, ...]] = ("knn",)
     cells: PositiveInt
 
+    def is_planned(self, plan: Plan) -> bool:
+        return super().is_planned(plan) and self.cells <= MOST_CELLS * len(plan.classes)
+
     def attachment(self, plan: Plan) -> Shapes:
         width = self.width(plan)
         return {"means": (len(plan.classes), width), "directions": (self.cells, width), "classes": (self.cells,)}
 
     def layout(self, plan: Plan) -> Layout:
-        return {"patients": Field((self.cells,), bits=32)}
+        return dict.fromkeys(("patients", "images"), Field((self.cells,), bits=32))
 
 
 class CellSums(CellPatients):
@@ -210,7 +218,7 @@ class CellSums(CellPatients):
     kind: Literal["cell_sums"] = "cell_sums"  # type: ignore[assignment]
 
     def layout(self, plan: Plan) -> Layout:
-        return {**super().layout(plan), "sums": Field((self.cells, self.width(plan)), ROW_BITS)}
+        return {"patients": Field((self.cells,), bits=32), "sums": Field((self.cells, self.width(plan)), ROW_BITS)}
 
 
 class HeadLosses(WithModel):

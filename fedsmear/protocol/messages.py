@@ -96,6 +96,13 @@ class Open(Frozen):
     envelopes: dict[str, Hex]
 
 
+class Shelve(Frozen):
+    """The coordinator has stopped waiting for the study's approval. It may still be resumed."""
+
+    step: Literal["shelve"] = "shelve"
+    study: StudyId
+
+
 class Close(Frozen):
     """The study is over, and the lab may drop its working state."""
 
@@ -113,7 +120,7 @@ class Reply(Frozen):
     seeds: dict[str, Hex] = {}  # by owner
 
 
-Letter = Join | Ask | Open | Close
+Letter = Join | Ask | Open | Shelve | Close
 LETTER: TypeAdapter[Letter] = TypeAdapter(Annotated[Letter, Field(discriminator="step")])
 
 

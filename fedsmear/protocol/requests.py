@@ -8,6 +8,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from fedsmear.configs.base import Frozen
 from fedsmear.errors import Refusal
 from fedsmear.fusion.calibration import TEMPERATURES
+from fedsmear.fusion.choose import largest_counts
 from fedsmear.fusion.counts import FOLDS
 from fedsmear.fusion.histograms import scored_classes
 from fedsmear.heads.fitted import Fitted, under
@@ -21,6 +22,7 @@ from fedsmear.strategies.compression import BITS
 
 REAL = 24  # fraction bits: a step of 6e-8
 VARIANCE = 44  # fraction bits. A variance is at most 1 and has few digits, but with many patients it is tiny
+MOST_IMAGES = 10**7  # in a study. With more, a small lab's part would round to nothing, and hide no other's
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -39,6 +41,7 @@ class Request(Frozen):
     may_stand_alone: ClassVar[bool] = False  # where the lab consents
     evaluates: ClassVar[bool] = False  # allowed in a study that only evaluates
     keeps_cohort: ClassVar[bool] = False  # even without secure sums
+    sums_by_class: ClassVar[bool] = False  # so a class below the lab's floor is left out
     tasks: ClassVar[tuple[str, ...]] = ("classify",)
 
     def layout(self, plan: Plan) -> Layout:
@@ -51,6 +54,10 @@ class Request(Frozen):
     def attachment(self, plan: Plan) -> Shapes:
         """The shapes of the arrays that come with the request."""
         return {}
+
+    def times(self) -> int:
+        """How much of its row on the approval page one answer uses up."""
+        return 1
 
     def singles_out(self) -> bool:
         """Whether even the sum may be one lab's own answer."""
@@ -117,7 +124,7 @@ class Train(WithWeights):
     all_images: PositiveInt
 
     def is_planned(self, plan: Plan) -> bool:
-        return bool(plan.trained)
+        return bool(plan.trained) and self.all_images <= MOST_IMAGES
 
     def question(self) -> str:
         return f"train {self.member} {self.round}"
@@ -226,7 +233,12 @@ class BlendCounts(Request):
     kind: Literal["blend_counts"] = "blend_counts"
     temperatures: tuple[PositiveFloat, ...]
     blends: PositiveInt
-    bins: int = pydantic.Field(ge=0, le=4096)
+    bins: NonNegativeInt
+
+    def is_planned(self, plan: Plan) -> bool:
+        scored = len(scored_classes(len(plan.classes), plan.positive))
+        sizes = largest_counts(len(plan.members), len(plan.classes), scored, plan.settings.fusion)
+        return any(self.blends <= blends and self.bins <= bins for blends, bins in sizes)
 
     def attachment(self, plan: Plan) -> Shapes:
         return {"weights": (self.blends, len(plan.members))}

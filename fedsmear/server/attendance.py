@@ -37,6 +37,7 @@ class Attendance:
         self.terms: dict[str, Reply] = {}  # what each lab said on joining
         self.briefing: list[RecordDict] = []  # what a lab that comes back must catch up on
         self.failures = Counter[str]()  # questions that each lab has failed in a row
+        self.waiting: set[str] = set()  # for a person's approval
         self._refusing: set[str] = set()
         self._invited: dict[str, str] = {}
         self._invite_at: dict[str, float] = {}
@@ -105,6 +106,8 @@ class Attendance:
 
     def _note(self, lab: str, reply: Reply) -> None:
         """Takes in a lab's answer to the invitation."""
+        if reply.outcome == "waiting":
+            self.waiting.add(lab)
         if reply.outcome == "done":
             self.terms[lab] = reply
             if self.absent.pop(lab, None):

@@ -6,6 +6,7 @@ from fedsmear.protocol.detection import FieldCensus
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.protocol.requests import Census
+from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.federation import Federation
 
 
@@ -27,11 +28,20 @@ def take_census(federation: Federation) -> dict[str, Any]:
         }
 
     total = federation.ask_sum(request)
+    if empty := [split for split, patients in zip(SPLITS, total["patients"], strict=True) if not patients]:
+        raise StudyFailed(
+            f"No lab has a patient in the {empty[0]} split. Patients keep their split for good, and anyone who was "
+            "ever trained on stays out of validation and test. Add patients, or labs."
+        )
     return {
         "split_by": "image" if total["labs_without_ids"] else "patient",
         "overall": by_split(total),
         "labs": {lab: answer and by_split(answer) for lab, answer in federation.ask_each(request).items()},
     }
+
+
+def training_classes(census: dict[str, Any]) -> list[str]:
+    return [name for name, count in census["overall"]["train"]["images"].items() if count]
 
 
 def training_images(census: dict[str, Any]) -> int:

@@ -10,12 +10,13 @@ import numpy as np
 from fedsmear.privacy.secure_sum import unmask
 from fedsmear.progress import say
 from fedsmear.protocol.fixed_point import Arrays, Layout, decode
-from fedsmear.protocol.messages import AnyRequest, Ask, Close, Open, Reply, pack
+from fedsmear.protocol.messages import AnyRequest, Ask, Close, Open, Reply, Shelve, pack
 from fedsmear.server.attendance import Attendance, StudyFailed, Tolerance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.post import Post
 
 MOST_TRIES = 4  # of one question, at a lab that the study cannot do without
+FAREWELL_SECONDS = 1.5
 
 
 class Federation:
@@ -31,7 +32,17 @@ class Federation:
         (self._checkpoint.record if self._checkpoint.has("begun") else say)(event)
 
     def begin(self) -> None:
-        self._checkpoint.stage("begun", self._attendance.wait_for_all)
+        try:
+            self._checkpoint.stage("begun", self._attendance.wait_for_all)
+        except (StudyFailed, KeyboardInterrupt):  # so that nobody is asked to approve it until it is resumed
+            letters = dict.fromkeys(self._attendance.waiting, pack(Shelve(study=self.plan.study)))
+            list(self._post.exchange(letters, min(FAREWELL_SECONDS, self._tolerance.deadline)))
+            raise
+
+    @property
+    def labs_may_change(self) -> bool:
+        """Whether labs are real: they can drop out, and their patients can withdraw."""
+        return self._tolerance.quorum is not None
 
     def present(self) -> tuple[str, ...]:
         return self._attendance.cohort(time.monotonic())
@@ -112,7 +123,7 @@ class Federation:
         """Has labs keep something, and returns those that did. A lab that rejoins is briefed first."""
         ask = Ask(study=self.plan.study, request=request, cohort=None)
         reached = [lab for lab, _, _ in self._answers(ask, attached, self.present(), {})]
-        if self._tolerance.quorum is not None:
+        if self.labs_may_change:
             self._attendance.briefing.append(pack(ask, attached))
         return reached
 

@@ -6,7 +6,7 @@ from typing import Any
 from fedsmear.files import write_json
 from fedsmear.report.publish import publish
 from fedsmear.server import detection, private
-from fedsmear.server.census import take_census, training_images
+from fedsmear.server.census import take_census, training_classes, training_images
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import deliver
 from fedsmear.server.drift import measure_drift
@@ -60,7 +60,7 @@ def _classification_stages(federation: Federation, checkpoint: Checkpoint) -> di
         census = stage("census", lambda: take_census(federation))
         check_census(federation, census)
         training = stage("training", lambda: train_backbones(federation, checkpoint, training_images(census)))
-        heads = stage("heads", lambda: fit_heads(federation, checkpoint))
+        heads = stage("heads", lambda: fit_heads(federation, checkpoint, training_classes(census)))
         fusion = stage("fusion", lambda: validate_and_fuse(federation, checkpoint))
         test = stage("test", lambda: run_test(federation, checkpoint, fusion))
     drift = stage("drift", lambda: measure_drift(federation, checkpoint))

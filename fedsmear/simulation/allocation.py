@@ -7,14 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsmear.client.patients import FREE
 from fedsmear.configs.schema import Settings
 from fedsmear.data.inventory import Inventory
 from fedsmear.data.records import Record
+from fedsmear.data.seen import write_splits
 from fedsmear.data.splits import class_counts, deal_folds, hold_out, split_by_hash, split_for_fold
 from fedsmear.errors import UserError, some
-from fedsmear.files import write_csv
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.seeds import stream
+from fedsmear.simulation.labs import shared_records
 from fedsmear.simulation.partition import Groups, partition
 
 DEFAULT_LABS = 5
@@ -30,16 +32,13 @@ class Allocation:
     def fingerprint(self) -> str:
         return hashlib.sha256(np.array([self.labs, self.splits], dtype="<i8").tobytes()).hexdigest()
 
-    def write(self, file: Path, records: Sequence[Record]) -> None:
-        rows = zip(records, self.labs, self.splits, strict=True)
-        write_csv(
-            file,
-            ("path", "label", "patient", "lab", "split"),
-            (
-                (Path(record.name), record.label, record.patient, self.names[lab], (*SPLITS, "unused")[split])
-                for record, lab, split in rows
-            ),
+    def write(self, folder: Path, inventory: Inventory) -> None:
+        places = zip(np.array(self.names)[self.labs], np.array([*SPLITS, "unused"])[self.splits], strict=True)
+        rows = (
+            (Path(record.name), record.label, record.patient, *place, digest.hex())
+            for record, place, digest in zip(inventory.records, places, inventory.digests, strict=True)
         )
+        write_splits(folder, rows)
 
 
 def lab_names(settings: Settings, records: Sequence[Record]) -> list[str]:
@@ -82,6 +81,8 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
         split_of[group] = _hashed_splits(settings, inventory.owners())
     else:
         split_of = np.where(_test_groups(settings, inventory, counts), TEST, TRAIN)
+    fixed = _lasting_splits(settings, inventory)
+    split_of = np.where(fixed == FREE, split_of, fixed)
     test = split_of == TEST
     if settings.partition == "site":
         lab_of = _sites(inventory, names)
@@ -96,7 +97,7 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
 
     share = settings.data.validation_share_of_rest
     for lab in range(len(names)):
-        own = np.flatnonzero((lab_of == lab) & ~test)
+        own = np.flatnonzero((lab_of == lab) & ~test & (fixed == FREE))
         split_of[own[hold_out(counts[own], share, stream(settings.seed, "validation", lab))]] = VALIDATION
 
     if not (split_of == VALIDATION).any() or not test.any():
@@ -107,6 +108,14 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
             f"No image of {some(untrained)} is left for training. Add more, or ignore it in data.class_map."
         )
     return Allocation(names, lab_of[group], split_of[group])
+
+
+def _lasting_splits(settings: Settings, inventory: Inventory) -> np.ndarray:
+    """Of each group, where labs that remember have used it before."""
+    if not (settings.lab.stores and settings.lab.stores.is_dir()):
+        return np.full(inventory.groups.max() + 1, FREE)
+    ledger, patients = shared_records(settings.lab.stores)
+    return patients.fixed_splits(ledger, inventory.owners_by_digest(), inventory.groups, spare_test=False)
 
 
 def _hashed_splits(settings: Settings, owners: np.ndarray) -> np.ndarray:

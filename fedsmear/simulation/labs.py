@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedsmear import plugins
 from fedsmear.client.lab import Holdings, Lab
+from fedsmear.client.patients import Patients
 from fedsmear.client.policy import DEFAULT_CAP, Policy
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import Settings
@@ -27,6 +28,12 @@ def store_of(stores: Path, lab: str) -> Path:
     return stores / quote(lab, safe=" ").replace(".", "%2E")
 
 
+def shared_records(stores: Path) -> tuple[Ledger, Patients]:
+    """One ledger and one list of splits for all: another seed or partition deals the same patients to other labs."""
+    stores.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return Ledger(stores / "ledger.sqlite"), Patients(stores / "patients.sqlite")
+
+
 def simulated_labs(
     settings: Settings, holdings: Mapping[str, Holdings], stores: Path, secrets: Mapping[str, bytes] | None = None
 ) -> list[Lab]:
@@ -35,9 +42,7 @@ def simulated_labs(
         name: X25519PrivateKey.from_private_bytes(secrets[name] if secrets else os.urandom(32)) for name in holdings
     }
     roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
-    # One ledger for all: another seed or partition deals the same patients to other labs.
-    stores.mkdir(mode=0o700, parents=True, exist_ok=True)
-    ledger = Ledger(stores / "ledger.sqlite")
+    ledger, _ = shared_records(stores)
 
     def lab(number: int, name: str) -> Lab:
         return Lab(
@@ -48,6 +53,8 @@ def simulated_labs(
             secret=f"{settings.seed} {number}".encode(),  # no secret here: the run must repeat
             device=choose_device(settings.device),
             pace=pace_of(settings, number, len(holdings)),
+            seeded=True,
+            gives_up_bounds=settings.lab.give_up_bounds,
         )
 
     return [lab(number, name) for number, name in enumerate(holdings)]
@@ -65,5 +72,8 @@ def _policy(settings: Settings) -> Policy:
         secure_sums=uses_secure_sums(settings),
         plugins=(*plugins.installed("strategies"), *plugins.installed("backbones")),
         min_cohort=rules.min_cohort,
+        min_images=rules.min_images,
+        min_patients=rules.min_patients,
+        blur=False,
         answers_alone=privacy.epsilon is None,
     )

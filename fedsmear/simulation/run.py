@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsmear.client.gate import Gate
+from fedsmear.client.lab import BoundsAtStake
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
@@ -24,9 +25,10 @@ from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.folds import cross_validate, wants_all_folds
 from fedsmear.server.planning import Opening, open_study
-from fedsmear.simulation.allocation import TRAIN, VALIDATION
+from fedsmear.simulation.allocation import TRAIN, UNUSED, VALIDATION
 from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.exact import exact_scores
+from fedsmear.simulation.labs import shared_records
 from fedsmear.simulation.shift import tasks_of
 from fedsmear.simulation.world import Survey, World, survey
 
@@ -144,21 +146,29 @@ def _create(folder: RunFolder, world: World, opening: Opening) -> None:
     if world.settings.train_at and not all((allocation.splits == split).any() for split in (TRAIN, VALIDATION)):
         raise UserError("The labs in train_at have no training or no validation images. Add another.")
     with folder.creating(config, data=world.inventory.fingerprint(), splits=allocation.fingerprint()) as draft:
-        allocation.write(draft / "splits.csv", world.inventory.records)
+        allocation.write(draft, world.inventory)
+        if stores := world.settings.lab.stores:
+            splits = zip(world.images.owners.tolist(), allocation.splits.tolist(), strict=True)
+            shared_records(stores)[1].keep_splits({owner: split for owner, split in splits if split != UNUSED})
         replace(opening, notes=world.notes() | opening.notes).keep(Checkpoint(draft))
 
 
 def _check_budgets(world: World, plan: Plan) -> None:
     """The labs will check for themselves. Asking first means that a refusal leaves no run folder behind."""
+    rules = world.settings.lab
+    if not (plan.private or rules.stores or rules.min_images or rules.min_patients):
+        return
     with tempfile.TemporaryDirectory() as empty:
-        for lab in world.labs(world.settings.lab.stores or Path(empty)) if plan.private else ():
+        for lab in world.labs(rules.stores or Path(empty)):
             try:
                 lab.take_up(plan)
             except Refusal as refusal:
-                raise UserError(
-                    f"{lab.name} refuses: {refusal}.\n"
-                    "Ask for less, or leave such patients out with privacy.skip_spent=true."
-                ) from refusal
+                mend = "Ask for less, or leave such patients out with privacy.skip_spent=true."
+                if isinstance(refusal, BoundsAtStake):
+                    mend = "Add privacy.epsilon, or consent with lab.give_up_bounds=true."
+                elif not plan.private:
+                    mend = "The floor is lab.min_images and lab.min_patients."
+                raise UserError(f"{lab.name} refuses: {refusal}.\n{mend}") from refusal
 
 
 def _grid(world: World, stores: Path) -> EmbeddedGrid:

@@ -2,46 +2,102 @@
 
 import hashlib
 import json
+import math
+import os
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedsmear.client.lab import Holdings
 from fedsmear.client.policy import Policy
 from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.files import write_atomically
 from fedsmear.progress import say
 from fedsmear.protocol.budget import MEANINGS, releases
-from fedsmear.protocol.heads import TREES
+from fedsmear.protocol.disclosures import disclosures
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.promise import guarantee
 from fedsmear.report.page import TEMPLATES
-from fedsmear.strategies import strategy_for
 
 CODE_LENGTH = 12
+ABANDONED_AFTER = 30  # seconds. A coordinator that waits asks again every few
+RECHECK_AFTER = 20  # seconds between looks at the lab's class names
+# The same whether or not the lab's classes fit, so that a coordinator cannot try out names.
+WAITING = "it is waiting for a person to approve the study, or to mend what `fedsmear lab status` names there"
+
+
+@dataclass(frozen=True)
+class Application:
+    """One study's files in a lab's approvals folder, which all share the page's name."""
+
+    page: Path
+
+    @property
+    def code(self) -> str:
+        return self.page.stem[:CODE_LENGTH]
+
+    def _text(self, suffix: str) -> str:
+        file = self.page.with_suffix(suffix)
+        return file.read_text(errors="replace") if file.exists() else ""
+
+    def note(self, suffix: str, text: object) -> None:
+        if self._text(suffix) != str(text) or not self.page.with_suffix(suffix).exists():
+            write_atomically(self.page.with_suffix(suffix), str(text).encode(errors="replace"))
+
+    @property
+    def obstacle(self) -> str:
+        """What the lab must mend before the study can run."""
+        return self._text(".obstacle")
+
+    @property
+    def losing_bounds(self) -> int:
+        """How many patients the page says would lose their bound."""
+        return int(self._text(".bounds") or 0)
+
+    def needs_a_person(self, policy: Policy) -> bool:
+        """Giving up bounds needs one even where the policy approves studies by itself."""
+        unapproved = policy.approval and not self.page.with_suffix(".approved").exists()
+        return unapproved or self.losing_bounds > int(self._text(".approved") or 0)
+
+    def is_awaited(self) -> bool:
+        """Whether the coordinator has lately asked for it."""
+        asked = self.page.with_suffix(".asked")
+        return asked.exists() and time.time() - asked.stat().st_mtime < ABANDONED_AFTER
+
+    def approve(self, losing_bounds: int) -> None:
+        self.note(".approved", losing_bounds)
 
 
 class Approvals:
-    """The pages in a lab's folder, as the person who approves sees them."""
+    """The studies in a lab's folder, as the person who approves sees them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def waiting(self) -> dict[str, Path]:
-        """Each page that has no approval yet, by its code, oldest first."""
-        pages = sorted(self.folder.glob("*.html"), key=lambda page: page.stat().st_mtime)
-        return {page.stem[:CODE_LENGTH]: page for page in pages if not page.with_suffix(".approved").exists()}
+    def waiting(self, policy: Policy) -> list[Application]:
+        every = [Application(file.with_suffix(".html")) for file in sorted(self.folder.glob("*.asked"))]
+        return [each for each in every if each.is_awaited() and each.needs_a_person(policy)]
 
-    def approve(self, code: str) -> Path:
+    def find(self, code: str) -> Application:
         pages = [page for page in self.folder.glob("*.html") if page.stem.startswith(code.lower())]
         if len(code) < CODE_LENGTH or len(pages) != 1:
             raise UserError(
                 f"{code} is not the code of exactly one study. `fedsmear lab status` lists those that wait."
             )
-        write_atomically(pages[0].with_suffix(".approved"), b"")
-        return pages[0]
+        return Application(pages[0])
 
 
-@dataclass(frozen=True)
+@dataclass
+class _Look:
+    """What the lab last found out about a study that waits."""
+
+    page: Path
+    losing_bounds: int | None = None
+    classes_checked: float = -math.inf
+
+
+@dataclass
 class PageApprover:
     """A page is named by the digest of the plan and of what it lists, so its approval fits nothing else."""
 
@@ -49,94 +105,81 @@ class PageApprover:
     lab: str
     policy: Policy
     recipient: str
-    check_data: Callable[[Plan], object]
+    preview: Callable[[Plan], Holdings]  # blind to the plan's classes
+    check_classes: Callable[[Plan], object]
+    _look: _Look = field(default_factory=lambda: _Look(Path()))
 
-    def check(self, plan: Plan) -> None:
+    def check(self, plan: Plan, vet: Callable[[Holdings], int]) -> None:
         if (self.folder / f"{plan.study}.closed").exists():
             raise Refusal("this study is over")
-        rows = _releases(plan, self.policy)
-        digest = hashlib.sha256(json.dumps([plan.digest(), self.recipient, rows]).encode()).hexdigest()
-        page = self.folder / f"{digest}.html"
-        if not page.exists():
-            self.check_data(plan)  # so that nobody approves what cannot run
-            shown = {"plan": plan, "promise": guarantee(plan), "releases": rows, "code": digest[:CODE_LENGTH]}
-            text = TEMPLATES.get_template("approval.html").render(
-                shown, lab=self.lab, recipient=self.recipient, cap=self.policy.cap
-            )
-            write_atomically(page, text.encode())
-            say(f"A new study: {page}")
-        if self.policy.approval and not page.with_suffix(".approved").exists():
-            raise NotYet("it is waiting for a person to approve the study")
+        application = self._application(plan)
+        if self._look.page != application.page:  # another study may have spent since
+            self._look = _Look(application.page)
+        if not application.needs_a_person(self.policy):
+            return
+        look = self._look
+        if look.losing_bounds is None:  # so that nobody is asked to approve what cannot run
+            look.losing_bounds = vet(self.preview(plan))
+        if time.monotonic() - look.classes_checked > RECHECK_AFTER:
+            try:
+                self.check_classes(plan)
+            except UserError as error:
+                application.page.unlink(missing_ok=True)
+                application.note(".obstacle", error)
+            else:
+                self._present(application, plan, max(look.losing_bounds, application.losing_bounds))
+            look.classes_checked = time.monotonic()
+        self._wait(application, plan)
+
+    def confirm(self, plan: Plan, losing_bounds: int) -> None:
+        application = self._application(plan)
+        if not application.page.exists() or losing_bounds > application.losing_bounds:
+            self._present(application, plan, losing_bounds)
+        if application.needs_a_person(self.policy):
+            self._wait(application, plan)
+
+    def shelve(self, study: str) -> None:
+        for asked in self.folder.glob("*.asked"):
+            if asked.read_text() == study:
+                asked.unlink()
+        self._look = _Look(Path())
 
     def retire(self, plan: Plan) -> None:
         write_atomically(self.folder / f"{plan.study}.closed", b"")
 
+    def _application(self, plan: Plan) -> Application:
+        listed = [plan.digest(), self.recipient, _rows(plan, self.policy)]
+        return Application(self.folder / f"{hashlib.sha256(json.dumps(listed).encode()).hexdigest()}.html")
 
-def _releases(plan: Plan, policy: Policy) -> list[dict[str, str]]:
-    summed = "the coordinator"
-    if plan.secure_sums:
-        summed += f", only as a sum over at least {policy.min_cohort} labs"
-    rows: list[tuple[str, object, str, str]] = []
-    if plan.private:
+    def _wait(self, application: Application, plan: Plan) -> None:
+        application.note(".asked", plan.study)
+        os.utime(application.page.with_suffix(".asked"))
+        raise NotYet(WAITING)
+
+    def _present(self, application: Application, plan: Plan, losing_bounds: int) -> None:
+        shown = {"plan": plan, "promise": guarantee(plan), "releases": _rows(plan, self.policy), "lab": self.lab}
+        text = TEMPLATES.get_template("approval.html").render(
+            shown, code=application.code, recipient=self.recipient, policy=self.policy, losing_bounds=losing_bounds
+        )
+        if not application.page.exists():
+            say(f"A new study: {application.page}")
+        application.note(".html", text)
+        application.note(".bounds", losing_bounds)
+        application.page.with_suffix(".obstacle").unlink(missing_ok=True)
+
+
+def _rows(plan: Plan, policy: Policy) -> list[dict[str, str]]:
+    own = "the coordinator, as this lab's own"
+    summed = f"the coordinator, only as a sum over at least {policy.min_cohort} labs" if plan.secure_sums else own
+    rows: list[tuple[str, int, str, str]] = []
+    if plan.private and policy.can_sum(plan):
         for name, release in releases(plan).items():
             rows.append((MEANINGS[name], release.count, summed, f"noise of {release.noise:.2f}"))
-    else:
-        rounds = plan.settings.train.rounds * len(plan.trained)
-        exact: list[tuple[str, object]] = [("test counts, with resampled copies for intervals", 1)]
-        if plan.task == "train" and plan.detects:
-            exact[:0] = [
-                ("numbers of fields, patients and boxes, by split and class", 1),
-                ("changes to the model's weights, and the training loss", rounds),
-                ("numbers of found and right validation boxes, by class and score", rounds + 1),
-            ]
-        elif plan.task == "train":
-            exact[:0] = [
-                ("numbers of images and patients, by split and class", 1),
-                ("changes to the model's weights, and the training loss", rounds),
-                ("validation loss and accuracy", rounds),
-                ("validation counts, to calibrate and fuse the models", "about 10"),
-            ]
-            exact += _for_heads(plan)
-            exact += [
-                ("test counts of the lab's personal model", int(bool(plan.settings.personal))),
-                ("sums of patients' mean features, to measure drift", int(plan.measures_drift)),
-            ]
-        if plan.task == "train":
-            strategy = strategy_for(plan.settings.strategy)
-            extras = ", ".join(strategy.extra_vectors + strategy.extra_numbers)
-            exact += [(f"what {plan.settings.strategy.name} adds to each change: {extras}", rounds * bool(extras))]
-            by = plan.settings.selection.by
-            exact += [(f"the lab's {by} again, to select who trains", rounds * (by != "random"))]
-        rows += [(meaning, times, summed, "no noise") for meaning, times in exact if times]
-    if policy.answers_alone and not plan.private:
-        alone = "the coordinator, as this lab's own"
-        rows.append(("this lab's size and test counts", 1, alone, "none"))
-        if plan.task == "train" and not plan.detects:
-            rows.append(("each validation image's probabilities and label, shuffled", 1, alone, "none"))
-        if plan.measures_drift:
-            rows.append(("this lab's sums of mean features", 1, alone, "none"))
+    blurred = "blurred if labs or images have changed" if policy.blur else "none"
+    for kind, row in disclosures(plan).items():
+        protection = f"at least {policy.floor}; {blurred}" if kind == "train" and policy.floor else blurred
+        if row.summed and policy.can_sum(plan):
+            rows.append((row.meaning, row.times, summed, protection))
+        if row.alone and policy.answers_alone:
+            rows.append((row.meaning, row.times, own, protection))
     return [dict(zip(("meaning", "times", "recipient", "protection"), map(str, row), strict=True)) for row in rows]
-
-
-def _for_heads(plan: Plan) -> list[tuple[str, object]]:
-    heads, backbones = plan.settings.heads, len(plan.backbones)
-
-    groups = f"at least {heads.prototype_patients} patients, or images where there are no ids"
-
-    def among(*kinds: str) -> bool:
-        return bool(set(kinds) & set(heads.kinds))
-
-    return [
-        (
-            "sums of the features, their squares" + " and products" * bool(heads.bottleneck),
-            backbones * bool(heads.kinds),
-        ),
-        ("sums of the features and their squares, by class", backbones * among("naive_bayes", "knn")),
-        ("histograms of the features in the nodes of trees, and validation losses", "hundreds" * among(*TREES)),
-        ("losses and gradients of the heads", "hundreds" * among("logistic_regression", "mlp", "svm")),
-        (f"sizes and mean features of groups, which the coordinator keeps to {groups}", "tens" * among("knn")),
-        (
-            "validation loss and accuracy of the heads",
-            backbones * sum(len(heads.grid_of(kind)) for kind in heads.kinds),
-        ),
-    ]

@@ -1,44 +1,81 @@
 """A real lab's images for a study: read afresh, under the study's class names, in splits that last."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 import numpy as np
 
 from fedsmear.client.lab import Holdings
+from fedsmear.client.patients import FREE
 from fedsmear.client.store import Store
-from fedsmear.configs.schema import DataSettings
+from fedsmear.configs.schema import DataSettings, ImageSettings
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
-from fedsmear.data.inventory import take_inventory
+from fedsmear.data.inventory import Inventory, read_owners, take_inventory
 from fedsmear.data.records import Record, fold
-from fedsmear.data.sources import list_for, spelt_as, ungrouped
+from fedsmear.data.sources import list_either, list_for, spelt_as, ungrouped
 from fedsmear.data.splits import class_counts, hold_out, split_by_hash, split_for_fold
-from fedsmear.errors import Refusal, UserError
+from fedsmear.errors import UserError
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.seeds import stream
 
 FEWEST_TO_STRATIFY = 5
+THUMBNAILS = ImageSettings(size=16, colour="plain")
 
 
-def study_records(data: DataSettings, store: Store, plan: Plan) -> list[Record]:
-    withdrawn = store.patients.withdrawn()
-    records = list_for(data, plan.detects, known=plan.classes).records
-    records = [record for record in records if fold(record.patient or "") not in withdrawn]
-    try:
-        return spelt_as(records, plan.classes, "study")
-    except UserError as error:
-        raise Refusal("its class names differ from the study's, and need a class_map in its policy") from error
+def study_records(data: DataSettings, plan: Plan) -> list[Record]:
+    """The lab's images, with the study's names for their classes."""
+    return spelt_as(list_for(data, plan.detects, known=plan.classes).records, plan.classes, "study")
 
 
 def load_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan) -> Holdings:
-    records = study_records(data, store, plan)
-    if not records:
-        raise UserError("Every patient has withdrawn.")
+    """The images of an approved study. Their splits are written down."""
     store.cache.mkdir(exist_ok=True)
     cache = PixelCache(plan.settings.image.size, store.cache)
-    inventory = take_inventory(ungrouped(records) if plan.private else records, plan.settings.image, cache.append)
-    if plan.private:
-        inventory.check_no_shared_images()
-    images = ImageSet.of(inventory, cache, plan.classes)
-    splits = fold_splits(_lasting_splits(images, data, store, secret, plan), images, data, secret, plan)
+    records = _consenting(study_records(data, plan), store, plan.private)
+    inventory = take_inventory(records, plan.settings.image, cache.append)
+    lasting = _lasting_splits(inventory, data, store, secret, plan.private)
+    store.patients.keep_splits(dict(zip(inventory.owners().tolist(), lasting.tolist(), strict=True)))
+    return _dealt(ImageSet.of(inventory, cache, plan.classes), lasting, inventory, data, secret, plan)
+
+
+def preview_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan | None = None) -> Holdings:
+    """Who would be in which split, without pixels. It ignores a plan's classes, so no refusal can reveal the lab's."""
+    private = bool(plan and plan.private)
+    inventory = take_inventory(_consenting(list_either(data).records, store, private), THUMBNAILS)
+    classes = sorted({name for record in inventory.records for name in record.names})
+    images = ImageSet.of(inventory, PixelCache(THUMBNAILS.size), classes)
+    return _dealt(images, _lasting_splits(inventory, data, store, secret, private), inventory, data, secret, plan)
+
+
+def tie_images_to_patients(data: DataSettings, store: Store) -> None:
+    """Brings records of format 1, which know patients by id alone, to where they can follow the images."""
+    if store.ledger.lacks_images():
+        records = list_either(data).records
+        store.ledger.remember(dict(read_owners(records)))
+        _consenting(records, store, private=False)
+
+
+def _consenting(records: Sequence[Record], store: Store, private: bool) -> list[Record]:
+    """Without those who withdrew, under this name or an earlier one."""
+    if named := store.patients.withdrawn():
+        names, by_owner = read_owners(records), defaultdict(list)
+        for digest, owner in names:
+            by_owner[owner].append(digest)
+        for patient in named.keys() & by_owner.keys():
+            store.patients.withdraw(patient, by_owner[patient])
+        # An image that also lies under its withdrawn patient's name is a copy, and no sign of a new name.
+        gone = store.patients.withdrawn(dict(sorted(names, key=lambda pair: pair[1] in named)))
+        records = [record for record, (_, owner) in zip(records, names, strict=True) if owner not in gone]
+    if not records:
+        raise UserError("Every patient has withdrawn.")
+    return ungrouped(records) if private else list(records)
+
+
+def _dealt(
+    images: ImageSet, lasting: np.ndarray, inventory: Inventory, data: DataSettings, secret: bytes, plan: Plan | None
+) -> Holdings:
+    splits = fold_splits(lasting, images, data, secret, plan) if plan else lasting
     return Holdings({name: images.subset(splits == index) for index, name in enumerate(SPLITS)}, inventory.has_patients)
 
 
@@ -53,25 +90,22 @@ def fold_splits(lasting: np.ndarray, images: ImageSet, data: DataSettings, secre
     return np.where(lasting == SPLITS.index("test"), -1, of_group[images.patients])
 
 
-def _lasting_splits(images: ImageSet, data: DataSettings, store: Store, secret: bytes, plan: Plan) -> np.ndarray:
-    """Once a study has used a patient, their split is fixed, so growing data never moves them into the test."""
-    used = store.ledger.spent("patient")
-    # A cross-validation uses no test patient, but relies on their staying so. Under DP the hash sees to that.
-    spared = SPLITS.index("test") if used and not plan.private else None
-    fixed = {name: split for name, split in store.patients.splits().items() if name in used or split == spared}
-    splits = np.array([fixed.get(owner, -1) for owner in images.owners])
-    of_group = np.full(images.patients.max() + 1, -1)
-    np.maximum.at(of_group, images.patients, splits)
-
-    new = np.flatnonzero(of_group < 0)
-    if plan.private or len(new) < FEWEST_TO_STRATIFY:
-        first_owners = images.owners[np.unique(images.patients, return_index=True)[1]]
+def _lasting_splits(inventory: Inventory, data: DataSettings, store: Store, secret: bytes, private: bool) -> np.ndarray:
+    """Each image's split. Once a study has used a patient it is fixed, so growing data moves nobody into the test."""
+    if private:
+        inventory.check_no_shared_images()
+    groups, owners = inventory.groups, inventory.owners_by_digest()
+    store.ledger.remember(owners)
+    # Under DP the hash sees to it that unused test patients stay so.
+    of_group = store.patients.fixed_splits(store.ledger, owners, groups, spare_test=not private)
+    new = np.flatnonzero(of_group == FREE)
+    if private or len(new) < FEWEST_TO_STRATIFY:
+        first_owners = inventory.owners()[np.unique(groups, return_index=True)[1]]
         of_group[new] = split_by_hash(secret, first_owners[new], data.validation_share, data.test_share)
     else:
-        counts, rng = class_counts(images.patients, images.labels, len(plan.classes)), stream(secret, "splits")
+        classes, labels = np.unique([fold(record.label) for record in inventory.records], return_inverse=True)
+        counts, rng = class_counts(groups, labels, len(classes)), stream(secret, "splits")
         test = hold_out(counts[new], data.test_share, rng)
         validation = hold_out(counts[new[~test]], data.validation_share_of_rest, rng)
         of_group[new[test]], of_group[new[~test]] = SPLITS.index("test"), validation * SPLITS.index("validation")
-    splits = np.where(splits < 0, of_group[images.patients], splits)
-    store.patients.keep_splits(dict(zip(images.owners.tolist(), splits.tolist(), strict=True)))
-    return splits
+    return of_group[groups]

@@ -38,7 +38,7 @@ class LabSettings(Frozen):
 class Keys:
     node: ec.EllipticCurvePrivateKey
     mask: X25519PrivateKey
-    secret: bytes  # behind splits, shuffles and bootstrap weights
+    secret: bytes  # behind splits, batches, shuffles and blurring
 
 
 class LabHome:
@@ -59,10 +59,7 @@ class LabHome:
     def create(self, settings: LabSettings) -> None:
         private_folder(self.folder)
         self._write_keys(settings.name, secrets.token_bytes(32))
-        values = settings.data.model_dump(mode="json") | {
-            "name": settings.name,
-            "require_dp": settings.policy.require_dp,
-        }
+        values = settings.data.model_dump(mode="json") | settings.policy.model_dump() | {"name": settings.name}
         template = Template(Path(__file__).with_name("policy.yaml").read_text())
         text = template.substitute({key: json.dumps(value, ensure_ascii=False) for key, value in values.items()})
         write_atomically(self.policy_file, text.encode())

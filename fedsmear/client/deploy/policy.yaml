@@ -46,5 +46,12 @@ policy:
   # May the coordinator see this lab's own size, its own scores and its per-image probabilities?
   answers_alone: false
 
+  # Without DP, each change to a model that leaves comes from at least this many images and patients.
+  min_images: $min_images
+  min_patients: $min_patients
+  # Once the other labs or our own images have changed, leave a secret few images out of each answer?
+  # Otherwise one total less another gives the exact figures of a lab, or of a patient who withdrew.
+  blur: true
+
   # Larger messages are refused.
   max_message_mb: 2000

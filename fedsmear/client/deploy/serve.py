@@ -6,11 +6,12 @@ from datetime import datetime
 from functools import partial
 
 from fedsmear.client.deploy.approval import PageApprover
-from fedsmear.client.deploy.holdings import load_holdings, study_records
+from fedsmear.client.deploy.holdings import load_holdings, preview_holdings, study_records, tie_images_to_patients
 from fedsmear.client.deploy.home import LabHome
 from fedsmear.client.deploy.node import LinkError, SuperNode, explain
 from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Lab
+from fedsmear.errors import UserError
 from fedsmear.machine import reuse_freed_memory
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.secure_sum import Masker
@@ -21,8 +22,10 @@ REDIAL_SECONDS = 2
 
 def lab_of(home: LabHome) -> Lab:
     settings, keys, federation, store = home.settings(), home.keys(), home.federation(), home.store()
-
-    check_data = partial(study_records, settings.data, store)
+    preview, check_classes = (
+        partial(preview_holdings, settings.data, store, keys.secret),
+        partial(study_records, settings.data),
+    )
     return Lab(
         policy=settings.policy,
         store=store,
@@ -32,7 +35,9 @@ def lab_of(home: LabHome) -> Lab:
         load=partial(load_holdings, settings.data, store, keys.secret),
         secret=keys.secret,
         device=choose_device(settings.device),
-        approver=PageApprover(home.approvals.folder, settings.name, settings.policy, federation.address, check_data),
+        approver=PageApprover(
+            home.approvals.folder, settings.name, settings.policy, federation.address, preview, check_classes
+        ),
         results=home.folder / "results",
     )
 
@@ -78,4 +83,6 @@ class _Server:
 def serve(home: LabHome) -> None:
     reuse_freed_memory()
     with home.service.running():
+        with suppress(UserError):  # a study will say what needs mending
+            tie_images_to_patients(home.settings().data, home.store())
         _Server(home).run()

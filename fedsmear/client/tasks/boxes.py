@@ -18,7 +18,7 @@ def field_census(work: Work, request: detection.FieldCensus, attached: Arrays) -
     return {
         "fields": np.array([len(split) for split in splits]),
         "negatives": np.array([sum(not len(own) for own in split.boxes) for split in splits]),
-        "patients": np.array([len(np.unique(split.patients)) for split in splits]),
+        "patients": np.array([work.count_patients(name) for name in SPLITS]),
         "boxes": np.array([_labelled(work, name) for name in SPLITS]),
         "labs_without_ids": np.array(int(not work.has_patient_ids)),
     }
@@ -47,7 +47,7 @@ def find_boxes(work: Work, request: detection.FindBoxes, weights: Arrays) -> Arr
 def kept_boxes(work: Work, request: detection.WithModels, split: str) -> list[matching.Found]:
     sources = {source for model in request.models for source in model.sources}
     kept = {source: work.store.recall(work.kept_name(f"scores-{source}", split, 0)) for source in sources}
-    return [{source: kept[source][str(row)] for source in sources} for row in range(len(work.splits[split]))]
+    return [{source: kept[source][str(row)] for source in sources} for row in work.positions(split)]
 
 
 def match_counts(work: Work, request: detection.MatchCounts, attached: Arrays) -> Arrays:
@@ -65,8 +65,7 @@ def _test_counts(work: Work, request: detection.OnTestFields) -> Counts:
 
 
 def match_tally(work: Work, request: detection.MatchTally, attached: Arrays) -> Arrays:
-    counts = _test_counts(work, request)
-    return tally(counts, patients=len(counts["fields"]))
+    return tally(_test_counts(work, request), patients=work.count_patients("test"))
 
 
 def spread_matches(work: Work, request: detection.MatchSpread, attached: Arrays) -> Arrays:

@@ -65,7 +65,7 @@ def fine_counts(work: Work, request: heads.FineCounts, attached: Arrays) -> Arra
 
 
 def sort_into_bins(work: Work, request: heads.Bin, attached: Arrays) -> Arrays:
-    work.keep_rows("bins", request.member, bins.binned(work.rows("inputs", request.member), attached["edges"]))
+    work.keep_rows("bins", request.member, bins.binned(work.rows("inputs", request.member), attached["edges"]).T)
     return {}
 
 
@@ -88,14 +88,16 @@ def cell_patients(work: Work, request: heads.CellPatients, attached: Arrays) -> 
         own, own_cells = images.labels == label, np.flatnonzero(attached["classes"] == label)
         likeness = (inputs[own] - attached["means"][label]) @ attached["directions"][own_cells].T
         cells[own] = own_cells[likeness.argmax(axis=1)]
+    counted = (cells >= 0) & work.floor.large_groups(cells, images.patients)
     pairs, pair, sizes = np.unique(
-        np.column_stack([cells, images.patients])[cells >= 0], axis=0, return_inverse=True, return_counts=True
+        np.column_stack([cells, images.patients])[counted], axis=0, return_inverse=True, return_counts=True
     )
-    answer: dict[str, np.ndarray] = {"patients": np.bincount(pairs[:, 0], minlength=request.cells)}
-    if isinstance(request, heads.CellSums):
-        answer["sums"] = np.zeros((request.cells, inputs.shape[1]))
-        np.add.at(answer["sums"], cells[cells >= 0], on_grid(inputs[cells >= 0] / sizes[pair, None]))
-    return answer
+    patients = np.bincount(pairs[:, 0], minlength=request.cells)
+    if not isinstance(request, heads.CellSums):
+        return {"patients": patients, "images": np.bincount(cells[cells >= 0], minlength=request.cells)}
+    sums = np.zeros((request.cells, inputs.shape[1]))
+    np.add.at(sums, cells[counted], on_grid(inputs[counted] / sizes[pair, None]))
+    return {"patients": patients, "sums": sums}
 
 
 def head_losses(work: Work, request: heads.HeadLosses, attached: Arrays) -> Arrays:

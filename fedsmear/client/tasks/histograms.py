@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 from sklearn.ensemble._hist_gradient_boosting.histogram import HistogramBuilder
 
 from fedsmear.client.lab import Work
-from fedsmear.heads.forest import Forest, boosted_classes, gradients
+from fedsmear.heads.forest import LEAF, Forest, boosted_classes, gradients
 from fedsmear.heads.scaler import on_grid
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.heads import Histograms
@@ -17,7 +17,7 @@ from fedsmear.protocol.heads import Histograms
 
 def histograms(work: Work, request: Histograms, attached: Arrays) -> Arrays:
     forest, labels, field = Forest(**attached), work.splits["train"].labels, request.layout(work.plan)["histograms"]
-    inputs, binned = work.rows("inputs", request.member), work.rows("bins", request.member).T
+    inputs, binned = work.rows("inputs", request.member), work.rows("bins", request.member, order="F")
     margins = _margins(work, request.member, forest.first(request.finished))
     sums = np.zeros(field.shape, field.dtype)
     for tree, places in groupby(range(len(request.nodes)), lambda place: request.nodes[place][0]):
@@ -26,7 +26,7 @@ def histograms(work: Work, request: Histograms, attached: Arrays) -> Arrays:
             for weights in _row_weights(work, request, margins["train"], tree)
         )
         builder = HistogramBuilder(binned, work.plan.settings.heads.bins, first, second, False, 1)
-        leaves = forest.leaves(inputs, forest.roots[tree])
+        leaves = _leaves(work, forest, inputs, forest.roots[tree])
         for place in places:
             rows = np.flatnonzero(leaves == request.nodes[place][1]).astype(np.uint32)
             columns = np.array(request.columns[place], np.uint32) if request.columns else None
@@ -44,6 +44,25 @@ def histograms(work: Work, request: Histograms, attached: Arrays) -> Arrays:
     truth = work.splits["validation"].labels
     losses = -log_softmax(margins["validation"], axis=1)[np.arange(len(truth)), truth]
     return {"histograms": sums, "validation_loss": np.array(on_grid(losses).sum())}
+
+
+def _leaves(work: Work, forest: Forest, inputs: np.ndarray, root: int) -> np.ndarray:
+    """Each row's leaf. Rows of a class that a split would leave below the floor follow the rest of their class.
+
+    Merely withholding a small node would not do: it is its parent less its sibling.
+    """
+    if not work.floor:
+        return forest.leaves(inputs, root)
+    images, classes = work.splits["train"], len(work.plan.classes)
+    nodes, moving = np.full(len(inputs), root), np.arange(len(inputs))
+    while len(moving := moving[forest.left[nodes[moving]] != LEAF]):
+        at = nodes[moving]
+        right = inputs[moving, forest.feature[at]] >= forest.threshold[at]
+        _, group = np.unique(at * classes + images.labels[moving], return_inverse=True)
+        too_small = np.bincount(group, ~work.floor.large_groups(2 * group + right, images.patients[moving])) > 0
+        mostly_right = 2 * np.bincount(group, right) > np.bincount(group)
+        nodes[moving] = forest.left[at] + np.where(too_small[group], mostly_right[group], right)
+    return nodes
 
 
 def _table(builder: HistogramBuilder, rows: np.ndarray, columns: np.ndarray | None) -> np.ndarray:

@@ -14,11 +14,10 @@ from fedsmear.data.crops import Cropper
 from fedsmear.detection.matching import by_class, decided_counts
 from fedsmear.detection.network import Detector
 from fedsmear.detection.roles import roles_of
-from fedsmear.errors import Refusal
 from fedsmear.models.weights import flatten
 from fedsmear.privacy.gradients import PatientGradient
 from fedsmear.privacy.mechanism import Contributions, Query, Vectors
-from fedsmear.privacy.selftest import self_test
+from fedsmear.privacy.selftest import FailedSelfTest, self_test
 from fedsmear.protocol import detection
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import SPLITS
@@ -70,7 +69,7 @@ def _self_test(detector: Detector, size: int) -> None:
         detector.zero_grad()
     self_test(partial(_per_unit, detector, crops), by_loop)
     if not np.array_equal(buffers, detector.weights()["buffers"]):
-        raise Refusal("the privacy self-test failed: the model keeps statistics of its inputs")
+        raise FailedSelfTest("the privacy self-test failed: the model keeps statistics of its inputs")
 
 
 def matches(work: Work, request: detection.NoisedMatches, attached: Arrays) -> Query:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fedsmear.client.lab import Work
+from fedsmear.data.seen import write_splits
 from fedsmear.detection.bundle import load_either
 from fedsmear.files import write_json
 from fedsmear.inference.evaluate import find_in_set, predict_set, score_fields, score_set
@@ -29,10 +30,21 @@ def deliver(work: Work, request: Deliver | DeliverDetector, attached: Arrays) ->
     bundle.save(folder / "model")
     write_json(folder / "plan.json", work.plan.model_dump(mode="json"))  # for `lab audit`
     try:
+        _list_patients(work, folder)
         _write_report(work, folder)
     except Exception as error:  # whether scoring fails depends on the images, so the coordinator must not learn it
         work.lab.store.note_error(error)
     return {}
+
+
+def _list_patients(work: Work, folder: Path) -> None:
+    """For `evaluate`, which leaves out those whom a model may have seen."""
+    rows = (
+        ("", "", owner * work.has_patient_ids, work.lab.name, split, digest)
+        for split, images in work.splits.items()
+        for digest, owner in images.owners_by_digest().items()
+    )
+    write_splits(folder, rows)
 
 
 def _write_report(work: Work, folder: Path) -> None:

@@ -54,7 +54,7 @@ def kept_probabilities(work: Work, split: str, personal: bool = False) -> np.nda
         work.store.recall(work.kept_name(_scores(personal), split, member))["probabilities"]
         for member in range(len(work.plan.members))
     ]
-    return np.stack(kept, axis=1)
+    return np.stack(kept, axis=1)[work.positions(split)]
 
 
 def calibrated_probabilities(
@@ -104,7 +104,7 @@ def _test_counts(work: Work, request: OnTestImages) -> Counts:
 
 def tally_test(work: Work, request: TestTally, attached: Arrays) -> Arrays:
     counts = _test_counts(work, request)
-    return tally(counts, patients=len(counts["confusion"]))
+    return tally(counts, patients=len(counts["confusion"]) if request.subgroup else work.count_patients("test"))
 
 
 def spread_test(work: Work, request: TestSpread, attached: Arrays) -> Arrays:

@@ -4,6 +4,7 @@ The optimiser's moments, the order of batches and the schedule all run on from r
 lab with all the data does exactly what ordinary training would.
 """
 
+import hmac
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
@@ -18,19 +19,23 @@ from fedsmear.configs.schema import TrainSettings
 from fedsmear.data.augment import augment, restain
 from fedsmear.data.crops import Cropper
 from fedsmear.detection.network import Detector
+from fedsmear.errors import Refusal
 from fedsmear.heads.fitted import prefixed, under
 from fedsmear.models.compute import inference_batch, low_precision
 from fedsmear.models.network import Network
 from fedsmear.models.small_maps import SmallMaps
 from fedsmear.models.weights import FlatModule, flatten, shaped_like
+from fedsmear.privacy.randomness import KeyStream
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.requests import Train, Validate
-from fedsmear.seeds import derive_seed, stream
+from fedsmear.seeds import stream
 from fedsmear.strategies import LocalRound, strategy_for
 from fedsmear.strategies.schedule import schedule
 
 MAX_GRADIENT_NORM = 1.0
 PERSONAL_ROUNDS, PERSONAL_RATE = 2, 0.2  # of local fine-tuning; the rate is a share of the peak
+LEAST_FIRST_LAYER = 1e-3  # as a root mean square. Random and pretrained filters have 0.02 or more
+MOST_EXTRA_ROUNDS = 8  # worth of steps, to reach the floor
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -38,6 +43,7 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     plan, images = work.plan, len(work.splits["train"])
     if not images or not work.lab.pace(request.round):
         return {name: np.zeros(field.shape) for name, field in request.layout(plan).items()}
+    _hold_to_one_total(work, request.all_images)
     state_name, thin = f"optimiser-{request.member}", plan.compression(request.member)
     state = work.store.state_before(state_name, request.round) or {}
     strategy, planned = strategy_for(plan.settings.strategy), steps_a_round(images, plan.settings.train)
@@ -45,6 +51,8 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     local = LocalRound(start, images / request.all_images, steps, under("strategy.", state))
 
     network = work.model(request.member, start)
+    if work.floor:
+        _check_for_traps(network, start)
     personal = (
         network.personal_part(plan.settings.personal) if isinstance(network, Network) and plan.settings.personal else {}
     )
@@ -53,7 +61,7 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     optimiser = _optimiser(network, plan.settings.train, state)
     progress = (first + 0.5 + np.arange(steps)) / (planned * plan.settings.train.rounds)
     rates = [schedule(done, plan.settings.train.warmup) for done in progress]
-    local.loss = _take_steps(
+    local.loss, local.steps = _take_steps(
         work, request.member, network, optimiser, first, rates, partial(strategy.adjust, local=local)
     )
 
@@ -68,6 +76,24 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     if plan.settings.personal or request.round < plan.settings.train.rounds:  # else nothing will read it
         work.store.keep_state(state_name, request.round, state | prefixed("strategy.", local.memory))
     return answer | {"share": np.array(local.share), "loss": np.array(local.share * local.loss)}
+
+
+def _hold_to_one_total(work: Work, all_images: int) -> None:
+    """How shares are rounded under many totals would give each lab's size away."""
+    if not work.store.has("all-images"):
+        work.store.keep("all-images", {"count": np.array([all_images])})
+    if work.store.load("all-images")["count"][0] != all_images:
+        raise Refusal("the number of all images differs from that of an earlier round")
+
+
+def _check_for_traps(network: FlatModule, start: Arrays) -> None:
+    """Refuses the doctored weights that can be recognised. No check can find them all."""
+    first = next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
+    if first is not None and first.weight.square().mean().sqrt() < LEAST_FIRST_LAYER:
+        raise Refusal("the model's first layer is all but empty, so that its update would be a picture of the images")
+    # A mean of clipped gradients is no longer than one. A longer one would drown this lab's part in later rounds.
+    if "control" in start and not np.linalg.norm(start["control"]) <= 1.01 * MAX_GRADIENT_NORM:
+        raise Refusal("the control is longer than any mean gradient")
 
 
 def _own_start(start: Arrays, state: Arrays, personal: Arrays) -> Arrays:
@@ -100,22 +126,20 @@ def _take_steps(
     first: int,
     rates: list[float],
     adjust: Callable[[list[torch.Tensor]], None],
-) -> float:
-    """One step for each share of the peak rate. Returns the mean loss."""
+) -> tuple[float, int]:
+    """One step for each share of the peak rate, and more until the floor is met. Returns the mean loss and steps."""
     settings, backbone = work.plan.settings, work.plan.backbones[member]
     network.train(not backbone.freeze_batch_norm)
     precision = low_precision(network) if settings.train.mixed_precision else None
     scaler = torch.amp.GradScaler(network.device.type, init_scale=1024, enabled=precision == torch.float16)
-    seed, parameters = (
-        derive_seed(settings.seed, work.lab.name, backbone.name),
-        list[torch.Tensor](network.parameters()),
-    )
+    seed, parameters, used = work.batch_seed(backbone.name), list[torch.Tensor](network.parameters()), set[int]()
     if isinstance(network, Detector):
-        losses = _detection_losses(work, network, precision, seed, first)
+        losses = _detection_losses(work, network, precision, seed, first, used)
     else:
-        losses = _classification_losses(work, network, precision, seed, first)
-    total_loss = torch.zeros((), device=network.device)
-    for rate, loss in zip(rates, losses, strict=False):
+        losses = _classification_losses(work, network, precision, seed, first, used)
+    total_loss, steps = torch.zeros((), device=network.device), 0
+    for rate, loss in zip(_up_to_the_floor(work, rates, used), losses, strict=False):
+        steps += 1
         for group, scale in zip(optimiser.param_groups, (1, settings.train.head_lr_scale), strict=True):
             group["lr"] = backbone.lr * scale * rate
         scaler.scale(loss).backward()
@@ -126,15 +150,29 @@ def _take_steps(
         scaler.update()
         optimiser.zero_grad()
         total_loss += loss.detach()
-    return total_loss.item() / len(rates)
+    return total_loss.item() / steps, steps
+
+
+def _up_to_the_floor(work: Work, rates: list[float], used: set[int]) -> Iterator[float]:
+    """The rates, and then their mean for as long as the images really `used` are too few."""
+    yield from rates
+    images = work.splits["train"]
+    most = max(MOST_EXTRA_ROUNDS * len(rates), work.plan.settings.train.steps_for(2 * len(images)))
+    for extra in count():
+        if work.floor.is_met(images.patients[list(used)]):
+            return
+        if extra == most:
+            raise Refusal("its update would hold fewer images or patients than its policy's floor")
+        yield float(np.mean(rates))
 
 
 def _classification_losses(
-    work: Work, network: Network, precision: torch.dtype | None, seed: int, first: int
+    work: Work, network: Network, precision: torch.dtype | None, seed: int | bytes, first: int, used: set[int]
 ) -> Iterator[torch.Tensor]:
     settings, images = work.plan.settings, work.splits["train"]
     offsets = torch.as_tensor(_logit_offsets(work), dtype=torch.float32, device=network.device)
     for step, batch in enumerate(batches(len(images), settings.train.batch_size, seed, first), first):
+        used.update(batch.tolist())
         inputs = augment(network.standardise(images.pixels(batch)), settings.augment, stream(seed, "augment", step))
         with torch.autocast(network.device.type, precision, enabled=precision is not None), SmallMaps():
             logits = network(inputs)
@@ -142,13 +180,14 @@ def _classification_losses(
 
 
 def _detection_losses(
-    work: Work, detector: Detector, precision: torch.dtype | None, seed: int, first: int
+    work: Work, detector: Detector, precision: torch.dtype | None, seed: int | bytes, first: int, used: set[int]
 ) -> Iterator[torch.Tensor]:
     settings = work.plan.settings
     cropper = Cropper(work.splits["train"], settings.image.size, settings.augment)
     for step in count(first):
         rng = stream(seed, "crops", step)
         pixels, boxes = cropper.draw(settings.train.batch_size, rng)
+        used.update(cropper.seen)
         yield detector.loss(restain(detector.standardise(pixels), settings.augment, rng), boxes, precision)
 
 
@@ -177,16 +216,23 @@ def steps_a_round(images: int, settings: TrainSettings) -> int:
     return max(settings.min_steps, round(images * settings.local_epochs / settings.batch_size))
 
 
-def batches(images: int, size: int, seed: int, first: int = 0) -> Iterator[np.ndarray]:
+def batches(images: int, size: int, seed: int | bytes, first: int = 0) -> Iterator[np.ndarray]:
     """Full batches from one shuffled epoch after another, starting at batch number `first`."""
     epoch, offset = divmod(first * size, images)
-    waiting = stream(seed, "order", epoch).permutation(images)[offset:]
+    waiting = _order(images, seed, epoch)[offset:]
     epochs = count(epoch + 1)
     while True:
         while len(waiting) < size:
-            waiting = np.append(waiting, stream(seed, "order", next(epochs)).permutation(images))
+            waiting = np.append(waiting, _order(images, seed, next(epochs)))
         yield waiting[:size]
         waiting = waiting[size:]
+
+
+def _order(images: int, seed: int | bytes, epoch: int) -> np.ndarray:
+    """One epoch's shuffle. Bytes are a real lab's key, for a cryptographic stream."""
+    if isinstance(seed, int):
+        return stream(seed, "order", epoch).permutation(images)
+    return np.argsort(KeyStream(hmac.digest(seed, f"order {epoch}".encode(), "sha256")).uniform(images))
 
 
 def _optimiser(network: FlatModule, settings: TrainSettings, state: Arrays | None) -> torch.optim.AdamW:

@@ -1,11 +1,12 @@
 """What all heads on one backbone share: standardised inputs, class weights and bin edges."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from fedsmear.errors import some
 from fedsmear.heads.bins import quantile_edges
 from fedsmear.heads.scaler import Scaler, mean_and_variance, principal_components
 from fedsmear.protocol import heads
@@ -30,12 +31,20 @@ def check_class_sizes(images: Mapping[str, float]) -> None:
 class Fitting:
     """The labs must already hold the backbone's features."""
 
-    def __init__(self, federation: Federation, member: int) -> None:
+    def __init__(self, federation: Federation, member: int, held: Collection[str] = ()) -> None:
+        """`held` are the classes that the census found among the training images."""
         self.federation, self.member, self.plan = federation, member, federation.plan
         self.settings, self.width = self.plan.settings.heads, self.plan.head_inputs(member)
         moments = federation.ask_sum(heads.FeatureMoments(member=member))
         self.images = moments["images"]
         check_class_sizes(dict(zip(self.plan.classes, self.images, strict=True)))
+        if lost := [
+            name for name, count in zip(self.plan.classes, self.images, strict=True) if name in held and not count
+        ]:
+            raise StudyFailed(
+                f"No lab has enough patients with {some(lost)} to sum their features. "
+                "Add images, ignore the class, or drop the heads."
+            )
         mean, variance = mean_and_variance(self.images.sum(), moments["sums"], moments["squares"])
         self.scaler = Scaler(mean, np.where(variance > LEAST_DEVIATION**2, np.sqrt(variance), 1))
         if self.width < len(mean):

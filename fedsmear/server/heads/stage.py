@@ -1,6 +1,6 @@
 """The study's stage for heads: every kind on every backbone, each with the best setting of its grid."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -39,7 +39,7 @@ def check_census(federation: Federation, census: dict[str, Any]) -> None:
         check_class_sizes(census["overall"]["train"]["images"])
 
 
-def fit_heads(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
+def fit_heads(federation: Federation, checkpoint: Checkpoint, held: Collection[str] = ()) -> dict[str, Any]:
     plan, results = federation.plan, {}
     kinds = plan.settings.heads.kinds
     if not kinds:
@@ -52,7 +52,9 @@ def fit_heads(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
                 stage = f"head-{member}-{kind}"
                 if fitting is None and not checkpoint.has(stage):
                     federation.brief(Extract(member=member), checkpoint.progress(member).best)
-                    fitting = NoisedFitting.begin(federation, member) if plan.private else Fitting(federation, member)
+                    fitting = (
+                        NoisedFitting.begin(federation, member) if plan.private else Fitting(federation, member, held)
+                    )
                 results[f"{backbone.name}/{kind}"] = checkpoint.stage(stage, partial(_fit, fitting, kind, checkpoint))
                 bar.update()
     return results

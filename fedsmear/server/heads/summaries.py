@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedsmear.heads.summaries import Gaussians, Prototypes
-from fedsmear.protocol.heads import CellPatients, CellSums
+from fedsmear.protocol.heads import MOST_CELLS, CellPatients, CellSums
 from fedsmear.server.heads.fitting import Fitting
 
-MOST_CELLS = 1024  # of one class
 LEAST_VARIANCE = 1e-5  # the moments' own rounding
 
 
@@ -36,14 +35,12 @@ def _cells_of_several_patients(fitting: Fitting) -> dict[str, np.ndarray]:
     directions = fitting.stream("knn").normal(size=(len(classes), fitting.width))
     while len(classes):
         cells = {"means": means, "directions": directions, "classes": classes}
-        patients = fitting.federation.ask_sum(CellPatients(member=fitting.member, cells=len(classes)), cells)[
-            "patients"
-        ]
+        counts = fitting.federation.ask_sum(CellPatients(member=fitting.member, cells=len(classes)), cells)
+        patients, kept = counts["patients"], counts["images"] > 0
         if patients.min() >= fewest:
             return cells
-        kept = patients > 0
         for label in np.unique(classes):
-            small = np.flatnonzero((classes == label) & (patients > 0) & (patients < fewest))
+            small = np.flatnonzero((classes == label) & kept & (patients < fewest))
             kept[small[np.argsort(patients[small], kind="stable")[: (len(small) + 1) // 2]]] = False
         classes, directions = classes[kept], directions[kept]
     return {"classes": classes}

@@ -1,0 +1,64 @@
+"""Blurring: a secret few images are left out, so that subtracting two totals gives nobody's exact figures.
+
+The audience of an answer is the labs that it is summed with, and the lab's own images. A lab counts every image
+for its first audience only. For any other it leaves some out: the same ones whenever that audience recurs, so
+asking again gains nothing. An answer on fewer images is still a true answer, so every release is covered alike.
+"""
+
+import hashlib
+import hmac
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsmear.data.imageset import ImageSet
+from fedsmear.privacy.randomness import KeyStream
+
+MOST_SHARE = 0.06
+
+
+def most_left_out(images: int) -> int:
+    """Of a split with this many images."""
+    return min(images // 2, 2 + math.ceil(MOST_SHARE * images))
+
+
+def audience_of(cohort: Sequence[str], splits: Mapping[str, ImageSet], classes: Sequence[str]) -> str:
+    """A digest that differs if the labs do, or if an image is added, removed, relabelled or moved."""
+    digest = hashlib.sha256(json.dumps(cohort).encode())
+    for images in splits.values():
+        labels = [own[:, 4] for own in images.boxes] or images.labels[:, None]
+        names = [sorted(classes[int(label)] for label in own) for own in labels]
+        rows = zip(_names(images).tolist(), images.owners.tolist(), names, strict=True)
+        digest.update(json.dumps(sorted(rows)).encode())
+    return digest.hexdigest()
+
+
+def _names(images: ImageSet) -> np.ndarray:
+    return images.digests if len(images.digests) else images.rows
+
+
+@dataclass(frozen=True)
+class Blur:
+    secret: bytes
+    audience: str
+
+    def _uniform(self, count: int, *purpose: str) -> np.ndarray:
+        return KeyStream(hmac.digest(self.secret, json.dumps(["blur", *purpose]).encode(), "sha256")).uniform(count)
+
+    def kept(self, split: str, images: ImageSet) -> np.ndarray:
+        """The positions of the images that stay, rising."""
+        most = most_left_out(len(images))
+        # One part is the same for every audience, so that averaging over many never reaches the true size.
+        (lasting,), (own,) = self._uniform(1, split), self._uniform(1, split, self.audience, "count")
+        left_out = math.ceil(most * (lasting + own) / 2)
+        order = np.argsort(_names(images))[np.argsort(self._uniform(len(images), split, self.audience, "order"))]
+        return np.sort(order[left_out:])
+
+    def patients(self, split: str, count: int) -> int:
+        """A count of patients, a little too high or too low. Leaving out images would seldom change it."""
+        size, sign = self._uniform(2, split, self.audience, "patients")
+        step = 1 + int(size * MOST_SHARE * count)
+        return count and count + (-step if sign < 0.5 and count > step else step)

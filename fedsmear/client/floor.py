@@ -1,0 +1,46 @@
+"""The fewest images and patients that may stand behind an answer without differential privacy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsmear.configs.schema import TrainSettings
+from fedsmear.errors import Refusal
+
+GROUP_PATIENTS = 2
+
+
+@dataclass(frozen=True)
+class Floor:
+    """Without patient ids each image counts as a patient, so only the images' floor has an effect."""
+
+    images: int = 0
+    patients: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.images or self.patients)
+
+    def __str__(self) -> str:
+        return f"{self.images} images of {self.patients} patients"
+
+    def is_met(self, patients: np.ndarray) -> bool:
+        """`patients` has an entry for each distinct image."""
+        return len(patients) >= self.images and len(np.unique(patients)) >= self.patients
+
+    def check_training(self, train: TrainSettings) -> None:
+        """From the plan alone. A refusal that turned on the lab's size would let the coordinator measure that."""
+        if train.min_steps * train.batch_size < max(self.images, self.patients) and train.local_epochs < 1:
+            raise Refusal(
+                f"its policy requires {self} behind each update. "
+                f"Raise train.min_steps to {train.steps_for(max(self.images, self.patients))}"
+            )
+
+    def large_groups(self, groups: np.ndarray, patients: np.ndarray) -> np.ndarray:
+        """For each image, whether its group may be summed: a class, a node of a tree or a neighbourhood.
+
+        A group needs as many images as an update needs patients, and they must not all be one patient's.
+        """
+        _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        span = patients.max(initial=0) + 1
+        people = np.bincount(np.unique(group * span + patients) // span, minlength=len(sizes))
+        return ((sizes >= self.patients) & (people >= min(self.patients, GROUP_PATIENTS)))[group]
