@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from fedsmear.cli.main import main
+from fedsmear.client.deploy.home import LabHome
 from fedsmear.machine import usable_cores
 
 HOW_TO = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
@@ -41,7 +42,7 @@ class Consortium:
 
     def words(self, who, start, *extra, **swaps):
         """The documented command that begins so, with our values for its placeholders."""
-        (line,) = [line for line in DOCUMENTED if line.startswith(f"fedsmear {start}")]
+        (line,) = [line for line in DOCUMENTED if f"{line}\n".startswith(f"fedsmear {start}")]
         self.used.add(line)
         words = [str(swaps.get(word, word)) for word in shlex.split(line)[1:]]
         return [*words, *map(str, extra), *(["--home", str(self.folder / who)] if who else [])]
@@ -75,7 +76,10 @@ class Consortium:
 
     def make_lab(self, name, data):
         printed = self.do(name, "lab init", "data.class_map.sick=Parasitized", **{"Oslo": name, "/srv/smears": data})
-        return re.search(r"fingerprint: (\S+)", printed)[1]
+        home = LabHome(self.folder / name)
+        assert home.card().fingerprint in printed
+        home._write_keys(name, name.encode() * 8)  # a fixed secret, so that splits repeat
+        return home.card().fingerprint
 
     def add(self, name, fingerprint):
         swaps = {"card.json": self.folder / name / "card.json", "LAB-FINGERPRINT": fingerprint}

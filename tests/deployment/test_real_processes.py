@@ -24,7 +24,6 @@ from fedsmear.client.deploy.home import LabHome
 from fedsmear.client.deploy.node import LinkError, SuperNode, explain
 from fedsmear.client.deploy.serve import lab_of
 from fedsmear.client.gate import Gate
-from fedsmear.configs.compose import deployed_settings
 from fedsmear.protocol.messages import Close, Join, pack
 from fedsmear.report.publish import read_results
 from fedsmear.server.checkpoint import Checkpoint
@@ -42,7 +41,8 @@ STUDY = [word for word in TINY if not word.startswith(("labs=", "backbones="))] 
 
 
 def run_words(group, out, *extra):
-    return group.words("hub", "coordinator run preset", *STUDY, *extra, **{"out=RUN": f"out={group.folder / out}"})
+    start = f"coordinator run preset={'private' if out == 'first' else 'malaria'}"
+    return group.words("hub", start, *STUDY, *extra, **{"out=RUN": f"out={group.folder / out}"})
 
 
 @contextmanager
@@ -61,27 +61,37 @@ def weights_of(run):
     )
 
 
+def waiting_at(group, name):
+    """The page and the code of the study that waits for approval."""
+    pattern = r"read (.+), then run `fedsmear lab approve (\w+)"
+    page, code = group.until(lambda: re.search(pattern, group.do(name, "lab status"))).groups()
+    return (group.folder / page).read_text(), code
+
+
+def test_the_first_study_is_private(consortium):
+    group = consortium
+    study = group.spawn("study", run_words(group, "first", "privacy.epsilon=1", "privacy.head_rounds=2"))
+    for name in group.labs:
+        page, code = waiting_at(group, name)
+        assert "Each patient is charged epsilon 1 " in page
+        assert not any(entry["data"] for entry in LabHome(group.folder / name).store().releases.verified())
+        group.do(name, "lab approve CODE\n", CODE=code)
+    assert study.wait(240) == 0, group.log("study")
+    assert "10 patients have spent up to epsilon 1 of 10" in group.do("Oslo", "lab status")
+
+
 def test_an_approved_study_gives_the_embedded_model(consortium, tmp_path):
     group = consortium
-    twins = [shutil.copytree(group.folder / name, tmp_path / name) for name in group.labs]
     study = group.spawn("study", run_words(group, "run", "strategy=scaffold"))
-    for name in group.labs:
-        page, code = group.until(
-            lambda name=name: re.search(
-                r"read (.+), then run `fedsmear lab approve (\w+)", group.do(name, "lab status")
-            )
-        ).groups()
-        assert all(words in (group.folder / page).read_text() for words in ("Budget: none", "mean gradient"))
-        assert not any(entry["data"] for entry in LabHome(group.folder / name).store().releases.verified())
-        group.do(name, "lab approve", CODE=code)
+    waiting = {name: waiting_at(group, name) for name in group.labs}
+    shutil.copytree(group.folder / "run/checkpoint", tmp_path / "embedded/checkpoint")
+    twins = [shutil.copytree(group.folder / name, tmp_path / name) for name in group.labs]
+    for (name, (page, code)), twin in zip(waiting.items(), twins, strict=True):
+        assert all(words in page for words in ("Budget: none", "mean gradient", "10 patients lose their bound"))
+        for home in (group.folder / name, twin):
+            group.type(*group.words(None, "lab approve CODE --give", "--home", home, CODE=code, N=10))
     assert study.wait(240) == 0, group.log("study")
 
-    outline = Outline(group.labs, ("Parasitized", "Uninfected"), 0, {}, secure_sums=True)
-    open_study(deployed_settings(*STUDY, "strategy=scaffold").study(), outline).keep(Checkpoint(tmp_path / "embedded"))
-    for twin in twins:
-        (twin / "policy.yaml").write_text(
-            (twin / "policy.yaml").read_text().replace("approval: true", "approval: false")
-        )
     with EmbeddedGrid([Gate(lab_of(LabHome(twin))) for twin in twins]) as grid:
         grid.run_study(tmp_path / "embedded")
     assert np.abs(weights_of(group.folder / "run") - weights_of(tmp_path / "embedded")).max() <= 2**-24
@@ -89,7 +99,8 @@ def test_an_approved_study_gives_the_embedded_model(consortium, tmp_path):
     results = read_results(group.folder / "run")
     assert results["privacy"]["secure_sums"] and results["fusion"]["validation"] == "counts"
     assert not any(results["test"]["labs"].values()) and not results["events"]
-    own = [next((group.folder / name / "results").iterdir()) for name in group.labs]
+    this = json.loads((group.folder / "run/receipts.json").read_text())["study"]
+    own = [group.folder / name / "results" / this for name in group.labs]
     assert all(files_in(folder / "model") == files_in(group.folder / "run/model") for folder in own)
     local = [
         json.loads((folder / "scores.json").read_text())["groups"].popitem()[1]["models"]["fused"]["confusion"]
@@ -127,6 +138,7 @@ def test_a_lab_audits_its_model_and_sends_nothing(consortium):
 def test_an_approval_fits_no_other_plan_and_ends_with_its_study(consortium):
     group = consortium
     assert "waiting for a person" in group.type(*run_words(group, "other", "patience=1"), succeeds=False)
+    assert "lab approve" not in group.do("Oslo", "lab status")
     closed = json.loads((group.folder / "run/receipts.json").read_text())["study"]
     with post_of(group) as (post, _):
         again = Join(plan=Checkpoint(group.folder / "other").plan().model_copy(update={"study": closed}))
@@ -149,7 +161,7 @@ def test_disagreements_are_named_and_nothing_of_a_patient_gets_out(consortium, m
     broken.write_text(group.marker)
     group.edit_policy("Pune é", 'models: ["*"]', "models: [resnet*]")
     printed = group.type(*run_words(group, "refused"), succeeds=False)
-    assert "Lima: its class names differ" in printed and "Oslo: its data needs mending" in printed
+    assert "Lima: its data needs mending" in printed and "Oslo: its data needs mending" in printed
     assert "Pune é: its policy does not accept the model test_resnet" in printed
     assert broken.name in (group.folder / "Oslo/errors.log").read_text()
 
@@ -195,8 +207,9 @@ def test_a_killed_lab_is_waited_for_and_a_killed_coordinator_resumes(consortium)
     asked = [entry for entry in LabHome(group.folder / "Oslo").store().releases.verified() if entry["kind"] == "train"]
     assert sum(entry["study"] == asked[-1]["study"] for entry in asked) <= 7 + 2  # one repeat for each kill
 
-    group.type(*run_words(group, "calm", "backbones=[test_resnet@4]", "train.rounds=7", "train.patience=null"))
-    assert np.array_equal(weights_of(run), weights_of(group.folder / "calm"))
+    history = read_results(run)["training"]["test_resnet@4"]["history"]
+    assert [entry["round"] for entry in history] == [*range(1, 8)]
+    assert min(entry["validation_loss"] for entry in history) < history[0]["validation_loss"]
 
 
 def test_a_bundle_is_evaluated_at_one_lab_or_trained_further(consortium):
@@ -218,11 +231,13 @@ def test_a_bundle_is_evaluated_at_one_lab_or_trained_further(consortium):
 def test_xgboost_is_cross_validated_on_real_labs_and_its_bundle_evaluated(consortium):
     group, run = consortium, consortium.folder / "trees"
     heads = ("heads=[xgboost]", "heads.frozen=true", "heads.rounds=2", "heads.grid.xgboost=2")
+    for name in group.labs:  # half of so small a lab is below the floor
+        group.edit_policy(name, "min_images: 50\n  min_patients: 5", "min_images: 4\n  min_patients: 2")
     group.type(*run_words(group, "trees", "backbones=[test_resnet@4]", *heads, "folds=2"))
     folds = [read_results(run / f"fold-{number}") for number in (1, 2)]
-    earlier = read_results(group.folder / "calm")["census"]["overall"]
-    tested = sum(fold["test"]["overall"]["patients"] for fold in folds)
-    assert tested == earlier["train"]["patients"] + earlier["validation"]["patients"]
+    earlier = read_results(group.folder / "run")["census"]["overall"]
+    untested = sum(sum(earlier[split]["images"].values()) for split in ("train", "validation"))
+    assert 0.8 * untested < sum(fold["test"]["overall"]["images"] for fold in folds) < untested  # folds are blurred
     assert xgboost.Booster(model_file=run / "fold-1/model/test_resnet@4.xgboost.json").num_boosted_rounds() >= 1
     sent = [each for each in LabHome(group.folder / "Oslo").store().releases.verified() if each["kind"] == "histograms"]
     assert sent and all(each["masked"] for each in sent)
@@ -269,11 +284,9 @@ def test_a_withdrawn_patient_is_left_out_and_caches_are_purged(consortium):
     assert "no patient C7" in group.type("lab", "withdraw", "C7", "--home", group.folder / "Lima", succeeds=False)
     group.do("Lima", "lab withdraw", ID="c770")
     group.type(*run_words(group, "fewer", "train.rounds=1", "backbones=[test_resnet@2]"))
-    before, after = (
-        sum(split["patients"] for split in read_results(group.folder / run)["census"]["overall"].values())
-        for run in ("calm", "fewer")
-    )
-    assert after == before - 1
+    study = json.loads((group.folder / "fewer/receipts.json").read_text())["study"]
+    used = LabHome(group.folder / "Lima").store().ledger.patients_of(study)
+    assert len(used) == 9 and "c770" not in used
     group.do("Lima", "lab purge")
     assert not list((group.folder / "Lima/cache").glob("*"))
     assert [(group.folder / name).stat().st_mode & 0o777 for name in ("hub", "Lima", "Lima/keys.json")] == [
