@@ -12,7 +12,8 @@ from fedsmear.detection.roles import roles_of
 from fedsmear.errors import UserError
 from fedsmear.fusion.boxes import joined, weighted
 from fedsmear.inference.parasitaemia import Load, estimate, load_of
-from fedsmear.report.detection import match_spread, summarise_matches
+from fedsmear.protocol.detection import MatchTally
+from fedsmear.report.detection import BOX_TITLES, match_spread, summarise_matches
 from fedsmear.report.jackknife import tally
 from fedsmear.report.match_tally import count_fields
 from tests.report.test_metrics import added
@@ -53,6 +54,29 @@ def test_summed_map_is_pycocotools(seed):
     assert (ours["map50"]["value"], ours["map"]["value"]) == pytest.approx(theirs, abs=0.002)
     assert 0.1 < theirs[1] < theirs[0] < 0.95 and ours["map50"]["low"] < ours["map50"]["value"] < ours["map50"]["high"]
     assert ours["recall"]["value"] == summed(pairs, labs=1)["recall"]["value"]
+
+
+def test_summed_squares_are_a_brute_force_jackknife():
+    pairs = list(fields(0, count=10))
+    whole, *rests = (summed(pairs[:out] + pairs[out + 1 :], labs=1) for out in (10, *range(10)))
+    counts = counted(pairs)
+    variances = match_spread(counts, tally(counts, 10))["variances"][0, 0]
+    for name, ours in zip(BOX_TITLES, variances, strict=True):
+        values = np.array([own[name]["value"] for own in (whole, *rests)])
+        values = values / (1 + values) if name == "count_error" else values
+        assert ours == pytest.approx(((values[1:] - values[0]) ** 2).sum(), rel=0.25 if "map" in name else 1e-9)
+        assert whole[name]["low"] < whole[name]["value"] < whole[name]["high"]
+
+
+def test_a_lab_without_test_fields_adds_nothing():
+    pairs = list(fields(0, count=3))
+    assert summed(pairs, labs=4) == summed(pairs, labs=3)
+
+
+def test_the_test_round_takes_one_model_for_each_method():
+    assert MatchTally(models=(BEST,) * 5).spread(own_totals=True).question() == "test"
+    with pytest.raises(ValueError, match="at most 5"):
+        MatchTally(models=(BEST,) * 6)
 
 
 def test_precision_recall_and_count_error_by_hand():

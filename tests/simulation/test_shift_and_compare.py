@@ -82,6 +82,26 @@ def test_drift_flags_an_odd_lab_and_an_odd_batch(smears, tmp_path, capsys):
     assert "these images are unlike the training data" in capsys.readouterr().err
 
 
+def test_a_comparison_marks_personal_models_as_their_labs_do(smears, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsmear.report.publish.render", lambda _: "")
+    words = (*TINY, "labs=2", "partition=stain", "drift=false", f"data.root={smears}", f"out={tmp_path}")
+
+    def compared():
+        return fedsmear.compare(*words, strategies=["fedavg", "finetune"], seeds=[0], baselines=[])["arms"]
+
+    arms = compared()
+    shared, personal = (read_results(tmp_path / "seed-0" / arm["folder"])["test"] for arm in arms.values())
+    through_gates = [own["overall"]["models"]["fused"]["accuracy"] for own in (shared, personal["personal"])]
+    assert through_gates[0] != pytest.approx(through_gates[1], abs=0.01)
+    for arm, accuracy in zip(arms.values(), through_gates, strict=True):
+        assert arm["accuracy"] == pytest.approx(accuracy, abs=0.003)
+    gain = arms["personal finetune"]["against_reference"]
+    assert gain["low"] < gain["value"] < gain["high"]
+
+    shutil.rmtree(tmp_path / "seed-0/personal-finetune/labs")
+    assert compared()["personal finetune"]["against_reference"] == gain | {"low": None, "high": None}
+
+
 def test_a_comparison_pairs_its_runs_and_goes_on_where_it_was(smears, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("fedsmear.report.publish.render", lambda _: "")  # drawing sixteen reports is slow
     words = ["compare", *TINY, "labs=2", "train.rounds=1", f"data.root={smears}", f"out={tmp_path}", "--seeds", "0,1"]
