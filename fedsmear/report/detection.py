@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from fedsmear.detection.matching import average_precision, curve
+from fedsmear.detection.matching import OVERLAPS, average_precision, curve
 from fedsmear.fusion.histograms import defined_mean, ratio
 from fedsmear.report.charts import by_round
 from fedsmear.report.jackknife import Counts, Estimate, Tally, coarse, estimate, left_out, tally, variance
@@ -68,6 +68,19 @@ def own_match_sums(counts: Counts) -> Tally:
     return totals | match_spread(counts, totals)
 
 
+def _with_recall_steps(variances: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Adds to the variance of each smooth AP that of rounding recall down to COCO's steps.
+
+    A shift d, rounded to steps h, gains a variance of about h |d| while it is small, and of h^2 / 6 at most.
+    """
+    step, labelled = 1 / 101, boxes > 0
+    shift = np.sqrt(2 / np.pi * variances[:, 1:, :2].clip(0))
+    each = np.minimum(step * shift, step**2 / 6) / [1, len(OVERLAPS)]
+    added = np.zeros_like(variances)
+    added[:, 0, :2], added[:, 1:, :2] = each[:, labelled].sum(axis=1) / max(1, labelled.sum()) ** 2, each
+    return variances + added
+
+
 def _estimates(values: np.ndarray, variances: np.ndarray, patients: float) -> dict[str, Estimate]:
     """One row of the table, with intervals."""
     *shares, error = values
@@ -87,7 +100,7 @@ def summarise_matches(
     """Each model's scores as metrics.json holds them. Sums without variances give no intervals."""
     boxes, patients = sums["boxes"], float(sums["patients"])
     table = _table(sums["matches"], sums["decided"], boxes)
-    variances = sums.get("variances", np.full(table.shape, np.nan))
+    variances = _with_recall_steps(sums.get("variances", np.full(table.shape, np.nan)), boxes)
     results: dict[str, Any] = {}
     for model, name in enumerate(models):
         mean, *each = (_estimates(*row, patients) for row in zip(table[model], variances[model], strict=True))

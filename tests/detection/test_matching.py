@@ -68,6 +68,20 @@ def test_summed_squares_are_a_brute_force_jackknife():
         assert whole[name]["low"] < whole[name]["value"] < whole[name]["high"]
 
 
+def test_the_interval_of_ap_allows_for_the_steps_of_recall():
+    totals = tally(counted(list(fields(0))), 10**6)
+
+    def width(variance):
+        scores = summarise_matches(totals | {"variances": np.full((1, 4, 5), variance)}, ["m"], "abc")["models"]["m"]
+        return scores["per_class"]["a"]["map50"]["high"] - scores["per_class"]["a"]["map50"]["low"]
+
+    rng = np.random.default_rng(0)
+    for deviation in (0, 0.001, 0.005):
+        recall = rng.random(10**5)
+        moved = np.floor(100 * (recall + rng.normal(0, deviation, 10**5))) - np.floor(100 * recall)
+        assert width(deviation**2) == pytest.approx(2 * 1.96 * moved.std() / 101, rel=0.1)
+
+
 def test_a_lab_without_test_fields_adds_nothing():
     pairs = list(fields(0, count=3))
     assert summed(pairs, labs=4) == summed(pairs, labs=3)
