@@ -20,13 +20,15 @@ def main() -> None:
         results, _ = simulate(run, *words, f"data.root={given.data}", "labs=5", "partition=label")
         started = time.monotonic()
         subprocess.run([*COMMAND, "audit", run], check=True)
-        targets.at_most(f"{name}: minutes", (time.monotonic() - started) / 60, 15)
+        targets.at_most(f"{name}: minutes", (time.monotonic() - started) / 60, 10)
         found = json.loads((run / "audit.json").read_text())
         print("  accuracy", results.get("exact", results["test"])["overall"]["models"]["fused"]["accuracy"]["value"])
         for each in found["membership"]:
             rates = {rate: own and round(own["value"], 4) for rate, own in each["found_at"].items()}
             auc = "{value:.3f} ({low:.3f} to {high:.3f})".format(**each["auc"])
             print(f"  {each['attack']} on {each['model']} by {each['unit']}: AUC {auc}, found {rates}")
+        if measured := found["releases"]:
+            print(f"  {len(measured['releases'])} releases add up to epsilon {measured['epsilon']:.3f}")
         for each in found["bounds"]:
             print("  {access} by {unit}: at least {epsilon:.2f} of {reach:.1f}, claimed {claimed}".format(**each))
         distances = found["reconstruction"]["distances"]

@@ -12,15 +12,18 @@ from typing import Any
 import numpy as np
 
 from fedsmear.client.gate import Gate
-from fedsmear.client.lab import Holdings, Splits
+from fedsmear.client.lab import Holdings, Lab, Splits
 from fedsmear.client.tasks.train import steps_a_round
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.data.imageset import ImageSet
+from fedsmear.errors import UserError
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device, inference_batch
 from fedsmear.models.members import predict_each
-from fedsmear.protocol.plan import SPLITS
+from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.messages import Letter, Reply, pack, unpack
+from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.server.attendance import Tolerance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
@@ -44,6 +47,21 @@ FRESH_LABS = (
 
 class NotTested(Exception):
     """The text says why an audit does not fit this run."""
+
+
+class LabRefused(UserError):
+    """One of the audit's own labs did not answer."""
+
+    @classmethod
+    def check(cls, reply: Reply) -> None:
+        if reply.outcome != "done":
+            raise cls(f"The audit's own lab did not answer, because {reply.reason}.")
+
+
+def put(gate: Gate, letter: Letter, attached: Arrays | None = None) -> tuple[Reply, Arrays]:
+    """One letter to a gate, and what that puts on the wire."""
+    text, answer = unpack(gate.handle(pack(letter, attached)))
+    return Reply.model_validate_json(text), answer
 
 
 def only(**splits: ImageSet) -> Splits:
@@ -83,18 +101,28 @@ class Bench:
     def opening(self, labs: int) -> Opening:
         return open_study(self.settings.study(), self.outline(labs))
 
+    def labs(self, plan: Plan, held: Sequence[Splits], stores: Path) -> list[Lab]:
+        holdings = {name: Holdings(own, True) for name, own in zip(plan.labs, held, strict=True)}
+        return simulated_labs(self.settings, holdings, stores)
+
     @contextmanager
     def gates(self, opening: Opening, held: Sequence[Splits], **options: Any) -> Iterator[tuple[list[Gate], Path]]:
-        holdings = {name: Holdings(own, True) for name, own in zip(opening.plan.labs, held, strict=True)}
         with tempfile.TemporaryDirectory(dir=self.scratch) as name, redirect_stderr(io.StringIO()):
             folder = Path(name)
             opening.keep(Checkpoint(folder))
-            yield [Gate(lab, **options) for lab in simulated_labs(self.settings, holdings, folder / "labs")], folder
+            yield [Gate(lab, **options) for lab in self.labs(opening.plan, held, folder / "labs")], folder
 
     @contextmanager
     def federation(self, opening: Opening, held: Sequence[Splits]) -> Iterator[tuple[Federation, Checkpoint]]:
-        with self.gates(opening, held) as (gates, folder), self._grid(gates) as grid:
-            yield Federation(Post(grid, grid.nodes), Checkpoint(folder), Tolerance()), Checkpoint(folder)
+        with self.gates(opening, held) as (gates, folder), self.coordinator(gates, folder) as both:
+            yield both
+
+    @contextmanager
+    def coordinator(
+        self, gates: list[Gate], folder: Path, kind: type[Federation] = Federation
+    ) -> Iterator[tuple[Federation, Checkpoint]]:
+        with self._grid(gates) as grid:
+            yield kind(Post(grid, grid.nodes), Checkpoint(folder), Tolerance()), Checkpoint(folder)
 
     def train(self, held: Sequence[Splits]) -> Bundle:
         """The run's recipe on its first backbone, with fewer rounds if that is all the effort allows."""

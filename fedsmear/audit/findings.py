@@ -22,6 +22,8 @@ FORMAT = 1
 LEAKY_AUC = 0.7
 NAMES = {
     "accounts": "The release logs against the ledger",
+    "splits": "Whether the splits are disjoint",
+    "releases": "Every noised release, measured",
     "white_box": "Epsilon from gradient canaries",
     "black_box": "Epsilon from mislabelled canaries",
     "membership": "Membership inference",
@@ -32,9 +34,10 @@ NEVER_TESTED = (
     "Stronger attacks than these, such as one with hundreds of reference models, and inferring a patient's attributes.",
     "Timing, faults, floating-point side channels, the network and the cryptography.",
     "Labs that collude with the coordinator, and what several studies reveal together.",
-    "Under DP, backpropagation itself, which each lab's self-test checks. Gradient canaries take its place.",
-    "Under DP, the noised census, validation, test and tree releases. They share the mechanism that was tested.",
+    "Under DP, releases that this run's plan lacks, and faults that only a large lab, a late round of "
+    "fine-tuning, augmentation or crafted weights would bring out.",
 )
+AS_FOUND = ("reconstruction", "validation_round", "accounts", "splits", "releases")
 NO_PROOF = "An attack that fails is no proof of privacy: a better one may succeed."
 
 
@@ -52,10 +55,15 @@ class Findings:
             self._found[name] = audit()
         except NotTested as reason:
             self.skip(name, str(reason))
-        except StudyFailed as failure:
-            raise UserError(
-                f"The audit `{name}` could not run its own study: {failure} Leave it out with --only."
-            ) from failure
+        except UserError as error:
+            if self._faults(self._bounds()):  # a fault can break later audits, and must still be told
+                self.skip(name, f"it could not run ({error})")
+            elif isinstance(error, StudyFailed):
+                raise UserError(
+                    f"The audit `{name}` could not run its own study: {error} Leave it out with --only."
+                ) from error
+            else:
+                raise
 
     def skip(self, name: str, reason: str) -> None:
         self._skipped[name] = f"{NAMES[name]}: {reason}."
@@ -71,7 +79,7 @@ class Findings:
             "verdict": [*self._on_claim(bounds, faults), *_on_membership(attacks), *self._on_coordinator(), NO_PROOF],
             "bounds": bounds,
             "membership": attacks,
-            **{name: self._found.get(name) for name in ("reconstruction", "validation_round", "accounts")},
+            **{name: self._found.get(name) for name in AS_FOUND},
             "not_tested": [*self._skipped.values(), *NEVER_TESTED],
         }
         write_json(folder / "audit.json", results)
@@ -89,7 +97,8 @@ class Findings:
         return bounds
 
     def _faults(self, bounds: list[dict[str, Any]]) -> list[str]:
-        faults = [
+        faults = [fault for name in ("splits", "releases") for fault in self._found.get(name, {}).get("faults", [])]
+        faults += [
             f"{each['access'].capitalize()} canaries prove that epsilon for one {each['unit']} is at least "
             f"{each['epsilon']:.2f}, where {each['claimed']:g} is claimed."
             for each in bounds
@@ -117,6 +126,8 @@ class Findings:
             proved = max((each["epsilon"] for each in bounds if each["claimed"] == own), default=-1)
             lines = [f"Nothing contradicts the claim of {claim}: canaries prove at least {proved:.2f}."]
             lines = lines if proved >= 0 else [f"The claim is {claim}. No canaries put it to the test."]
+        lines += _on_releases(self._found["releases"]) if "releases" in self._found else []
+        lines += ["The splits are disjoint."] * ("splits" in self._found)
         if accounts := self._found.get("accounts"):
             lines.append("The release logs' chains hold, and they agree with the ledger.")
             if not all(own["receipt"] for own in accounts.values()):
@@ -144,6 +155,23 @@ class Findings:
                 f"{rows:.2f} from rows of probabilities, and {counts:.2f} from counts."
             )
         return lines
+
+
+def _on_releases(found: dict[str, Any]) -> list[str]:
+    return [
+        f"All {len(found['releases'])} noised releases were measured. They have the planned noise, fresh each time, "
+        f"no unit moved one beyond its bound, and they add up to epsilon {found['epsilon']:.2f}.",
+        *(
+            f"No made-up unit moved the release `{each['name']}`, so its sensitivity was not measured."
+            for each in found["releases"]
+            if not each["moved"]
+        ),
+        *(
+            f"The sample rate of the release `{each['name']}` could not be measured."
+            for each in found["releases"]
+            if each["planned"]["sample_rate"] < 1 and each["sample_rate"] is None
+        ),
+    ]
 
 
 def _marked(attacks: list[dict[str, Any]]) -> list[dict[str, Any]]:

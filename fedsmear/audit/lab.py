@@ -51,7 +51,7 @@ def audit_lab(home: LabHome, study: str | None, receipt: str | None, effort: flo
         findings.skip(
             "membership", "it is built for classifiers only" if bundle else "this lab has trained no model yet"
         )
-    for name in ("white_box", "black_box", "reconstruction", "validation_round"):
+    for name in ("splits", "releases", "white_box", "black_box", "reconstruction", "validation_round"):
         findings.skip(name, "it needs a simulation of the study, and `fedsmear audit`")
     return findings.publish(folder), folder
 

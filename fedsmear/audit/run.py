@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Collection
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from fedsmear.audit.black_box import black_box
 from fedsmear.audit.findings import Findings
 from fedsmear.audit.membership import infer_membership
 from fedsmear.audit.reconstruction import reconstruct
+from fedsmear.audit.releases.measure import measure_releases
 from fedsmear.audit.sample import Population
+from fedsmear.audit.splits import check_splits
 from fedsmear.audit.validation_round import attack_validation
 from fedsmear.client.releases import ReleaseLog
 from fedsmear.configs import compose
@@ -34,7 +36,13 @@ from fedsmear.simulation.labs import store_of
 from fedsmear.simulation.run import check_same_data
 from fedsmear.simulation.world import World, survey
 
-AUDITS = ("accounts", "white_box", "black_box", "membership", "reconstruction", "validation_round")
+ON_IMAGES = {
+    "black_box": black_box,
+    "membership": infer_membership,
+    "reconstruction": reconstruct,
+    "validation_round": attack_validation,
+}
+AUDITS = ("accounts", "splits", "releases", "white_box", *ON_IMAGES)
 # A few thousand canaries can prove about epsilon 6, so a larger claim could hide a fault.
 STRESS_EPSILON = 1.0
 
@@ -53,21 +61,18 @@ def audit_run(
     with (
         folder.locked(),
         tempfile.TemporaryDirectory(dir=target, prefix=".audit-") as scratch,
-        closing(PixelCache(settings.image.size, target)) as cache,
+        closing(PixelCache(settings.image.size, target)) as pixels,
     ):
         bench = Bench(settings, bundle.classes, getattr(bundle, "positive", None), Path(scratch), effort)
         audits: dict[str, Callable[[], Any]] = {
             "accounts": partial(_accounts, folder, settings),
+            "splits": partial(check_splits, bench, folder.path / "splits.csv"),
+            "releases": lambda: measure_releases(bench, len(_receipts(folder)["labs"])),
             "white_box": partial(_white_box, bench.changed("privacy.secure_sums=false")),
         }
-        on_images = dict(zip(AUDITS[2:], (black_box, infer_membership, reconstruct, attack_validation), strict=True))
-        if isinstance(bundle, Bundle) and on_images.keys() & set(only):
-            world = World(settings, survey(settings), cache)
-            check_same_data(folder, world)
-            population = Population(
-                world.images, _splits_used(folder, world), world.allocation.labs, world.inventory.has_patients
-            )
-            audits |= {name: partial(audit, bundle, population, bench) for name, audit in on_images.items()}
+        if isinstance(bundle, Bundle):
+            population = cache(partial(_population, folder, settings, pixels))
+            audits |= {name: partial(_on_images, name, bundle, population, bench) for name in ON_IMAGES}
         for name in AUDITS:
             if name in only and name in audits:
                 findings.run(name, audits[name])
@@ -87,6 +92,20 @@ def _settings_of(folder: RunFolder) -> Settings:
     return settings
 
 
+def _receipts(folder: RunFolder) -> dict[str, Any]:
+    return read_versioned(folder.path / "receipts.json", 1)
+
+
+def _population(folder: RunFolder, settings: Settings, pixels: PixelCache) -> Population:
+    world = World(settings, survey(settings), pixels)
+    check_same_data(folder, world)
+    return Population(world.images, _splits_used(folder, world), world.allocation.labs, world.inventory.has_patients)
+
+
+def _on_images(name: str, bundle: Bundle, population: Callable[[], Population], bench: Bench) -> Any:
+    return ON_IMAGES[name](bundle, population(), bench)
+
+
 def _splits_used(folder: RunFolder, world: World) -> np.ndarray:
     """Patients who were left out for want of budget are no members."""
     stores, splits = world.settings.lab.stores, world.allocation.splits
@@ -94,12 +113,12 @@ def _splits_used(folder: RunFolder, world: World) -> np.ndarray:
         return splits
     if not (stores / "ledger.sqlite").is_file():
         raise UserError(f"The ledger in {stores} is gone, and only it says which patients took part. Restore it.")
-    study = read_versioned(folder.path / "receipts.json", 1)["study"]
+    study = _receipts(folder)["study"]
     return np.where(np.isin(world.images.owners, list(Ledger(stores / "ledger.sqlite").patients_of(study))), splits, -1)
 
 
 def _accounts(folder: RunFolder, settings: Settings) -> dict[str, Any]:
-    stores, receipts = settings.lab.stores or folder.path / "labs", read_versioned(folder.path / "receipts.json", 1)
+    stores, receipts = settings.lab.stores or folder.path / "labs", _receipts(folder)
     logs = {lab: store_of(stores, lab) / "releases.sqlite" for lab in sorted(receipts["labs"])}
     if not all(file.is_file() for file in (stores / "ledger.sqlite", *logs.values())):
         raise NotTested(f"the labs' ledger and logs are no longer in {stores}")

@@ -6,20 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from fedsmear.audit.bench import Bench, only
+from fedsmear.audit.bench import Bench, LabRefused, only, put
 from fedsmear.audit.bound import bound_from
 from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Splits, Work
 from fedsmear.client.tasks import NOISED_TASKS
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
-from fedsmear.errors import UserError
 from fedsmear.privacy.mechanism import Query
 from fedsmear.protocol import noised, noised_heads
 from fedsmear.protocol.budget import releases
 from fedsmear.protocol.detection import DetectorGradient
 from fedsmear.protocol.fixed_point import Arrays, decode
-from fedsmear.protocol.messages import Ask, Join, Letter, Reply, pack, unpack
+from fedsmear.protocol.messages import Ask, Join, Letter
 from fedsmear.protocol.plan import Plan
 from fedsmear.server.planning import Opening
 
@@ -58,9 +57,8 @@ def _holdings(included: np.ndarray, images: int, cache: PixelCache) -> Splits:
 
 
 def _put(gate: Gate, letter: Letter, attached: Arrays | None = None) -> Arrays:
-    text, answer = unpack(gate.handle(pack(letter, attached)))
-    if (reply := Reply.model_validate_json(text)).outcome != "done":
-        raise UserError(f"The audit cannot go on: its lab did not answer, because {reply.reason}.")
+    reply, answer = put(gate, letter, attached)
+    LabRefused.check(reply)
     return answer
 
 

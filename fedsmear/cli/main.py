@@ -61,7 +61,9 @@ def _add_study_commands(commands: Any) -> None:
     audit = add_command(commands, "audit", "audit.run", "attack a finished simulation, to see what it leaks")
     audit.add_argument("run", type=Path)
     audit.add_argument(
-        "--only", metavar="A,B", help="of accounts, white_box, black_box, membership, reconstruction, validation_round"
+        "--only",
+        metavar="A,B",
+        help="of accounts, splits, releases, white_box, black_box, membership, reconstruction, validation_round",
     )
     audit.add_argument("--effort", type=float, default=1, help="scales samples, canaries and training; default: 1")
     audit.add_argument("--out", type=Path, help="a folder for audit.html and audit.json; default: the run")

@@ -85,13 +85,13 @@ def test_a_large_claim_is_also_tested_small_and_a_detector_is_audited(fields, tm
     words = ("privacy.epsilon=20", "privacy.secure_sums=false", "detect.private_rounds=2", "privacy.sample_rate=1")
     fedsmear.simulate(*TINY_DETECTOR, *words, "privacy.unit=image", f"data.root={fields}", f"out={tmp_path}")
     BUGS["small noise"](monkeypatch)
-    status, results = audit(tmp_path, tmp_path)
+    status, results = audit(tmp_path, tmp_path, "--only", "white_box,black_box")
     assert [(each["unit"], each["claimed"]) for each in results["bounds"]] == [
         ("image", 20),
         ("patient", None),
         ("image", 1),
     ]
-    assert status == 3 and len(results["faults"]) == 1 and "classifiers only" in results["not_tested"][0]
+    assert status == 3 and len(results["faults"]) == 1 and "classifiers only" in results["not_tested"][3]
 
 
 @pytest.mark.parametrize(

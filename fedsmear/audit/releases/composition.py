@@ -1,0 +1,56 @@
+"""Epsilon from noise, sample rates and counts, by an accountant that shares no code with the labs'.
+
+It convolves the privacy-loss distributions of Poisson-sampled Gaussian mechanisms (Koskela, Jälkö and Honkela 2020).
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import fft
+from scipy.optimize import brentq
+
+POINTS, QUADRATURE = 2**19, 2**17
+LARGEST_MU = 30  # beyond it epsilon is in the hundreds
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    mu: float  # sensitivity over the noise's standard deviation
+    rate: float
+    count: int
+
+
+def epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
+    """For removing a unit, to about a thousandth of its value. Infinite where there is as good as no bound."""
+    unsampled = math.sqrt(sum(each.count * each.mu**2 for each in mechanisms if each.rate >= 1))
+    parts = [each for each in [Mechanism(unsampled, 1, 1), *(own for own in mechanisms if own.rate < 1)] if each.mu]
+    if not parts or max(each.mu for each in parts) > LARGEST_MU:
+        return math.inf if parts else 0.0
+    losses = [(each.count, *_losses(each)) for each in parts]
+    mean = sum(count * (chance @ loss) for count, loss, chance in losses)
+    spread = math.sqrt(sum(count * (chance @ loss**2) for count, loss, chance in losses))
+    step = 2 * (mean + 10 * spread + 2 * max(np.abs(loss).max() for _, loss, _ in losses)) / POINTS
+    spectrum = np.ones(POINTS // 2 + 1, complex)
+    for count, loss, chance in losses:
+        below, share = np.divmod(loss / step, 1)  # shared between two grid points, which keeps the mean
+        places = np.concatenate([below, below + 1]).astype(int) % POINTS
+        spectrum *= (
+            fft.rfft(np.bincount(places, np.concatenate([chance * (1 - share), chance * share]), POINTS)) ** count
+        )
+    chances, values = fft.irfft(spectrum)[: POINTS // 2], step * np.arange(POINTS // 2)
+
+    def excess(bound: float) -> float:
+        return float(chances @ -np.expm1(np.minimum(0, bound - values))) - delta
+
+    return float(brentq(excess, 0, values[-1], rtol=1e-6)) if excess(0) > 0 else 0.0
+
+
+def _losses(mechanism: Mechanism) -> tuple[np.ndarray, np.ndarray]:
+    """Each output's log likelihood ratio, with the unit against without, and its probability with the unit."""
+    mu, rate = mechanism.mu, mechanism.rate
+    outputs = np.linspace(-10, mu + 10, QUADRATURE)
+    loss = np.logaddexp(math.log1p(-rate) if rate < 1 else -math.inf, math.log(rate) + mu * outputs - mu**2 / 2)
+    chance = np.exp(loss - outputs**2 / 2)
+    return loss, chance / chance.sum()

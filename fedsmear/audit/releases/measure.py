@@ -1,0 +1,114 @@
+"""The audit `releases`: all measurements of a plan's releases, and the epsilon that they add up to."""
+
+import math
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedsmear.audit.bench import Bench, LabRefused, NotTested
+from fedsmear.audit.releases.composition import Mechanism, epsilon
+from fedsmear.audit.releases.draws import count_draws
+from fedsmear.audit.releases.faults import Fault
+from fedsmear.audit.releases.noise import collect_noise, independence_faults, size_faults
+from fedsmear.audit.releases.rehearsal import Script, rehearse
+from fedsmear.audit.releases.sampling import count_sample
+from fedsmear.audit.releases.sensitivity import MOVED, OVER, measure_sensitivity
+from fedsmear.privacy.accounting import Release
+from fedsmear.protocol.budget import MEANINGS, releases
+from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.server.attendance import StudyFailed
+
+SLACK = 1.005  # for the error of the audit's accountant
+MEMORY, ROOM = Path("/dev/shm"), 4 * 2**30
+
+
+def measure_releases(bench: Bench, labs: int) -> dict[str, Any]:
+    """`labs` is the run's number of labs."""
+    claim = bench.settings.privacy
+    if claim.epsilon is None:
+        raise NotTested("the run has no differential privacy, so no release is noised")
+    try:
+        with tempfile.TemporaryDirectory(dir=_quick_place(bench.scratch), prefix="fedsmear-") as scratch:
+            script = rehearse(replace(bench, scratch=Path(scratch)), labs)
+            rows, faults = _measure(script, bench.opening(labs).plan)
+    except (StudyFailed, LabRefused) as failure:
+        reason = " ".join(str(failure).split())
+        return {"releases": [], "epsilon": None, "faults": [f"The releases could not be measured. {reason}"]}
+    spent = max(epsilon(_mechanisms(rows, split), claim.delta) for split in SPLITS)
+    if spent > SLACK * claim.epsilon:
+        found = f"epsilon {spent:.3g}" if math.isfinite(spent) else "no useful bound on epsilon"
+        faults.append(f"As measured, the releases add up to {found}, where {claim.epsilon:g} is claimed.")
+    return {"releases": rows, "epsilon": spent if math.isfinite(spent) else None, "faults": faults}
+
+
+def _quick_place(otherwise: Path) -> Path:
+    """A gate waits for the disk several times an answer, and there are thousands. These labs hold nothing real."""
+    return MEMORY if os.access(MEMORY, os.W_OK) and shutil.disk_usage(MEMORY).free > ROOM else otherwise
+
+
+def _measure(script: Script, plan: Plan) -> tuple[list[dict[str, Any]], list[str]]:
+    """A rehearsal with fewer rounds has less noise, so its noise and counts are scaled back to the run's plan."""
+    rehearsed, noises = releases(script.plan), collect_noise(script)
+    sensitivity = measure_sensitivity(script, rehearsed)
+    counts, faults = count_draws(script, rehearsed)
+    faults += [fault for noise in noises for fault in size_faults(noise, rehearsed[noise.release].noise)]
+    faults += [*independence_faults(noises), *sensitivity.faults]
+    rows = []
+    for name, release in releases(plan).items():
+        if name not in script.by_release:
+            faults.append(Fault(name, "unasked", "is in the plan, but no study asked for it, so it was not measured"))
+            continue
+        own, moves = rehearsed[name], sensitivity.moves.get(name, {})
+        size = min((noise.size for noise in noises if noise.release == name), key=lambda each: each.high)
+        sample = count_sample(script, own) if own.sample_rate < 1 and moves else None
+        faults += sample.faults() if sample else []
+        scale = release.noise / own.noise
+        rows.append(
+            {
+                "name": name,
+                "meaning": MEANINGS.get(name, name),
+                "planned": _planned(release),
+                "noise": {end: scale * getattr(size, end) for end in ("value", "low", "high")},
+                "numbers": size.numbers,
+                "sensitivity": {split: min(move, 1e9) for split, move in moves.items()},
+                "moved": max(moves.values(), default=0) > MOVED,
+                "sample_rate": sample and sample.rate,
+                "oversampled": bool(sample and sample.is_too_large),
+                "count": round(release.count * counts.get(name, 0) / own.count),
+            }
+        )
+    for row in rows:
+        row["passed"] = all(fault.release != row["name"] for fault in faults)
+    return rows, _sentences(faults)
+
+
+def _planned(release: Release) -> dict[str, Any]:
+    return {name: getattr(release, name) for name in ("noise", "count", "sample_rate", "splits")}
+
+
+def _mechanisms(rows: list[dict[str, Any]], split: str) -> list[Mechanism]:
+    """A planned figure stands where the measured one agrees with it, so that chance does not blur the sum."""
+    found = []
+    for row in rows:
+        planned, measured, moved = row["planned"], row["noise"], row["sensitivity"].get(split, 0)
+        if moved > MOVED or split in planned["splits"]:
+            noise = planned["noise"] if measured["low"] <= planned["noise"] <= measured["high"] else measured["value"]
+            rate = row["sample_rate"] if row["oversampled"] else planned["sample_rate"]
+            found.append(Mechanism((moved if moved > OVER else 1) / max(noise, 1e-9), rate, row["count"]))
+    return found
+
+
+def _sentences(faults: Iterable[Fault]) -> list[str]:
+    firsts: dict[str, dict[str, str]] = defaultdict(dict)
+    for fault in faults:
+        firsts[fault.release].setdefault(fault.kind, fault.words)
+    return [
+        f"The release `{name}` ({MEANINGS[name]}) {words}." if name in MEANINGS else f"The answer to `{name}` {words}."
+        for name, own in firsts.items()
+        for words in own.values()
+    ]

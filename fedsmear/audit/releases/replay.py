@@ -1,0 +1,129 @@
+"""A real gate that the audit asks again and again, and the ways in which it holds that gate's chance still."""
+
+import secrets
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from fedsmear.audit.bench import LabRefused, put
+from fedsmear.audit.releases.rehearsal import Question, Script
+from fedsmear.client.gate import Gate
+from fedsmear.client.lab import Splits
+from fedsmear.privacy.randomness import KeyStream
+from fedsmear.privacy.secure_sum import Masker
+from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.messages import Close, Join, Reply
+from fedsmear.protocol.plan import Plan
+
+
+class _NoMasks(Masker):
+    """The guarantee is for one lab's answer, even if the other labs give away its masks."""
+
+    def mask(self, *_: Any, **__: Any) -> dict[str, bytes]:
+        return {}
+
+
+@dataclass
+class Replay:
+    """One lab that has joined the script's study."""
+
+    gate: Gate
+    plan: Plan
+    folder: Path
+    said: list[Reply]  # all but the numbers and the receipts
+
+    def join(self) -> None:
+        self._note(put(self.gate, Join(plan=self.plan))[0])
+
+    def try_to_join(self) -> None:
+        put(self.gate, Join(plan=self.plan))
+
+    def close(self) -> None:
+        put(self.gate, Close(study=self.plan.study))
+
+    def restart(self) -> None:
+        self.gate = Gate(self.gate.lab)
+
+    def attempt(self, question: Question) -> tuple[Reply, Arrays]:
+        attempt = question.ask.attempt and secrets.token_hex(16)
+        ask = question.ask.model_copy(update={"study": self.plan.study, "attempt": attempt})
+        return put(self.gate, ask, question.attached)
+
+    def answer(self, question: Question) -> np.ndarray:
+        """Every number that came back, whether or not the request declares it."""
+        reply, arrays = self.attempt(question)
+        self._note(reply)
+        bits = {name: field.fraction_bits for name, field in question.ask.request.layout(self.plan).items()}
+        parts = [arrays[name] * 2.0 ** -bits.get(name, 0) for name in sorted(arrays)]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0), *(part.ravel() for part in parts)])
+
+    def answers(self, questions: list[Question]) -> dict[Question, np.ndarray]:
+        return {question: self.answer(question) for question in questions}
+
+    def draws(self, question: Question, times: int) -> list[np.ndarray]:
+        """Puts back the lab's files after each answer, so that it meets the question for the first time again."""
+        before, answers = _files(self.folder), []
+        for _ in range(times):
+            answers.append(self.answer(question))
+            now = _files(self.folder)
+            for file in now.keys() - before.keys():
+                file.unlink()
+            for file, content in before.items():
+                if now.get(file) != content:
+                    file.write_bytes(content)
+        return answers
+
+    def _note(self, reply: Reply) -> None:
+        LabRefused.check(reply)
+        self.said.append(reply.model_copy(update={"receipt": None}))
+
+
+def _files(folder: Path) -> dict[Path, bytes]:
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@contextmanager
+def joined(script: Script, held: Splits, lab: int = 0, study: str | None = None) -> Iterator[Replay]:
+    """A new lab with the run's seed, under the name of one of the script's."""
+    plan = script.plan.model_copy(update={"study": study or script.plan.study})
+    folder = script.bench.scratch / f"replay-{secrets.token_hex(8)}"
+    try:
+        own = script.bench.labs(plan, [held] * len(plan.labs), folder)[lab]
+        replay = Replay(Gate(replace(own, masker=_NoMasks(**vars(own.masker)))), plan, folder, [])
+        replay.join()
+        yield replay
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def same_noise(key: int) -> Iterator[None]:
+    """The real sampler adds the real amount of noise, but from a known stream, which cancels in a difference."""
+    add = KeyStream.add_gaussian
+    with _in_this_thread("add_gaussian", lambda _, *more, **named: add(KeyStream(bytes([key]) * 32), *more, **named)):
+        yield
+
+
+@contextmanager
+def everyone_sampled() -> Iterator[None]:
+    with _in_this_thread("uniform", lambda _, count: np.zeros(count)):
+        yield
+
+
+@contextmanager
+def _in_this_thread(method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """A lab has no switch for this. A study that runs elsewhere in the process keeps its true randomness."""
+    real, thread = getattr(KeyStream, method), threading.get_ident()
+
+    def either(*arguments: Any, **named: Any) -> Any:
+        return (stand_in if threading.get_ident() == thread else real)(*arguments, **named)
+
+    with patch.object(KeyStream, method, either):
+        yield

@@ -1,0 +1,62 @@
+"""The share of units that a sampled release really takes, counted at a lab whose units are all alike."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import binom
+
+from fedsmear.audit.releases.faults import FALSE_ALARM, Fault
+from fedsmear.audit.releases.probes import Probes, Unit
+from fedsmear.audit.releases.rehearsal import Script
+from fedsmear.audit.releases.replay import everyone_sampled, joined, same_noise
+from fedsmear.privacy.accounting import Release
+
+DRAWS, EXPECTED, MOST_UNITS = 12, 12, 600  # answers, the units in each sample, and those at the lab
+
+
+@dataclass(frozen=True)
+class Sample:
+    release: Release
+    units: int
+    taken: np.ndarray  # in each draw
+
+    @property
+    def rate(self) -> float:
+        return float(self.taken.mean() / self.units)
+
+    @property
+    def is_too_large(self) -> bool:
+        return bool(binom.sf(self.taken.sum() - 1, self.units * DRAWS, self.release.sample_rate) < FALSE_ALARM)
+
+    def faults(self) -> Iterator[Fault]:
+        name, planned = self.release.name, self.release.sample_rate
+        if self.is_too_large:
+            yield Fault(name, "sample", f"takes {self.rate:.0%} of the units, where the plan samples {planned:.0%}")
+        elif not np.ptp(self.taken) and (binom.pmf(range(self.units + 1), self.units, planned) ** DRAWS).sum() < (
+            FALSE_ALARM
+        ):
+            yield Fault(name, "sample", "takes the same number of units every time, so its sample is not Poisson")
+
+
+def count_sample(script: Script, release: Release) -> Sample | None:
+    """None if the unit that it tried adds nothing."""
+    probes, question = Probes(script.plan), script.by_release[release.name][0]
+    briefing = [each for each in script.questions[: script.questions.index(question)] if not each.release]
+
+    def draws(units: list[Unit], times: int) -> np.ndarray:
+        with joined(script, probes.holding(units)) as lab:
+            lab.answers(briefing)
+            return np.array([answer.ravel() for answer in lab.draws(question, times)])
+
+    units = min(MOST_UNITS, math.ceil(EXPECTED / release.sample_rate))
+    with same_noise(0):
+        (nobody,) = draws([], 1)
+        for unit in probes.loudest(release.splits[0]):
+            with everyone_sampled():
+                (one,) = draws(probes.alike(unit, 4), 1) - nobody  # several, so that rounding counts for little
+            if one @ one > 1:
+                taken = 4 * (draws(probes.alike(unit, units), DRAWS) - nobody) @ one / (one @ one)
+                return Sample(release, units, np.rint(taken))
+    return None
