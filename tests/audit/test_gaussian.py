@@ -52,7 +52,7 @@ def test_false_noise_raises_its_alarm(alarm, shape, spoil):
 
 @pytest.mark.parametrize(
     ("noise", "rate", "count", "delta"),
-    [(4, 1, 40, 1e-5), (300, 1, 2, 1e-5), (0.3, 1, 3, 1e-10), (0.9, 0.06, 300, 1e-5), (0.7, 0.005, 5000, 1e-8)],
+    [(4, 1, 40, 1e-5), (300, 1, 2, 1e-5), (0.3, 1, 3, 1e-10), (0.9, 0.06, 300, 1e-5), (1.2, 0.25, 20, 1e-8)],
 )
 def test_the_audits_accountant_agrees_with_the_labs(noise, rate, count, delta):
     census = 10 * noise

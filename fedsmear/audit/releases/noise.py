@@ -34,7 +34,9 @@ class Noise:
 
     @property
     def draws(self) -> np.ndarray:
-        return np.concatenate([*self.passes, self.repeats])
+        """Without copies: those are a fault of their own, and would pass for others."""
+        answers = (answer for own in (*self.passes, self.repeats) for answer in own)
+        return np.array(list({hash(answer.tobytes()): answer for answer in answers}.values()))
 
     @cached_property
     def size(self) -> gaussian.Deviation:
@@ -91,10 +93,10 @@ def size_faults(noise: Noise, planned: float) -> Iterator[Fault]:
 
 def independence_faults(noises: list[Noise]) -> Iterator[Fault]:
     for noise in noises:
-        if where := _repeated(noise):
-            yield Fault(noise.release, "repeats", f"has the same or related noise {where}")
-        elif gaussian.is_autocorrelated(noise.draws, noise.size.high):
+        if gaussian.is_autocorrelated(noise.draws, noise.size.high):
             yield Fault(noise.release, "repeats", "has related noise on different numbers of one answer")
+        elif where := _repeated(noise):
+            yield Fault(noise.release, "repeats", f"has the same or related noise {where}")
     for one, other in combinations(noises, 2):
         width = min(one.leading.shape[2], other.leading.shape[2])
         first, second = (each.leading[..., :width].swapaxes(0, 1) for each in (one, other))
@@ -105,7 +107,9 @@ def independence_faults(noises: list[Noise]) -> Iterator[Fault]:
 
 def _repeated(noise: Noise) -> str | None:
     leading, repeats = noise.leading, noise.repeats.reshape(len(noise.repeats), -1)[:, :COMPARED]
-    cases = {"in different rounds or for different members": (leading.swapaxes(0, 1), None)}
+    cases: dict[str, tuple[np.ndarray, np.ndarray | None]] = {
+        "in different rounds or for different members": (leading.swapaxes(0, 1), None)
+    }
     cases |= {where: (leading[:1], own[None]) for where, own in zip(PASSES, leading[1:], strict=False)}
     cases["each time that a lab meets the question"] = (repeats[None, ::2], repeats[None, 1::2])
     return ", and ".join(where for where, pair in cases.items() if gaussian.are_related(*pair, noise.step)) or None
