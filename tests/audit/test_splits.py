@@ -44,7 +44,7 @@ def test_sound_splits_pass(private_run, tmp_path):
 
 def test_a_patient_in_two_splits_of_the_runs_list(private_run, tmp_path):
     listing = shutil.copytree(private_run, tmp_path / "run") / "splits.csv"
-    listing.write_text(listing.read_text().replace(",test\n", ",train\n", 1))
+    listing.write_text(listing.read_text().replace(",test,", ",train,", 1))
     assert "splits.csv: train and test share 1 of its patients" in faults_of(listing.parent, tmp_path)
 
 
