@@ -11,6 +11,7 @@ from fedsmear.cli.main import main
 from fedsmear.configs.schema import ImageSettings
 from fedsmear.data.images import decode
 from fedsmear.report.publish import read_results
+from fedsmear.simulation.synthetic import write_smears
 from tests.helpers import TINY, files_in, opened_study, read_csv
 
 
@@ -64,11 +65,12 @@ def test_reinhard_removes_a_change_of_stain(smears, tmp_path):
     assert gaps[1] < gaps[0] / 5
 
 
-def test_drift_flags_an_odd_lab_and_an_odd_batch(smears, tmp_path, capsys):
+def test_drift_flags_an_odd_lab_and_an_odd_batch(tmp_path, capsys):
+    write_smears(smears := tmp_path / "smears", patients=120, cells=8, size=32)  # a small lab's noise would hide it
     for file in smears.rglob("*.png"):
         patient, pixels = int(file.name[1:].partition("_")[0]), np.asarray(Image.open(file))
-        site = "grainy" if patient < 4 else f"site {patient % 2}"
-        grain = np.random.default_rng(patient).uniform(0.7 if site == "grainy" else 1, 1, pixels.shape)
+        site = "grainy" if patient < 40 else f"site {patient % 2}"
+        grain = np.random.default_rng(patient).uniform(0.5 if site == "grainy" else 1, 1, pixels.shape)
         (folder := tmp_path / "sites" / site / file.parent.name).mkdir(parents=True, exist_ok=True)
         Image.fromarray((pixels * grain).astype(np.uint8)).save(folder / file.name)
     odd = fedsmear.simulate(*TINY, "partition=site", f"data.root={tmp_path / 'sites'}", f"out={tmp_path / 'odd'}")

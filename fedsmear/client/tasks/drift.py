@@ -1,10 +1,12 @@
-"""A lab's part of what is usual."""
+"""A lab's part of the drift reference."""
+
+import hashlib
 
 import numpy as np
 
 from fedsmear.client.lab import Work
 from fedsmear.models.compute import inference_batch
-from fedsmear.models.drift import moments_of
+from fedsmear.models.drift_release import noised_count, noised_moments
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.requests import DriftMoments
 
@@ -13,9 +15,21 @@ MOST_PATIENTS = 60
 
 
 def drift_moments(work: Work, request: DriftMoments, weights: Arrays) -> Arrays:
-    images, rng = work.splits["train"], work.secret_stream("drift")
+    """The noised moments of a secret sample of the training patients and their images."""
+    # Not the blurred view: the report takes a lab's answer alone from the sum, so both must hold the same noise.
+    images, rng = (work._whole or work).splits["train"], work.secret_stream("drift")
     patients = rng.permutation(np.unique(images.patients))[:MOST_PATIENTS]
     rows = [rng.permutation(np.flatnonzero(images.patients == patient))[:IMAGES_A_PATIENT] for patient in patients]
     sample, network = images.subset(np.concatenate([np.empty(0, int), *rows])), work.network(request.member, weights)
     parts = [network.embed(pixels) for pixels in sample.batches(inference_batch(work.plan.settings.image.size))]
-    return moments_of(np.concatenate([np.empty((0, network.head.in_features)), *parts]), sample.patients)
+    features = np.concatenate([np.empty((0, network.head.in_features)), *parts])
+
+    # The count does not depend on the weights, so neither may its noise: else new weights would average it away.
+    count = noised_count(len(patients), _noise_for(work, "count", np.unique(sample.owners)))
+    each = [features[sample.patients == patient] for patient in patients]
+    return noised_moments(each, count, _noise_for(work, "moments", features))
+
+
+def _noise_for(work: Work, purpose: str, exact: np.ndarray) -> np.random.Generator:
+    """A stream that repeats for the same figures and for no others, so its noise neither averages out nor cancels."""
+    return work.secret_stream(f"drift {purpose} {hashlib.sha256(exact.tobytes()).hexdigest()}")
