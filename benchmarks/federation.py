@@ -69,10 +69,14 @@ def cut_cells(iml: Path, folder: Path) -> list[list[Path]]:
     return batches
 
 
-def drift(targets: Targets, cells: Path, iml: Path, out: Path) -> None:
+def drift_run(cells: Path, out: Path) -> Path:
     run = out / "no-dp"  # as in heads.py and audit.py
     simulate(run, f"data.root={cells}", "backbones=[resnet18@8]", "strategy=fedavg", "labs=5", "partition=label")
-    patients, rng = defaultdict(list), np.random.default_rng(0)
+    return run
+
+
+def drift(targets: Targets, cells: Path, iml: Path, out: Path) -> None:
+    run, patients, rng = drift_run(cells, out), defaultdict(list), np.random.default_rng(0)
     with (run / "splits.csv").open() as file:
         for row in csv.DictReader(file):
             if row["split"] == "test":
