@@ -6,7 +6,7 @@ from typing import Any
 from fedsmear.errors import UserError
 from fedsmear.offline import stay_offline
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 stay_offline()
 

@@ -1,6 +1,8 @@
 """Files that each release wrote, from synthetic cells. Never regenerate them: every later release must open these."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -8,9 +10,12 @@ import torch
 
 import fedsmear
 from fedsmear.client.deploy.home import LabHome
+from fedsmear.client.store import Store
+from fedsmear.errors import Refusal
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.members import predict_each
 from fedsmear.privacy.ledger import Budget
+from fedsmear.privacy.secure_sum import Attempt
 from fedsmear.protocol.plan import Plan
 from fedsmear.server.checkpoint import Checkpoint
 
@@ -28,6 +33,23 @@ def test_a_stored_lab_opens_whole(tmp_path):
     assert home.card().fingerprint == "cc6c-73e9-37e1-5a5f-496a-a01e-27e7-3690-a4b8-3dfe"
     assert home.store().ledger.spent("patient") == {f"c{number}": Budget(8, 1e-5) for number in range(60)}
     assert home.store().releases.verified()[-1]["receipt"].startswith("5d51e7032ff60120")
+
+
+@pytest.mark.parametrize(("version", "patients", "epsilon"), [("1", 60, 8), ("2", 12, 3)])
+def test_a_stored_labs_records_open_whole_and_follow_their_images(tmp_path, version, patients, epsilon):
+    store = Store(shutil.copytree(STORED.with_name(version), tmp_path / "lab"))
+    store.ledger.remember({"image": "c3"})
+    spent = store.ledger.spent("patient", {"image": "renamed"})
+    assert len(spent) == patients + 1 and set(spent.values()) == {Budget(epsilon, 1e-5)}
+    assert store.patients.splits().keys() == {f"c{number}" for number in range(12)}
+    with closing(sqlite3.connect(tmp_path / "lab/attempts.sqlite")) as sql:
+        study, question = sql.execute("SELECT study, question FROM attempts WHERE state = 'opened'").fetchone()
+    with pytest.raises(Refusal, match="already summed over other labs"):
+        store.attempts.begin(Attempt(study, question, ("A", "B", "D"), "new"))
+
+
+def test_a_lab_that_gave_exact_answers_before_it_blurred_still_knows(tmp_path):
+    assert Store(shutil.copytree(STORED, tmp_path / "lab")).answers.first_audience("new") == "unknown"
 
 
 def test_a_stopped_study_keeps_the_digest_that_its_approvals_and_charges_name():

@@ -15,7 +15,7 @@ from fedsmear.fusion.simplex import grid
 from fedsmear.fusion.sweep import Sweep, sweep
 from fedsmear.fusion.woa import Objective
 
-TABLE_CELLS = 80_000  # grid points x classes
+TABLE_CELLS = 20_000  # grid points x classes: the fewest that come as near to rows as benchmarks/fusion.py asks
 TABLE_BINS = 256
 TABLE_HISTOGRAMS = 1000  # grid points x scored classes, where the fitness needs ROC-AUC
 

@@ -5,7 +5,7 @@ from math import comb
 
 import numpy as np
 
-FINEST = 2000
+FINEST = 200
 
 
 def project(points: np.ndarray) -> np.ndarray:

@@ -78,7 +78,7 @@ class Consortium:
         printed = self.do(name, "lab init", "data.class_map.sick=Parasitized", **{"Oslo": name, "/srv/smears": data})
         home = LabHome(self.folder / name)
         assert home.card().fingerprint in printed
-        home._write_keys(name, name.encode() * 8)  # a fixed secret, so that splits repeat
+        home._write_keys(name, name.encode() * 6)  # a fixed secret, so that splits repeat
         return home.card().fingerprint
 
     def add(self, name, fingerprint):

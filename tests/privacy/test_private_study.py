@@ -19,7 +19,7 @@ from fedsmear.protocol.budget import releases
 from fedsmear.protocol.messages import Ask, Close, Join
 from fedsmear.server import private
 from fedsmear.server.private import census
-from tests.helpers import TINY, opened_study, put, read_csv
+from tests.helpers import TINY, opened_study, put, read_csv, write_images
 
 PRIVATE = ("privacy.epsilon=4", "privacy.head_rounds=6")
 
@@ -175,7 +175,7 @@ def test_labs_remember_across_runs_and_a_resumed_run_pays_once(smears, tmp_path,
         simulate(root, tmp_path / "third", *words)
     assert not (tmp_path / "third").exists()
 
-    next(root.rglob("C0_*")).rename(root / "site/Uninfected/C99_cell_1.png")
+    write_images(root, ["site/Uninfected/C99_cell_1.png"])
     simulate(root, tmp_path / "third", *words, "privacy.skip_spent=true")
     spent = Ledger(tmp_path / "labs/ledger.sqlite").spent("patient")
     assert (spent.pop("c99").epsilon, {each.epsilon for each in spent.values()}) == (4, {8})

@@ -134,6 +134,8 @@ def test_a_full_disk_damages_nothing_and_lets_nothing_out(four_labs, tmp_path, m
     checkpoint, store = Checkpoint(tmp_path), gates[0].lab.store
     put(gates[0], Join(plan=opening.plan))
     store.ledger.reserve(Charge("a", "plan", "patient", Budget(1, 0)), ["ann"], Budget(9, 1))
+    census = Ask(study=opening.plan.study, request=Census(), cohort=None)
+    replies = [put(gates[0], census)]
 
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -152,7 +154,7 @@ def test_a_full_disk_damages_nothing_and_lets_nothing_out(four_labs, tmp_path, m
             store.ledger.reserve(
                 Charge("b", "plan", "patient", Budget(1, 0)), ["ann", *map(str, range(999))], Budget(9, 1)
             )
-        replies = [put(gates[0], Ask(study=opening.plan.study, request=Census(), cohort=None)) for _ in range(40)]
+        replies += [put(gates[0], census) for _ in range(40)]
     assert checkpoint.progress(0).best_round == 0 and not list(checkpoint.folder.glob(".*"))
     assert store.ledger.spent("patient")["ann"].epsilon == 1 and "1" not in store.ledger.spent("patient")
     assert "disk may be full" in replies[-1][0].reason

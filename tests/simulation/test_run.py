@@ -135,7 +135,7 @@ def test_the_paper_preset_runs_one_reduced_round(smears, tmp_path):
     briefly = ("train.rounds=1", "train.local_epochs=0.1", "train.min_steps=1", "train.batch_size=8")
     results = fedsmear.simulate("preset=paper_fusion", *reduced, *briefly, f"data.root={smears}", f"out={tmp_path}")
     assert [len(each["history"]) for each in results["training"].values()] == [1, 1]
-    assert fedsmear.evaluate(tmp_path / "model", smears)["images"] == 360
+    assert fedsmear.evaluate(tmp_path / "model", smears)["images"] == results["test"]["overall"]["images"]
 
 
 def test_the_python_example_in_the_docs_runs(smears, tmp_path, monkeypatch):
