@@ -5,10 +5,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fedsmear.data.classes import DISEASED, HEALTHY
+from fedsmear.data.images import IMAGE_SUFFIXES
 from fedsmear.data.records import Record, fold
 from fedsmear.errors import UserError, some
 
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff"}
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 

@@ -13,7 +13,9 @@ from fedsmear.configs.schema import ImageSettings
 from fedsmear.errors import UserError
 
 MAX_PIXELS = 64_000_000
-FORMATS = ("PNG", "JPEG", "BMP", "TIFF")
+FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
+FORMAT_NAMES = "PNG, JPEG, WebP, BMP or TIFF"
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".bmp", ".tif", ".tiff"}
 BACKGROUND_LEVEL = 0.2  # of the image's brightest value
 CELL_LEVEL = 0.1  # likewise: a nucleus can be very dark
 CROPPED_SHARE = 2 / 3  # of the shorter side

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from fedsmear.data.folders import IMAGE_SUFFIXES
+from fedsmear.data.images import IMAGE_SUFFIXES
 from fedsmear.data.records import Corners, fold
 from fedsmear.errors import UserError, some
 
