@@ -1,25 +1,53 @@
 """From an image file to the square of pixels that a model sees."""
 
 import hashlib
+import struct
+import threading
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import (
+    BmpImagePlugin,
+    Image,
+    ImageFile,
+    ImageOps,
+    JpegImagePlugin,
+    PngImagePlugin,
+    TiffImagePlugin,
+    WebPImagePlugin,
+)
 from scipy import ndimage
 
 from fedsmear.configs.detect import FIELD_GREY
 from fedsmear.configs.schema import ImageSettings
+from fedsmear.data.bit_depth import is_deep, to_eight_bits
+from fedsmear.data.tiff_pages import seek_main_page
 from fedsmear.errors import UserError
 
-MAX_PIXELS = 64_000_000
-FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
+MAX_PIXELS = 210_000_000  # room for a phone's 200
+LARGE_PIXELS = 64_000_000  # above this, images are opened one at a time and shrunk at once
+MAX_FIELD_PIXELS = 110_000_000  # after scaling
+READERS = (
+    PngImagePlugin.PngImageFile,
+    JpegImagePlugin.JpegImageFile,  # of a phone's MPO, it reads the first image, which is the photo
+    TiffImagePlugin.TiffImageFile,
+    BmpImagePlugin.BmpImageFile,
+    WebPImagePlugin.WebPImageFile,
+)
 FORMAT_NAMES = "PNG, JPEG, WebP, BMP or TIFF"
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".bmp", ".tif", ".tiff"}
 BACKGROUND_LEVEL = 0.2  # of the image's brightest value
 CELL_LEVEL = 0.1  # likewise: a nucleus can be very dark
 CROPPED_SHARE = 2 / 3  # of the shorter side
 REINHARD_MEAN, REINHARD_SPREAD = (160, 128, 145), (12, 4, 4)  # a pink film
+FULL_SIZE = "full_size"  # the key in `Image.info` of a shrunk image's upright width and height
+
+_one_large_image = threading.Lock()
+if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit, which cropping and TIFF also check, is below a phone's photo
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
 @dataclass(frozen=True)
@@ -31,7 +59,7 @@ class Decoded:
 
 
 def decode(path: Path, settings: ImageSettings) -> Decoded:
-    image = open_upright(path)
+    image = open_upright(path, settings)
     if settings.crop:
         image = crop_to_cell(image)
     # Finding the background of a whole field at full size would be slow, and no more exact.
@@ -50,18 +78,19 @@ def decode(path: Path, settings: ImageSettings) -> Decoded:
 
 def decode_field(path: Path, settings: ImageSettings) -> Decoded:
     """A whole field for the detector. It keeps its shape, and with relative colour its mean becomes grey."""
-    image = open_upright(path)
-    scale = settings.scale or settings.size / max(image.size)
-    width, height = (max(1, round(side * scale)) for side in image.size)
-    if width * height > MAX_PIXELS:
-        raise UserError(f"{path} would have more than {MAX_PIXELS // 10**6} million pixels. Lower image.scale.")
+    image = open_upright(path, settings)
+    size = image.info.get(FULL_SIZE, image.size)
+    scale = settings.scale or settings.size / max(size)
+    width, height = (max(1, round(side * scale)) for side in size)
+    if width * height > MAX_FIELD_PIXELS:
+        raise UserError(f"{path} would have more than {MAX_FIELD_PIXELS // 10**6} million pixels. Lower image.scale.")
     scaled = image.resize((width, height), Image.Resampling.BILINEAR)
     sample = np.asarray(scaled.reduce(1 + min(width, height) // 256))
     stain = _mean_colour(sample, _background(sample))
     if settings.colour == "relative":
         levels = np.arange(256) * FIELD_GREY / np.maximum(stain, 1)[:, None]
         scaled = scaled.point(levels.round().clip(0, 255).astype(int).ravel().tolist())
-    return Decoded(np.asarray(scaled), stain, file_digest(path), image.size)
+    return Decoded(np.asarray(scaled), stain, file_digest(path), size)
 
 
 def reinhard(image: Image.Image, background: np.ndarray) -> Image.Image:
@@ -100,34 +129,55 @@ def crop_to_cell(image: Image.Image) -> Image.Image:
     return image.crop((left, top, left + side, top + side))
 
 
-def open_upright(path: Path) -> Image.Image:
-    """The image as 8-bit RGB, turned as its EXIF tag says."""
-    too_large = UserError(f"{path} has more than {MAX_PIXELS // 10**6} million pixels. Crop it or scale it down.")
+def open_upright(path: Path, settings: ImageSettings | None = None) -> Image.Image:
+    """The image as 8-bit RGB, turned as its EXIF tag says. A large one is shrunk as far as `settings` allow."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        with path.open("rb") as file:
+            image = _identify(file)
+            if image.format == "TIFF":
+                seek_main_page(image, path)
             if image.width * image.height > MAX_PIXELS:
-                raise too_large
-            if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
-                raise UserError(f"{path} has several pages. Save one image a file.")
-            ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(path, image)
-    except Image.DecompressionBombError as error:
-        raise too_large from error
-    except (OSError, ValueError, SyntaxError) as error:
+                raise UserError(f"{path} has more than {MAX_PIXELS // 10**6} million pixels. Crop it or scale it down.")
+            if image.mode == "F":
+                raise UserError(f"{path} has floating-point pixels. Save it with 8 or 16 bits a channel.")
+            large = image.width * image.height > LARGE_PIXELS
+            with _one_large_image if large else nullcontext():
+                return _shrunk(image, file, settings) if large and settings else _upright_rgb(image, file)
+    except UserError:
+        raise
+    except (OSError, ValueError, SyntaxError, RuntimeError, TypeError, IndexError, EOFError, struct.error) as error:
         raise UserError(f"{path} cannot be read as an image. Replace or remove it.") from error
 
 
-def _to_rgb(path: Path, image: Image.Image) -> Image.Image:
-    if image.mode == "F":
-        raise UserError(f"{path} has floating-point pixels. Save it with 8 or 16 bits a channel.")
-    if image.mode.startswith("I"):
-        # Pillow would clip at 255. Microscope cameras often fill only 10 to 14 of the 16 bits.
-        values = np.asarray(image).clip(0)
-        shift = max(0, int(values.max()).bit_length() - 8)
-        image = Image.fromarray((values >> (shift if shift < 7 else max(shift, 8))).astype(np.uint8))
+def _identify(file: BinaryIO) -> ImageFile.ImageFile:
+    """Reads the header alone. `Image.open` would warn of a size that we go on to refuse in our own words."""
+    for reader in READERS:
+        file.seek(0)
+        with suppress(SyntaxError):  # Pillow's way to say that it is of another format
+            return reader(file)
+    raise ValueError(f"it is not {FORMAT_NAMES}")
+
+
+def _upright_rgb(opened: ImageFile.ImageFile, file: BinaryIO) -> Image.Image:
+    image = to_eight_bits(opened, file) if is_deep(opened) else opened
+    ImageOps.exif_transpose(image, in_place=True)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _shrunk(opened: ImageFile.ImageFile, file: BinaryIO, settings: ImageSettings) -> Image.Image:
+    size = opened.size
+    factor = max(1, int(1 / settings.scale) if settings.scale else min(size) // (4 * settings.size))
+    # A JPEG is then never in memory at its full size. Other formats ignore this.
+    opened.draft(None, (max(1, opened.width // factor), max(1, opened.height // factor)))
+    drafted = opened.size
+    image = _upright_rgb(opened, file)
+    size = size if image.size == drafted else size[::-1]
+    if (rest := factor * max(image.size) // max(size)) > 1:
+        image = image.reduce(rest)
+    image.info[FULL_SIZE] = size
+    return image
 
 
 def _background(pixels: np.ndarray) -> np.ndarray:

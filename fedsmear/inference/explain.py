@@ -73,7 +73,7 @@ def write_overlays(bundle: Bundle, paths: Sequence[Path], decided: np.ndarray, f
             # With two classes, show the evidence for disease, as faint as the model finds it.
             target = int(label) if bundle.positive is None else bundle.positive
             heat = heat_map(bundle.model, pixels, target) * bundle.model.predict(pixels[None])[0, target]
-            _beside_overlay(open_upright(path), heat).save(folder / f"{row:05}-{path.stem[:100]}.png")
+            _beside_overlay(open_upright(path, bundle.image), heat).save(folder / f"{row:05}-{path.stem[:100]}.png")
             bar.update()
 
 

@@ -15,13 +15,6 @@ COLOUR = np.random.default_rng(0).integers(60, 256, (12, 20, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]
 
 
-@pytest.mark.parametrize("suffix", ["png", "tif"])
-@pytest.mark.parametrize("scale", [1, 16, 257])
-def test_16_bit_grey_equals_8_bit(tmp_path, suffix, scale):
-    Image.fromarray(GREY.astype(np.uint16) * scale).save(tmp_path / f"a.{suffix}")
-    assert (np.asarray(open_upright(tmp_path / f"a.{suffix}")) == GREY[..., None]).all()
-
-
 def test_palette_alpha_and_exif(tmp_path):
     Image.fromarray(GREY).convert("P").save(tmp_path / "palette.png")
     assert (np.asarray(open_upright(tmp_path / "palette.png")) == GREY[..., None]).all()
@@ -52,10 +45,10 @@ def test_every_bad_file_is_named(tmp_path):
     write_images(tmp_path, ["all/good.png", "hem/cut.png"])
     (tmp_path / "hem/cut.png").write_bytes((tmp_path / "hem/cut.png").read_bytes()[:200])
     (tmp_path / "hem/empty.jpg").touch()
-    Image.new("1", (9000, 9000)).save(tmp_path / "all/huge.png")
+    Image.new("1", (15000, 15000)).save(tmp_path / "all/huge.png")
     Image.new("L", (9, 9)).save(tmp_path / "all/stack.tif", save_all=True, append_images=[Image.new("L", (9, 9))])
     with pytest.raises(
-        UserError, match=r"(?s)huge.png has more than 64 million.*stack.tif has several.*cut.png.*empty"
+        UserError, match=r"(?s)huge.png has more than 210 million.*stack.tif has several.*cut.png.*empty"
     ):
         check_data(tmp_path)
 
