@@ -18,6 +18,7 @@ from common import Targets, simulate
 import fedsmear
 from fedsmear.data.cache import PixelCache
 from fedsmear.detection.bundle import DetectorBundle
+from fedsmear.detection.matching import judged
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.randomness import KeyStream
 from fedsmear.runfolder import RunFolder
@@ -52,7 +53,8 @@ def against_pycocotools(targets: Targets, run: Path) -> None:
         tested = np.array([row["split"] == "test" for row in csv.DictReader(file)])
         fields = World(settings, survey(settings), cache).images.subset(tested)
         found = [bundle.combination.boxes(bundle.find(field)) for field in fields.fields()]
-    for metric, theirs in zip(("map50", "map"), coco_scores(found, fields.boxes, len(bundle.classes)), strict=True):
+    scored = zip(*map(judged, found, fields.boxes), strict=True)
+    for metric, theirs in zip(("map50", "map"), coco_scores(*scored, len(bundle.classes)), strict=True):
         gap = abs(ours["test"]["overall"]["models"]["fused"][metric]["value"] - theirs)
         targets.at_most(f"{run.name}, {metric}: distance from pycocotools", gap, 0.005)
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsmear.data.imageset import ImageSet
+from fedsmear.fusion.boxes import box_classes
 from fedsmear.privacy.randomness import KeyStream
 
 MOST_SHARE = 0.06
@@ -29,7 +30,7 @@ def audience_of(cohort: Sequence[str], splits: Mapping[str, ImageSet], classes: 
     """A digest that differs if the labs do, or if an image is added, removed, relabelled or moved."""
     digest = hashlib.sha256(json.dumps(cohort).encode())
     for images in splits.values():
-        labels = [own[:, 4] for own in images.boxes] or images.labels[:, None]
+        labels = [box_classes(own) for own in images.boxes] or images.labels[:, None]
         names = [sorted(classes[int(label)] for label in own) for own in labels]
         rows = zip(_names(images).tolist(), images.owners.tolist(), names, strict=True)
         digest.update(json.dumps(sorted(rows)).encode())

@@ -10,7 +10,8 @@ from fedsmear.configs.detect import FIELD_GREY
 from fedsmear.configs.schema import AugmentSettings
 from fedsmear.data.imageset import ImageSet
 
-ANYWHERE = 0.1  # the share of crops that aim at no box, and so also show empty fields
+ANYWHERE = 0.1  # the share of small crops that aim at no box, and so also show empty fields
+SMALL_CROP = 0.25  # of a field's area. Beyond it aiming fades out: it would only pick fields, and skip healthy ones
 RARITY = 0.2  # a class is aimed at in proportion to its count to the power of minus this
 AIM = 0.4  # how far from the middle the box aimed at may lie, as a share of the crop
 VISIBLE = 0.4  # of a box's area, for it to be labelled in a crop
@@ -24,8 +25,11 @@ class Cropper:
         self._fields, self._size = fields, size
         self.seen: set[int] = set()  # the fields that crops have come from
         self._augment = augment if augment.enabled else AugmentSettings(flips=False, rotation=0, affine=0)
-        self._boxes = np.concatenate([np.empty((0, 5)), *fields.boxes])
-        self._field_of = np.repeat(np.arange(len(fields)), [len(own) for own in fields.boxes])
+        targets = [own[own[:, 4] >= 0] for own in fields.boxes]  # not the difficult ones
+        self._boxes = np.concatenate([np.empty((0, 5)), *targets])
+        self._field_of = np.repeat(np.arange(len(fields)), [len(own) for own in targets])
+        shown = [np.minimum(size / np.array(fields.cache.size(row)), 1).prod() for row in fields.rows]
+        self._anywhere = np.interp(np.mean(shown or 0), (SMALL_CROP, 1), (ANYWHERE, 1))
         classes = self._boxes[:, 4].astype(int)
         self._odds = np.cumsum(np.bincount(classes)[classes] ** -(1.0 + RARITY))
 
@@ -35,7 +39,7 @@ class Cropper:
 
     def _one(self, rng: np.random.Generator) -> Crop:
         field, place = int(rng.integers(len(self._fields))), None
-        if len(self._boxes) and rng.random() > ANYWHERE:
+        if len(self._boxes) and rng.random() > self._anywhere:
             box = np.searchsorted(self._odds, rng.random() * self._odds[-1])
             field = self._field_of[box]
             place = self._boxes[box, :4].reshape(2, 2).mean(axis=0) + rng.uniform(-AIM, AIM, 2) * self._size

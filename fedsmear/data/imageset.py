@@ -17,7 +17,7 @@ class ImageSet:
     patients: np.ndarray  # equal for images that are not independent of each other
     owners: np.ndarray  # the name in the ledger: a patient's id or, where there is none, the file's digest
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
-    boxes: Sequence[np.ndarray] = ()  # of each field: rows of four corners and a class
+    boxes: Sequence[np.ndarray] = ()  # of each field: rows of four corners and a class, or -1 - class if difficult
     digests: np.ndarray = field(default_factory=lambda: np.empty(0, str))  # of the files; none for made-up images
 
     @classmethod

@@ -45,6 +45,7 @@ class Inventory:
         return {
             "clipped": sum(each.clipped for each in self.placed),
             "dropped": sum(each.dropped for each in self.placed),
+            "difficult": sum(int(each.difficult.sum()) for each in self.placed),
             "without_label_file": sum(record.marks == Marks() for record in self.records),
         }
 
@@ -57,13 +58,20 @@ class Inventory:
                     "Remove one of them before a private study."
                 )
 
-    def fingerprint(self) -> str:
+    def has_fingerprint(self, stored: str) -> bool:
+        """A run that began under 0.3.0 did not read which boxes are difficult."""
+        return stored == self.fingerprint() or stored == self.fingerprint(difficult=False)
+
+    def fingerprint(self, difficult: bool = True) -> str:
+        """A digest of the images and of their labels as written, whatever a release makes of those."""
         total = hashlib.sha256()
         for record, digest in zip(self.records, self.digests, strict=True):
             facts = (record.name, record.label, record.patient, record.site, sorted(record.columns.items()))
             total.update(digest + ascii(facts).encode())
             if record.marks:
                 total.update(ascii((record.marks.names, record.marks.corners)).encode())
+                if difficult and record.marks.difficult:
+                    total.update(ascii(sorted(record.marks.difficult)).encode())
         return total.hexdigest()
 
 

@@ -18,7 +18,9 @@ class Marks:
     corners: tuple[Corners, ...] = ()
     size: tuple[float, float] | None = None  # of the image, where the file states it
     relative: bool = False  # shares of the image's sides, not pixels
-    crowds: int = 0  # boxes around many objects, which are not used
+    one_based: bool = False  # the corners are a box's first and last pixels, counted from 1
+    difficult: frozenset[int] = frozenset()  # the places of boxes that are neither hits nor misses
+    unusable: int = 0  # crowds, points and lines, which are left out
 
 
 @dataclass(frozen=True, slots=True)

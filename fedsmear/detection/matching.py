@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedsmear.detection.combination import USUAL_THRESHOLD, Source
-from fedsmear.fusion.boxes import CLASS, SCORE, overlaps
+from fedsmear.fusion.boxes import CLASS, SCORE, box_classes, is_difficult, overlaps
 from fedsmear.fusion.histograms import bin_of, defined_mean, lower_edges, ratio
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
@@ -13,6 +13,20 @@ ROWS = 1 + len(OVERLAPS)  # of a histogram: all found boxes, then those that mat
 BINS = 512  # of the scores that leave a lab
 FEWEST_BOXES = 5  # to choose a class's threshold
 Found = Mapping[Source, np.ndarray]
+
+
+def judged(found: np.ndarray, labelled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The found and labelled boxes that are scored, by Pascal VOC's rule.
+
+    A difficult box is not, and nor is a found one that overlaps it by half and no other of its class more.
+    """
+    difficult = is_difficult(labelled)
+    if not difficult.any():
+        return found, labelled
+    ones, others, figures = overlaps(found, np.column_stack([labelled[:, :4], box_classes(labelled)]), OVERLAPS[0])
+    best_first = np.lexsort((difficult[others], -figures))
+    rows, nearest = np.unique(ones[best_first], return_index=True)
+    return np.delete(found, rows[difficult[others[best_first][nearest]]], axis=0), labelled[~difficult]
 
 
 def match(found: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -31,19 +45,26 @@ def by_class(boxes: np.ndarray, classes: int, weights: np.ndarray | None = None)
     return np.bincount(boxes[:, CLASS].astype(int), weights, minlength=classes)
 
 
-def match_cells(found: np.ndarray, hits: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def to_find(labelled: np.ndarray, classes: int) -> np.ndarray:
+    """By class, how many boxes a detector can miss."""
+    return by_class(labelled[~is_difficult(labelled)], classes)
+
+
+def match_cells(found: np.ndarray, labelled: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The class, row and bin of each count that found boxes add to a histogram (classes, ROWS, bins)."""
-    box, row = np.nonzero(np.column_stack([np.ones(len(found), dtype=int), hits]))
+    found, truth = judged(found, labelled)
+    box, row = np.nonzero(np.column_stack([np.ones(len(found), dtype=int), match(found, truth)]))
     return found[box, CLASS].astype(int), row, bin_of(found[:, SCORE], bins)[box]
 
 
-def add_matches(histogram: np.ndarray, found: np.ndarray, hits: np.ndarray) -> None:
+def add_matches(histogram: np.ndarray, found: np.ndarray, labelled: np.ndarray) -> None:
     """To a histogram (classes, ROWS, bins)."""
-    np.add.at(histogram, match_cells(found, hits, histogram.shape[-1]), 1)
+    np.add.at(histogram, match_cells(found, labelled, histogram.shape[-1]), 1)
 
 
-def decided_counts(decided: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
+def decided_counts(decided: np.ndarray, labelled: np.ndarray, classes: int) -> np.ndarray:
     """(classes, 3): right boxes, all boxes, and how far their number is from the labelled one."""
+    decided, truth = judged(decided, labelled)
     calls, right = by_class(decided, classes), by_class(decided, classes, match(decided, truth)[:, 0])
     return np.column_stack([right, calls, np.abs(calls - by_class(truth, classes))])
 

@@ -12,13 +12,15 @@ from torchvision.ops import box_convert
 
 from fedsmear.configs.detect import FIELD_GREY, STRIDE
 from fedsmear.detection import yolo
-from fedsmear.fusion.boxes import CLASS, suppress
+from fedsmear.fusion.boxes import CLASS, box_classes, is_difficult, suppress
 from fedsmear.models.architecture import DetectorArchitecture
 from fedsmear.models.weights import FlatModule
 
 LEAST_SCORE = 0.002  # the tail of the precision-recall curve
 TILE = 1024
 SEAM = 8  # two tiles may each place a box on the other's side, so both keep what lies this near their border
+NO_LOSS = -100.0  # a logit that costs nothing where there is no object
+LEAST_REACH = 8  # pixels from its middle within which Ultralytics lets places answer for a box, however small
 SPREAD = {"relative": 32.0, "plain": 64.0}  # roughly a field's deviation, in levels
 
 
@@ -63,6 +65,10 @@ class Detector(FlatModule):
         with torch.autocast(self.device.type, precision, enabled=precision is not None):
             output = self.yolo(images.contiguous(memory_format=torch.channels_last))
         raw = output if isinstance(output, dict) else output[1]
+        if any(is_difficult(own).any() for own in boxes):
+            unsure = _unsure_scores(boxes, raw["feats"], images.shape[-1], self.architecture.classes)
+            raw = raw | {"scores": raw["scores"].masked_fill(torch.tensor(unsure, device=self.device), NO_LOSS)}
+            boxes = [own[~is_difficult(own)] for own in boxes]
         rows = torch.tensor(np.concatenate(boxes), dtype=torch.float32)
         targets = {
             "batch_idx": torch.tensor(np.repeat(np.arange(len(boxes)), [len(own) for own in boxes])).float(),
@@ -96,6 +102,18 @@ class Detector(FlatModule):
         corners = box_convert(rows[places, :4], "cxcywh", "xyxy")
         boxes = torch.column_stack([corners, classes, rows[places, 4 + classes]]).double().numpy()
         return suppress(boxes[np.isfinite(boxes).all(axis=1)])
+
+
+def _unsure_scores(boxes: Sequence[np.ndarray], maps: Sequence[torch.Tensor], size: int, classes: int) -> np.ndarray:
+    """(crops, classes, places): where a difficult box lies and no other of its class, so that nothing is taught."""
+    sides = [each.shape[-1] for each in maps]
+    places = np.concatenate([(np.indices((side, side))[::-1].reshape(2, -1).T + 0.5) * size / side for side in sides])
+    covered = np.zeros((2, len(boxes), classes, len(places)), bool)  # by sure boxes, and by difficult ones
+    for crop, own in enumerate(boxes):
+        middles, halves = (own[:, None, :2] + own[:, None, 2:4]) / 2, (own[:, None, 2:4] - own[:, None, :2]) / 2
+        inside = (np.abs(places - middles) < np.maximum(halves, LEAST_REACH)).all(axis=2)
+        np.logical_or.at(covered, (is_difficult(own).astype(int), crop, box_classes(own)), inside)
+    return covered[1] & ~covered[0]
 
 
 def _tiles(length: int, margin: int) -> Iterator[tuple[slice, tuple[int, int]]]:

@@ -1,4 +1,7 @@
-"""Joining two detectors' boxes. A box is a row: left, top, right, bottom, class and, if it was found, score."""
+"""Joining two detectors' boxes. A box is a row: left, top, right, bottom, class and, if it was found, score.
+
+A labelled box that is marked difficult has -1 - class in place of its class.
+"""
 
 import numpy as np
 import torch
@@ -7,6 +10,15 @@ from torchvision.ops import box_iou, nms
 CLASS, SCORE = 4, 5
 SAME_OBJECT = 0.55  # the overlap from which two boxes of one class are one object, as in Solovyev et al. (2021)
 ROWS_AT_ONCE = 256
+
+
+def is_difficult(labelled: np.ndarray) -> np.ndarray:
+    return labelled[:, CLASS] < 0
+
+
+def box_classes(labelled: np.ndarray) -> np.ndarray:
+    """Whether difficult or not."""
+    return np.where(is_difficult(labelled), -1 - labelled[:, CLASS], labelled[:, CLASS]).astype(int)
 
 
 def overlaps(first: np.ndarray, second: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

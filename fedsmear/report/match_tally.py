@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsmear.detection.combination import Combination
-from fedsmear.detection.matching import BINS, ROWS, Found, by_class, decided_counts, match, match_cells
+from fedsmear.detection.matching import BINS, ROWS, Found, decided_counts, match_cells, to_find
 from fedsmear.detection.roles import Roles
 from fedsmear.report.jackknife import ByPatient, Counts
 
@@ -36,11 +36,11 @@ def count_fields(
     entries = [np.empty((3, 0), np.int32)]  # patient, cell, count
     for owner, own, truth in zip(patient, found, truths, strict=True):
         dense["fields"][owner] += 1
-        dense["boxes"][owner] += by_class(truth, classes)
+        dense["boxes"][owner] += to_find(truth, classes)
         for place, model in enumerate(models):
             boxes = model.boxes(own)
             dense["decided"][owner, place] += decided_counts(model.decided(boxes, roles), truth, classes)
-            flat = np.ravel_multi_index((place, *match_cells(boxes, match(boxes, truth), bins)), shapes["matches"])
+            flat = np.ravel_multi_index((place, *match_cells(boxes, truth, bins)), shapes["matches"])
             cells, counts = np.unique(flat, return_counts=True)
             entries.append(np.array([np.full(len(cells), owner), cells, counts], np.int32))
     matches = ByPatient.of(shapes["matches"], len(everyone), *np.hstack(entries))

@@ -44,7 +44,8 @@ def box_lines(scores: Mapping[str, Any]) -> list[str]:
 def box_flaws(counts: Mapping[str, Any]) -> list[str]:
     told = {
         "clipped": "Boxes that ran over the edge and were clipped",
-        "dropped": "Boxes that were empty, outside the image or marked as crowds, and were dropped",
+        "dropped": "Boxes that were empty, outside the image, crowds, points or lines, and were dropped",
+        "difficult": "Boxes marked difficult, which count as neither hits nor misses",
         "without_label_file": "Images without a label file, taken to hold nothing",
     }
     return [f"{text}: {counts[key]:,}." for key, text in told.items() if counts.get(key)]

@@ -201,7 +201,7 @@ def _run(folder: RunFolder, world: World) -> dict[str, Any]:
 
 def check_same_data(folder: RunFolder, world: World) -> None:
     facts = folder.facts()
-    if (facts["data"], facts["splits"]) != (world.inventory.fingerprint(), world.allocation.fingerprint()):
+    if not world.inventory.has_fingerprint(facts["data"]) or facts["splits"] != world.allocation.fingerprint():
         raise UserError(
             f"The images, labels or splits have changed since {folder.path} began. Restore them, or start a new run."
         )

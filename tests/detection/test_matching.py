@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta
+from torchvision.ops import box_iou
 
 from benchmarks.coco import coco_scores
 from fedsmear.configs.detect import DetectSettings
 from fedsmear.detection.combination import Combination
-from fedsmear.detection.matching import BINS, ROWS, add_matches, best_thresholds, match
+from fedsmear.detection.matching import BINS, ROWS, add_matches, best_thresholds, decided_counts
 from fedsmear.detection.roles import roles_of
 from fedsmear.errors import UserError
 from fedsmear.fusion.boxes import joined, weighted
@@ -100,11 +102,40 @@ def test_precision_recall_and_count_error_by_hand():
     assert [scores[name]["value"] for name in ("precision", "recall", "count_error")] == [1 / 3, 1 / 4, 3 / 4]
 
 
+def voc_counts(found, truth, difficult):
+    """Hits and false calls, as the development kit's VOCevaldet counts them."""
+    hits, false, taken = 0, 0, set()
+    for box in found[np.argsort(-found[:, 5])]:
+        figures = box_iou(torch.tensor(box[None, :4]), torch.tensor(truth[:, :4]))[0].numpy() * (truth[:, 4] == box[4])
+        nearest = figures.argmax()
+        if figures[nearest] >= 0.5 and difficult[nearest]:
+            continue
+        right = figures[nearest] >= 0.5 and nearest not in taken
+        hits, false, taken = hits + right, false + (not right), taken | {nearest} if right else taken
+    return hits, false
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_difficult_boxes_are_neither_hits_nor_misses(seed):
+    rng = np.random.default_rng(seed)
+    truth = np.array([[60 * place, 0, 60 * place + 40, 40, place % 2] for place in range(40)], float)
+    found = np.column_stack([truth[rng.integers(40, size=90)], rng.uniform(0.5, 1, 90)])
+    found[:, :4] += rng.normal(0, 5, (90, 4))
+    found[:9, 4] = 1 - found[:9, 4]
+    difficult = rng.random(40) < 0.3
+    marked = np.column_stack([truth[:, :4], np.where(difficult, -1 - truth[:, 4], truth[:, 4])])
+    hits, false = voc_counts(found, truth, difficult)
+    assert decided_counts(found, marked, 3).sum(axis=0)[:2].tolist() == [hits, hits + false]
+    totals = tally(counted([(found, marked)]), 1)
+    assert totals["matches"].sum(axis=(0, 1, 3))[:2].tolist() == [hits + false, hits]
+    assert totals["boxes"].sum() == (~difficult).sum()
+
+
 def test_the_threshold_parts_right_boxes_from_wrong_ones():
     truth = np.array([[20 * place, 0, 20 * place + 10, 10, 0.0] for place in range(10)])
     found = np.vstack([np.c_[truth, np.linspace(0.7, 0.9, 10)], np.c_[truth + np.array([0, 50, 0, 50, 0]), [0.6] * 10]])
     histogram = np.zeros((2, ROWS, BINS), int)
-    add_matches(histogram, found, match(found, truth))
+    add_matches(histogram, found, truth)
     chosen, unseen = best_thresholds(histogram, np.array([10, 0]))
     assert 0.6 < chosen < 0.7 and unseen == 0.25
 

@@ -25,15 +25,14 @@ def field_census(work: Work, request: detection.FieldCensus, attached: Arrays) -
 
 
 def _labelled(work: Work, split: str) -> np.ndarray:
-    return matching.by_class(np.concatenate([np.empty((0, 5)), *work.splits[split].boxes]), len(work.plan.classes))
+    return matching.to_find(np.concatenate([np.empty((0, 5)), *work.splits[split].boxes]), len(work.plan.classes))
 
 
 def validate_boxes(work: Work, request: detection.ValidateBoxes, weights: Arrays) -> Arrays:
     fields, detector = work.splits["validation"], work.detector(request.member, weights)
     matches = np.zeros(request.layout(work.plan)["matches"].shape, int)
     for field, truth in zip(fields.fields(), fields.boxes, strict=True):
-        found = detector.find(field)
-        matching.add_matches(matches, found, matching.match(found, truth))
+        matching.add_matches(matches, detector.find(field), truth)
     return {"matches": matches, "boxes": _labelled(work, "validation")}
 
 
@@ -54,8 +53,7 @@ def match_counts(work: Work, request: detection.MatchCounts, attached: Arrays) -
     matches = np.zeros(request.layout(work.plan)["matches"].shape, int)
     for found, truth in zip(kept_boxes(work, request, "validation"), work.splits["validation"].boxes, strict=True):
         for histogram, model in zip(matches, request.models, strict=True):
-            boxes = model.boxes(found)
-            matching.add_matches(histogram, boxes, matching.match(boxes, truth))
+            matching.add_matches(histogram, model.boxes(found), truth)
     return {"matches": matches, "boxes": _labelled(work, "validation")}
 
 

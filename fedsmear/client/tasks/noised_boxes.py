@@ -11,7 +11,7 @@ from fedsmear.client.tasks.boxes import kept_boxes
 from fedsmear.client.tasks.noised_counts import unit_means
 from fedsmear.data.augment import restain
 from fedsmear.data.crops import Cropper
-from fedsmear.detection.matching import by_class, decided_counts
+from fedsmear.detection.matching import decided_counts, to_find
 from fedsmear.detection.network import Detector
 from fedsmear.detection.roles import roles_of
 from fedsmear.models.weights import flatten
@@ -78,7 +78,7 @@ def matches(work: Work, request: detection.NoisedMatches, attached: Arrays) -> Q
     counts = np.zeros((units.max(initial=-1) + 1, classes, 3))
     for unit, found, truth in zip(units, kept_boxes(work, request, "test"), work.splits["test"].boxes, strict=True):
         counts[unit, :, :2] += decided_counts(model.decided(model.boxes(found), roles), truth, classes)[:, :2]
-        counts[unit, :, 2] += by_class(truth, classes)
+        counts[unit, :, 2] += to_find(truth, classes)
     # Each class gets the same length, or red cells would leave parasites none.
     counts /= np.maximum(np.linalg.norm(counts, axis=2, keepdims=True), np.sqrt(3)) * np.sqrt(classes)
     return Query(len(counts), lambda sampled: [Vectors(counts[sampled].reshape(len(sampled), 3 * classes))])

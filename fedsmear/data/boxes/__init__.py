@@ -1,1 +1,1 @@
-"""Reading box labels: YOLO text, Pascal VOC, COCO and IML-Malaria. Nothing is written or run."""
+"""Reading box labels: YOLO text, Pascal VOC, COCO, LabelMe and IML-Malaria. Nothing is written or run."""

@@ -35,6 +35,7 @@ def parse(file: Path) -> Any:
         place[:] = start[1], place[1] + text.count("\n", place[0], start[1])
         where = f"{file}, line {place[1]}" + (f", character {start[1]:,}" if place[1] == 1 else "")
         values, end = json.decoder.JSONObject(start, *rest)  # type: ignore[attr-defined]
+        values.pop("imageData", None)  # LabelMe's copy of the image, which would fill the memory
         entry = Entry(values)
         entry.where = where
         return entry, end
@@ -45,6 +46,8 @@ def parse(file: Path) -> Any:
         return decoder.decode(text)
     except json.JSONDecodeError as error:
         raise UserError(f"{file}, line {error.lineno}: this is not valid JSON ({error.msg}).") from error
+    except ValueError as error:
+        raise UserError(f"{file}, line {place[1]} or soon after: a number has thousands of digits.") from error
     except RecursionError as error:
         raise UserError(f"{file} is nested too deeply to be a label file.") from error
 
@@ -93,7 +96,7 @@ def read_coco(file: Path, tree: Entry, images: Images) -> Iterator[tuple[Path, M
             tuple(names[str(thing["category_id"])] for thing in single),
             tuple(_from_top_left(thing["bbox"], thing.where) for thing in single),
             (width, height),
-            crowds=len(things[key]) - len(single),
+            unusable=len(things[key]) - len(single),
         )
         yield images.find(str(field.get("file_name")), file, field.where), marks
 

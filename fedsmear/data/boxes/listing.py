@@ -8,7 +8,8 @@ from pathlib import Path
 
 from fedsmear.configs.detect import MOST_CLASSES
 from fedsmear.configs.schema import DataSettings
-from fedsmear.data.boxes import json_sets, yolo
+from fedsmear.data.boxes import json_sets, labelme, yolo
+from fedsmear.data.boxes.other_tools import refuse_other_tools
 from fedsmear.data.boxes.parsing import Images
 from fedsmear.data.boxes.voc import read_voc
 from fedsmear.data.folders import files_below, find_files
@@ -77,12 +78,14 @@ def _find_labels(source: Path, beside_images: list[Path], images: Images) -> Lab
         "YOLO": yolo.label_files(beside_images if by_yaml else files, images),
         "Pascal VOC": xml if any(map(images.has_twin, xml)) else [],
         "COCO": [file for file, tree in trees.items() if json_sets.is_coco(tree)],
+        "LabelMe": [file for file, tree in trees.items() if labelme.is_labelme(tree)],
         "IML": [file for file, tree in trees.items() if json_sets.is_iml(tree)],
     }
     found = {kind: own for kind, own in found.items() if own}
     if not found:
+        refuse_other_tools(files)
         raise NoBoxes(
-            f"{source} has no YOLO, Pascal VOC, COCO or IML labels for these images. "
+            f"{source} has no YOLO, Pascal VOC, COCO, LabelMe or IML labels for these images. "
             "If they lie elsewhere, give their file or folder as data.boxes."
         )
     if len(found) > 1:
@@ -93,6 +96,8 @@ def _find_labels(source: Path, beside_images: list[Path], images: Images) -> Lab
         return Labels(yolo.read_yolo(own, images, yolo.class_names(files if by_yaml else files + beside_images)))
     if kind == "Pascal VOC":
         return Labels(read_voc(own, images))
+    if kind == "LabelMe":
+        return Labels([labelme.read_labelme(file, trees[file], images) for file in own])
     if kind == "COCO":
         return Labels([pair for file in own for pair in json_sets.read_coco(file, trees[file], images)], True)
     pairs = [pair for file in own for pair in json_sets.read_iml(file, trees[file], images)]
@@ -119,9 +124,12 @@ def renamed(records: Sequence[Record], names: Mapping[str, str]) -> list[Record]
 
     def one(record: Record) -> Record:
         assert record.marks
-        kept = [pair for pair in zip(record.marks.names, record.marks.corners, strict=True) if pair[0] in names]
+        kept = [place for place, name in enumerate(record.marks.names) if name in names]
         marks = replace(
-            record.marks, names=tuple(names[name] for name, _ in kept), corners=tuple(box for _, box in kept)
+            record.marks,
+            names=tuple(names[record.marks.names[place]] for place in kept),
+            corners=tuple(record.marks.corners[place] for place in kept),
+            difficult=frozenset(new for new, old in enumerate(kept) if old in record.marks.difficult),
         )
         return replace(record, marks=marks, label=min(sorted(marks.names), key=counts.__getitem__, default=commonest))
 
@@ -130,6 +138,8 @@ def renamed(records: Sequence[Record], names: Mapping[str, str]) -> list[Record]
 
 def box_classes(records: Sequence[Record]) -> tuple[str, ...]:
     classes = tuple(sorted({name for record in records for name in record.names}, key=fold))
+    if not classes and any(record.marks and record.marks.unusable for record in records):
+        raise UserError("No image has a box: points, lines and crowds give none. Draw rectangles or outlines.")
     if not classes:
         raise UserError("No image has a box. Check the label files, and data.class_map.")
     if len(classes) > MOST_CLASSES:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path, PurePosixPath
 
@@ -31,6 +31,15 @@ def ordered(left: float, top: float, right: float, bottom: float, where: str) ->
     if right < left or bottom < top:
         raise UserError(f"{where}: a box has a negative width or height.")
     return left, top, right, bottom
+
+
+def around(points: Iterable[tuple[float, float]]) -> Corners:
+    across, down = zip(*points, strict=True)
+    return min(across), min(down), max(across), max(down)
+
+
+def is_set(flag: object) -> bool:
+    return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
 
 
 class Images:

@@ -16,12 +16,14 @@ ROUNDING = 0.01  # pixels over the edge that only come from printing shares with
 class Placed:
     names: list[str]
     corners: np.ndarray
+    difficult: np.ndarray  # for each box
     clipped: int
     dropped: int
 
     def boxes(self, classes: Sequence[str]) -> np.ndarray:
-        """A row for each: its corners, then its class."""
-        return np.column_stack([self.corners, [classes.index(name) for name in self.names]])
+        """A row for each: its corners, then its class or, for a difficult box, -1 - class."""
+        numbers = np.array([classes.index(name) for name in self.names], int)
+        return np.column_stack([self.corners, np.where(self.difficult, -1 - numbers, numbers)])
 
 
 def place(record: Record, image: Decoded) -> Placed:
@@ -34,11 +36,15 @@ def place(record: Record, image: Decoded) -> Placed:
             "It was resized or turned since: restore it, or correct the labels."
         )
     written = np.reshape(marks.corners, (-1, 4)) * (sides if marks.relative else 1)
+    stray = (written[:, :2] == written[:, 2:]).all(axis=1)  # a click, though Pascal VOC would call it a pixel
+    if marks.one_based:  # pixel n begins at n - 1. Many tools write 0 for the edge all the same
+        written = written - written.clip(0, 1) * (1, 1, 0, 0)
     corners = written.clip(0, sides)
-    kept = (corners[:, 2:] > corners[:, :2]).all(axis=1)
+    kept = (corners[:, 2:] > corners[:, :2]).all(axis=1) & ~stray
     return Placed(
         [name for name, keep in zip(marks.names, kept, strict=True) if keep],
         corners[kept] * np.tile(image.pixels.shape[1::-1], 2) / sides,
+        np.isin(np.flatnonzero(kept), list(marks.difficult)),
         clipped=int((np.abs(corners - written) > ROUNDING).any(axis=1)[kept].sum()),
-        dropped=int((~kept).sum()) + marks.crowds,
+        dropped=int((~kept).sum()) + marks.unusable,
     )

@@ -6,7 +6,8 @@ from typing import Any
 
 from lxml import etree
 
-from fedsmear.data.boxes.parsing import Images, class_name, number, ordered
+from fedsmear.data.boxes.other_tools import refuse_other_tools
+from fedsmear.data.boxes.parsing import Images, class_name, is_set, number, ordered
 from fedsmear.data.records import Corners, Marks
 from fedsmear.data.text import check_size
 from fedsmear.errors import UserError
@@ -26,6 +27,7 @@ def read_voc(files: Sequence[Path], images: Images) -> Iterator[tuple[Path, Mark
         if root.tag == "annotation":
             yield images.find(file.name, file, str(file)), _marks(file, root)
         elif images.has_twin(file):
+            refuse_other_tools([file])
             raise UserError(f"{file}, line {root.sourceline}: Pascal VOC begins with <annotation>, not <{root.tag}>.")
 
 
@@ -48,4 +50,6 @@ def _marks(file: Path, root: Any) -> Marks:
         tuple(class_name(thing.findtext("name") or thing.findtext("label"), where(thing)) for thing in things),
         tuple(map(corners, things)),
         (value(root, "size/width"), value(root, "size/height")) if stated else None,
+        one_based=True,
+        difficult=frozenset(place for place, thing in enumerate(things) if is_set(thing.findtext("difficult"))),
     )

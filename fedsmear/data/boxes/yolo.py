@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from fedsmear.data.boxes.parsing import Images, class_name, number, ordered
+from fedsmear.data.boxes.parsing import Images, around, class_name, number, ordered
 from fedsmear.data.records import Corners, Marks
 from fedsmear.data.text import read_text
 from fedsmear.errors import UserError, some
@@ -42,6 +42,8 @@ def _from_yaml(file: Path) -> dict[int, str]:
         tree = yaml.load(read_text(file), yaml.BaseLoader)  # every value is text, so a class may be called `no`
     except yaml.YAMLError as error:
         raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
+    except RecursionError as error:
+        raise UserError(f"{file} is nested too deeply to be a list of classes.") from error
     names = tree.get("names") if isinstance(tree, dict) else None
     pairs = names.items() if isinstance(names, dict) else enumerate(names if isinstance(names, list) else ())
     return {int(number(index, "a class number", str(file))): class_name(name, str(file)) for index, name in pairs}
@@ -67,6 +69,6 @@ def _box(line: str, names: dict[int, str], where: str) -> tuple[str, Corners]:
     if max(map(abs, values)) > FURTHEST:
         raise UserError(f"{where} seems to be in pixels. YOLO boxes are shares of the image, from 0 to 1.")
     if len(values) > 4:  # a polygon, as Roboflow writes for an outlined object
-        return names[int(index)], (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
+        return names[int(index)], around(zip(values[::2], values[1::2], strict=True))
     x, y, width, height = values
     return names[int(index)], ordered(x - width / 2, y - height / 2, x + width / 2, y + height / 2, where)
