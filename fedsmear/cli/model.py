@@ -12,7 +12,7 @@ from fedsmear.fusion.boxes import CLASS
 from fedsmear.inference.detect import Detections, summary_files
 from fedsmear.models.drift import LIMIT
 from fedsmear.progress import say
-from fedsmear.report.wording import box_flaws, box_lines, score_lines
+from fedsmear.report.wording import box_flaws, box_lines, gaps, score_lines
 
 
 def predict(arguments: Namespace) -> None:
@@ -65,6 +65,8 @@ def evaluate(arguments: Namespace) -> None:
         print(f"{scores['images']:,} fields{whose}:", *box_lines(scores), *box_flaws(scores), sep="\n")
         return
     print(f"{scores['images']:,} images{whose}:", *score_lines(scores), sep="\n")
+    for gap in gaps(scores, scores["classes"], scores["positive"]):
+        print(gap)
     for name, row in zip(scores["classes"], scores["confusion"], strict=True):
         print(
             f"{name} was called: "

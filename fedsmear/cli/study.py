@@ -11,8 +11,9 @@ from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.errors import UserError
 from fedsmear.report.detection import METHODS
-from fedsmear.report.metrics import FUSED
+from fedsmear.report.metrics import BALANCED, FUSED
 from fedsmear.report.wording import (
+    HEADLINE,
     box_flaws,
     box_lines,
     cautions,
@@ -28,8 +29,6 @@ from fedsmear.report.wording import (
     worth_it,
 )
 from fedsmear.runfolder import RunFolder, default_out
-
-HEADLINE = ("accuracy", "sensitivity", "specificity", "roc_auc")
 
 
 def simulate(arguments: Namespace) -> None:
@@ -55,10 +54,13 @@ def compare(arguments: Namespace) -> None:
     out = compose.settings(*arguments.overrides).out or default_out()
     seeds = [int(seed) for seed in lists.pop("seeds")]
     results = fedsmear.compare(*arguments.overrides, f"out={out}", seeds=seeds, **lists)
+    print(f"  {'':<20}{'Balanced accuracy':>18}{'Sensitivity':>13}{'Specificity':>13}")
     for title, arm in results["arms"].items():
-        against = "" if title == results["reference"] else f"  {points(arm['against_reference'])} points"
-        print(f"  {title:<20}{figure(arm['accuracy']['value']):>7}{against}")
-    print(f"Validation chose {results['winner']}.", *(worth_it(*pair) for pair in results["gains"].items()), sep="\n")
+        against = "" if title == results["reference"] else f"  {points(arm['balanced']['against_reference'])} points"
+        parts = "".join(f"{figure(arm[metric]):>13}" for metric in ("sensitivity", "specificity"))
+        print(f"  {title:<20}{figure(arm[BALANCED]['value']):>18}{parts}{against}")
+    gains = (worth_it(*pair) for pair in results["balanced_gains"].items())
+    print(f"Validation chose {results['winner']}.", *gains, sep="\n")
     print(*results["cautions"], f"Report: {out / 'report.html'}", sep="\n")
 
 
@@ -86,7 +88,8 @@ def show_results(results: dict[str, Any], run: Path) -> None:
     lines = []
     if results["task"] == "folds":
         lines.append(f"{results['scores_are']}, as the mean and standard deviation of {len(results['folds'])} folds:")
-        for metric in HEADLINE if "accuracy" in results["metrics"] else results["metrics"]:
+        stored = results["metrics"]  # an earlier release's have no balanced accuracy
+        for metric in [metric for metric in HEADLINE if metric in stored] if "accuracy" in stored else stored:
             lines.append(f"  {results['metrics'][metric]:<18}{spread(results['models'][FUSED][metric], metric)}")
     elif results["task"] == "evaluate":
         for name, summary in ({"All labs together": results["test"]["overall"]} | results["test"]["labs"]).items():
@@ -102,8 +105,8 @@ def show_results(results: dict[str, Any], run: Path) -> None:
         lines += [f"Validation chose {METHODS[results['fusion']['choice']]}.", *box_flaws(results["notes"])]
     elif results["privacy"]["differential_privacy"]:
         noised = results["test"]["overall"]["models"][FUSED]
-        lines.append(noised_verdict(noised["accuracy"]))
-        if not mostly_noise(noised["accuracy"]):
+        lines.append(noised_verdict(noised[BALANCED]))
+        if not mostly_noise(noised[BALANCED]):
             lines += [*score_lines(noised, HEADLINE), "  These intervals cover the noise only."]
         if "exact" in results:
             lines += _headline("Outside the guarantee, the exact scores", results["exact"]["overall"], results)

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedsmear.protocol.budget import MEANINGS, releases
 from fedsmear.protocol.plan import Plan
+from fedsmear.report.rounding import percent
 
 # Validation decides nothing unless its noise is below this share of the units that it counts.
 USABLE_NOISE = 0.02
@@ -33,11 +34,28 @@ def units_needed_to_choose(plan: Plan) -> int:
     return math.ceil(_validation_noise(plan) / USABLE_NOISE)
 
 
+def best_guess(epsilon: float, delta: float) -> float:
+    """How often a test can tell two equally likely neighbours apart: (e^epsilon + delta) / (e^epsilon + 1)."""
+    return 1 - (1 - delta) / (1 + math.exp(epsilon))
+
+
+def meaning_of(epsilon: float, delta: float, unit: str) -> str:
+    """What the guarantee means for one patient or image. The figure is rounded up, so that it stays a bound."""
+    guesser = f"someone who knows all the other data, and guesses at even odds whether that {unit} took part,"
+    bound = math.ceil(10_000 * best_guess(epsilon, delta)) / 10_000
+    if bound >= 1:
+        return f"So large an epsilon promises little: {guesser} may be right nearly always."
+    return (
+        f"By this bound, {guesser} is right at most {percent(bound, 2)} of the time. "
+        "A coin is right 50% of the time, and a smaller epsilon comes nearer to that."
+    )
+
+
 def guarantee(plan: Plan) -> dict[str, Any]:
     privacy = plan.settings.privacy
     if privacy.epsilon is None:
         return NO_GUARANTEE | {"secure_sums": plan.secure_sums}
-    protected = "any one patient, with all of their images," if privacy.unit == "patient" else "any one image"
+    protected = "any one patient, with all of their images" if privacy.unit == "patient" else "any one image"
     return {
         "differential_privacy": True,
         "secure_sums": plan.secure_sums,
@@ -46,8 +64,7 @@ def guarantee(plan: Plan) -> dict[str, Any]:
         "delta": privacy.delta,
         "labs": {lab: {"epsilon": privacy.epsilon, "delta": privacy.delta} for lab in plan.labs},
         "statement": f"Differential privacy with epsilon {privacy.epsilon:g} and delta {privacy.delta:g}, at each lab: "
-        f"adding or removing {protected} makes no outcome of this study more than {math.exp(privacy.epsilon):,.1f} "
-        f"times as likely, give or take a probability of {privacy.delta:g}."
+        f"it covers {protected}. {meaning_of(privacy.epsilon, privacy.delta, privacy.unit)}"
         + (" A patient with many images is protected far less." if privacy.unit == "image" else ""),
         "covers": "Every number that a lab computed from its images and sent in this study, "
         "and so the model and the noised scores.",
@@ -82,7 +99,8 @@ def describe(plan: Plan) -> str:
     for name, release in releases(plan).items():
         split = "each" if len(release.splits) > 1 else release.splits[0]
         lines.append(
-            f"  {MEANINGS[name]:<46}{split:<12}{release.count:>6}{release.sample_rate:>9.0%}{release.noise:>8.2f}"
+            f"  {MEANINGS[name]:<46}{split:<12}{release.count:>6}"
+            f"{percent(release.sample_rate, 0):>9}{release.noise:>8.2f}"
         )
     lines.append(f"Each lab adds that noise, as a standard deviation, to sums that one {unit} moves by at most 1.")
     if folds := plan.settings.folds:

@@ -15,7 +15,7 @@ from fedsmear.heads.fitted import Fitted, under
 from fedsmear.models.drift import SHAPES, Usual
 from fedsmear.protocol.fixed_point import ANY_LENGTH, Arrays, Field, Layout
 from fedsmear.protocol.plan import SPLITS, Plan
-from fedsmear.report.metrics import TITLES
+from fedsmear.report.metrics import SPREAD
 from fedsmear.report.tally import tally_shapes
 from fedsmear.strategies import strategy_for
 from fedsmear.strategies.compression import BITS
@@ -319,7 +319,7 @@ class TestSpread(OnTestImages):
 
     def layout(self, plan: Plan) -> Layout:
         gain = {} if self.rival is None else {"gain_variance": Field((), VARIANCE)}
-        return {"variances": Field((len(self.models), len(TITLES)), VARIANCE)} | gain
+        return {"variances": Field((len(self.models), SPREAD), VARIANCE)} | gain
 
 
 class Deliver(Request):

@@ -7,9 +7,10 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from fedsmear.report.metrics import FUSED, TITLES
 
@@ -58,6 +59,16 @@ def svg(panels: int, draw: Callable[[Sequence[Axes], Any], None], results: Any) 
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
+def as_shares(*axes: Axis) -> None:
+    """Labels finished axes in percent. Around a flat line Matplotlib would run on to 104%, so they end at 0 and 100."""
+    for axis in axes:
+        low, high = np.clip(axis.get_view_interval(), 0, 1)
+        margin = 0.03 * (high - low)  # room for a marker at the very end
+        axis.set_ticks([tick for tick in axis.get_majorticklocs() if low - 1e-9 <= tick <= high + 1e-9])
+        axis.axes.set(**{"xlim" if axis is axis.axes.xaxis else "ylim": (low - margin, high + margin)})
+        axis.set_major_formatter(FuncFormatter(lambda share, _: f"{round(100 * share, 6):zg}%"))
+
+
 def _most_important(heads: Results) -> dict[str, Any]:
     """Of one head a backbone, XGBoost if it is there."""
     ranked = sorted((head["kind"] != "xgboost", name) for name, head in heads.items() if head["importance"])
@@ -69,7 +80,7 @@ def _importance(axes: Sequence[Axes], ranked: Results) -> None:
     for panel, (name, shares) in zip(axes, ranked.items(), strict=True):
         panel.barh([str(index) for index, _ in shares[::-1]], [share for _, share in shares[::-1]])
         panel.set(title=name, xlabel="Share of importance", ylabel="Input")
-        panel.xaxis.set_major_formatter(PercentFormatter(1))
+        as_shares(panel.xaxis)
 
 
 def by_round(training: Results) -> tuple[dict[str, list[Any]], list[int]]:
@@ -87,7 +98,7 @@ def _learning(axes: Sequence[Axes], results: Results) -> None:
         accuracy.plot(history["round"], history["validation_accuracy"], "-o", markevery=kept)
     loss.set(xlabel="Round", title="Loss: validation (solid) and training (dotted)")
     accuracy.set(xlabel="Round", title="Validation accuracy")
-    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
+    as_shares(accuracy.yaxis)
     for panel in axes:
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
 
@@ -108,7 +119,7 @@ def _search(axes: Sequence[Axes], results: Results) -> None:
     steps.axhline(search["optimum"][0], color="black", linewidth=0.8, linestyle="--")
     weight = f"Weight of {results['members'][search['members'][0]]}"
     landscape.set(xlabel=weight, title=f"{title} on validation")
-    landscape.yaxis.set_major_formatter(PercentFormatter(1))
+    as_shares(landscape.yaxis)
     steps.set(xlabel="Iteration", ylabel=weight, ylim=(-0.04, 1.04), title="The search's path (dashed: the optimum)")
 
 
@@ -126,3 +137,5 @@ def _curves(axes: Sequence[Axes], summary: Results) -> None:
     roc.set(title="ROC", xlabel="False-positive rate", ylabel="Sensitivity")
     precision.set(title="Precision and recall", xlabel="Sensitivity (recall)", ylabel="Precision")
     reliability.set(title="Reliability", xlabel="Stated confidence", ylabel="Share that was right")
+    for panel in axes:
+        as_shares(panel.xaxis, panel.yaxis)

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fedsmear.files import write_atomically, write_csv, write_json
-from fedsmear.report.charts import svg
+from fedsmear.report.charts import as_shares, svg
 from fedsmear.report.detection import BOX_TITLES, draw_precision
 from fedsmear.report.metrics import FUSED, TITLES
 from fedsmear.report.page import TEMPLATES
@@ -94,3 +94,5 @@ def _curves(axes: Sequence[Axes], folds: list[Results]) -> None:
             panel.plot(*np.reshape(fold["curves"][curve], (-1, 2)).T, linewidth=1, label=f"Fold {number}")
     axes[0].set(title="ROC", xlabel="False-positive rate", ylabel="Sensitivity")
     axes[1].set(title="Precision and recall", xlabel="Sensitivity (recall)", ylabel="Precision")
+    for panel in axes:
+        as_shares(panel.xaxis, panel.yaxis)

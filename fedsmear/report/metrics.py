@@ -19,11 +19,16 @@ TITLES = {
     "kappa": "Kappa",
     "mcc": "MCC",
     "calibration_error": "Calibration error",
+    "balanced_accuracy": "Balanced accuracy",
 }
+BALANCED = "balanced_accuracy"  # the headline: unlike accuracy, it shows that a rare class was missed
+SHOWN = {BALANCED: TITLES[BALANCED]} | TITLES  # people read it first, while files keep their order
 FUSED = "fused"
 EQUAL_PAIR = "equal pair"
 SIGNED = ("kappa", "mcc")  # from -1 to 1
+SPREAD = len(TITLES) - 1  # the scores whose variances labs send. That of balanced accuracy follows from them
 CURVE_POINTS = 200
+Z = 1.959964  # standard deviations that hold 95%
 
 
 def class_scores(confusion: np.ndarray) -> dict[str, np.ndarray]:
@@ -38,6 +43,33 @@ def class_scores(confusion: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
+def mean_recall(recalls: np.ndarray) -> np.ndarray:
+    """The mean over the classes that occur (last axis). NaN with only one, since nothing was told apart."""
+    return np.where((~np.isnan(recalls)).sum(axis=-1) > 1, defined_mean(recalls), np.nan)
+
+
+def balanced_accuracy(confusion: np.ndarray) -> np.ndarray:
+    """The share of each class that was found, averaged over classes."""
+    return mean_recall(class_scores(confusion)["sensitivity"])
+
+
+def widened(score: Estimate, confusion: np.ndarray) -> Estimate:
+    """A balanced accuracy whose interval is no narrower than that of independent images.
+
+    The jackknife sees no doubt in a rare class whose three images were all found. So each class gets Wilson's
+    interval, and their reaches add in squares.
+    """
+    value, low, high = score["value"], score["low"], score["high"]
+    if value is None or low is None or high is None:
+        return score
+    support = confusion.sum(axis=1)
+    images, found = support[support > 0], np.diagonal(confusion)[support > 0]
+    middle = (found + Z**2 / 2) / (images + Z**2)
+    reach = Z * np.sqrt(found * (1 - found / images) + Z**2 / 4) / (images + Z**2)
+    down, up = (float(np.linalg.norm(middle + side * reach - found / images)) / len(images) for side in (-1, 1))
+    return {"value": value, "low": min(low, value - down), "high": min(max(high, value + up), 1.0)}
+
+
 def decision_scores(confusion: np.ndarray, positive: int | None) -> dict[str, np.ndarray]:
     """With no positive class, the macro average over the classes that occur."""
     support, calls = confusion.sum(axis=-1), confusion.sum(axis=-2)
@@ -50,6 +82,7 @@ def decision_scores(confusion: np.ndarray, positive: int | None) -> dict[str, np
     spread = (total**2 - (calls**2).sum(axis=-1)) * (total**2 - (support**2).sum(axis=-1))
     scores["kappa"] = ratio(right * total - chance, total**2 - chance)
     scores["mcc"] = ratio(right * total - chance, np.sqrt(np.maximum(spread, 0)))
+    scores[BALANCED] = balanced_accuracy(confusion)
     return scores
 
 
@@ -66,7 +99,8 @@ def _calibration_error(reliability: np.ndarray) -> np.ndarray:
 def _table(decisions: np.ndarray, areas: np.ndarray, calibration_error: np.ndarray) -> np.ndarray:
     """Scores (..., TITLES), from `_decisions`, from `_areas` (..., scored classes, 2), and the calibration error."""
     means = defined_mean(areas.swapaxes(-1, -2))
-    return np.concatenate([decisions[..., :-2], means, decisions[..., -2:], calibration_error[..., None]], axis=-1)
+    rates, agreements, balanced = np.split(decisions, [-3, -1], axis=-1)
+    return np.concatenate([rates, means, agreements, calibration_error[..., None], balanced], axis=-1)
 
 
 def _decisions(confusion: np.ndarray, positive: int | None) -> np.ndarray:
@@ -75,8 +109,10 @@ def _decisions(confusion: np.ndarray, positive: int | None) -> np.ndarray:
     return np.stack([scores[name] for name in TITLES if name in scores], axis=-1)
 
 
-def spread(counts: Counts, totals: Tally, positive: int | None, rival: int | None = None) -> dict[str, np.ndarray]:
-    """These patients' part of the variance of each score (models, TITLES), and of the last model's gain on a rival."""
+def spread(
+    counts: Counts, totals: Tally, positive: int | None, rival: int | None = None, gain_in: str = "accuracy"
+) -> dict[str, np.ndarray]:
+    """These patients' part of the variance of each score (models, SPREAD), and of the last model's gain on a rival."""
     histograms, tables = counts["histogram"].coarse(), []
     for model, histogram in enumerate(coarse(totals["histogram"])):
         confusion, reliability = ((totals[name][model], counts[name][model]) for name in ("confusion", "reliability"))
@@ -88,9 +124,9 @@ def spread(counts: Counts, totals: Tally, positive: int | None, rival: int | Non
                 left_out(_calibration_error, reliability),
             )
         )
-    variances = {"variances": np.array([variance(table) for table in tables])}
+    variances = {"variances": np.array([variance(table[:, :SPREAD]) for table in tables])}
     if rival is not None:
-        variances["gain_variance"] = variance(tables[-1][:, 0] - tables[rival][:, 0])
+        variances["gain_variance"] = variance(tables[-1] - tables[rival])[list(TITLES).index(gain_in)]
     return variances
 
 
@@ -108,7 +144,10 @@ def summarise(
     table = _table(
         _decisions(sums["confusion"], positive), _areas(sums["histogram"]), _calibration_error(sums["reliability"])
     )
-    variances = sums.get("variances", np.full(table.shape, np.nan))
+    variances = sums.get("variances", np.full((len(table), SPREAD), np.nan))
+    _, sensitivity, specificity, *_ = variances.T
+    # As if the two were independent. Their covariance would be one more equation about a lab's patients.
+    variances = np.column_stack([variances, sensitivity if positive is None else (sensitivity + specificity) / 4])
     results: dict[str, Any] = {}
     for model, name in enumerate(models):
         confusion = sums["confusion"][model]
@@ -126,6 +165,7 @@ def summarise(
             "macro": _averaged(by_class, confusion.sum(axis=1) > 0),
             "weighted": _averaged(by_class, confusion.sum(axis=1)),
         }
+        results[name][BALANCED] = widened(results[name][BALANCED], confusion)
         if curves:
             results[name]["curves"] = _curves(sums["histogram"][model], sums["reliability"][model])
     return {"images": round(float(sums["confusion"][0].sum())), "patients": round(patients), "models": results}
@@ -136,9 +176,9 @@ def _averaged(by_class: dict[str, np.ndarray], weights: np.ndarray) -> dict[str,
     return {score: _number(float(mean)) for score, mean in means.items()}
 
 
-def accuracy_gain(sums: Tally, rival: int) -> Estimate:
+def accuracy_gain(sums: Tally, rival: int, metric: str = "accuracy") -> Estimate:
     """The last model's accuracy less the rival's. It is paired: each patient is left out of both at once."""
-    accuracy = decision_scores(sums["confusion"], None)["accuracy"]
+    accuracy = decision_scores(sums["confusion"], None)[metric]
     return estimate(accuracy[-1] - accuracy[rival], float(sums["gain_variance"]), float(sums["patients"]), -1, True)
 
 

@@ -10,7 +10,8 @@ from fedsmear import __version__
 from fedsmear.report import wording
 from fedsmear.report.charts import draw_all, svg
 from fedsmear.report.detection import BOX_TITLES, METHODS, draw_choices, draw_precision
-from fedsmear.report.metrics import FUSED, TITLES
+from fedsmear.report.metrics import BALANCED, FUSED, SHOWN
+from fedsmear.report.rounding import percent
 
 TEMPLATES = Environment(
     loader=PackageLoader("fedsmear.report"),
@@ -18,14 +19,20 @@ TEMPLATES = Environment(
     undefined=StrictUndefined,
 )
 TEMPLATES.globals |= {
-    "TITLES": TITLES,
+    "TITLES": SHOWN,
+    "BALANCED": BALANCED,
     "BOX_TITLES": BOX_TITLES,
     "METHODS": METHODS,
     "FUSED": FUSED,
     "wording": wording,
     "version": __version__,
 }
-TEMPLATES.filters |= {"thousands": "{:,}".format, "entry": operator.getitem, "entry_of": lambda key, table: table[key]}
+TEMPLATES.filters |= {
+    "percent": percent,
+    "thousands": "{:,}".format,
+    "entry": operator.getitem,
+    "entry_of": lambda key, table: table[key],
+}
 
 
 def render(results: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ from fedsmear.detection.bundle import DetectorBundle
 from fedsmear.files import read_versioned, write_atomically, write_csv, write_json
 from fedsmear.models.bundle import Bundle
 from fedsmear.report.detection import BOX_TITLES
+from fedsmear.report.earlier import upgraded
 from fedsmear.report.metrics import TITLES
 from fedsmear.report.page import TEMPLATES, render
 
@@ -17,6 +18,7 @@ COLUMNS = ("scope", "group", "model", "metric", "value", "low", "high", "images"
 
 
 def publish(run: Path, results: dict[str, Any]) -> None:
+    results = upgraded(results)  # a resumed study may have been tested by an earlier release
     write_json(run / "metrics.json", {"format": FORMAT} | results)
     write_csv(run / "metrics.csv", COLUMNS, _tidy(results))
     write_atomically(run / "report.html", render(read_results(run)).encode(errors="replace"))
@@ -39,7 +41,7 @@ def publish_scores(
 
 
 def read_results(run: Path) -> dict[str, Any]:
-    return read_versioned(run / "metrics.json", FORMAT)
+    return dict(upgraded(read_versioned(run / "metrics.json", FORMAT)))
 
 
 def _tidy(results: dict[str, Any]) -> Iterator[tuple[object, ...]]:

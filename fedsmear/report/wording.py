@@ -1,20 +1,23 @@
 """Figures and verdicts in words, for the page and the terminal alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedsmear.errors import some
 from fedsmear.report.detection import BOX_TITLES
-from fedsmear.report.metrics import FUSED, TITLES
+from fedsmear.report.metrics import BALANCED, FUSED, SHOWN, TITLES
+from fedsmear.report.rounding import percent, rounded
 
-PERCENTAGES = {"accuracy", "sensitivity", "specificity", "precision", "f1", "recall", "count_error"}
+PERCENTAGES = {BALANCED, "accuracy", "sensitivity", "specificity", "precision", "f1", "recall", "count_error"}
+HEADLINE = (BALANCED, "sensitivity", "specificity", "accuracy", "roc_auc")
+FEW_IMAGES = 20  # of a class: one more miss moves its score by five points
 Estimate = Mapping[str, Any]
 
 
 def figure(value: float | None, metric: str = "accuracy") -> str:
     if value is None:
         return "n/a"
-    return f"{value:.1%}" if metric in PERCENTAGES else f"{value:.3f}"
+    return percent(value) if metric in PERCENTAGES else rounded(value, 3)
 
 
 def interval(estimate: Estimate, metric: str = "accuracy") -> str:
@@ -24,12 +27,42 @@ def interval(estimate: Estimate, metric: str = "accuracy") -> str:
     return f"{figure(estimate['low'], metric).rstrip('%')} to {figure(estimate['high'], metric)}"
 
 
-def score_lines(scores: Mapping[str, Estimate], metrics: tuple[str, ...] = tuple(TITLES)) -> list[str]:
+def score_lines(scores: Mapping[str, Estimate], metrics: tuple[str, ...] = tuple(SHOWN)) -> list[str]:
+    """A line for each score. On images of one class alone, accuracy would pass for a result, so it is left out."""
+    one_class = BALANCED in scores and scores[BALANCED]["value"] is None
     return [
         f"  {(TITLES | BOX_TITLES)[metric]:<18}{figure(scores[metric]['value'], metric):>7}"
         + (f"   (95% interval {span})" if (span := interval(scores[metric], metric)) else "")
         for metric in metrics
+        if not (one_class and metric == "accuracy")
     ]
+
+
+def gaps(scores: Mapping[str, Any], classes: Sequence[str], positive: str | None) -> list[str]:
+    """What the test images were too few to measure, from a model's exact scores."""
+    held = {name: sum(row) for name, row in zip(classes, scores["confusion"], strict=True)}
+    if positive:
+        measures = {name: "sensitivity" if name == positive else "specificity" for name in classes}
+    else:
+        measures = {name: f"sensitivity to {name}" for name in classes}
+    told = []
+    for name, count in held.items():
+        if not count:
+            told.append(f"No test image is {name}, so {measures[name]} cannot be measured.")
+        elif count < FEW_IMAGES:
+            images = "1 test image is" if count == 1 else f"{count} test images are"
+            told.append(f"Only {images} {name}, so {measures[name]} is a rough figure.")
+    return told
+
+
+def verdict(scores: Mapping[str, Any], positive: str | None = None) -> str:
+    """A model's headline, to follow its name."""
+    if scores[BALANCED]["value"] is None:
+        return "has no balanced accuracy, since it was tested on one class alone"
+    parts = (
+        f" (sensitivity {figure(scores['sensitivity']['value'])}, specificity {figure(scores['specificity']['value'])})"
+    )
+    return f"had a balanced accuracy of {figure(scores[BALANCED]['value'])}" + parts * bool(positive)
 
 
 def box_lines(scores: Mapping[str, Any]) -> list[str]:
@@ -98,13 +131,19 @@ def worst_lab(labs: Mapping[str, Any]) -> str:
     shown = {name: own["models"][FUSED] for name, own in labs.items() if own and own["images"]}
     if not shown:
         return "The labs withheld their own scores, so the worst is not known."
-    metric, title = ("map50", "mAP@0.5") if "map50" in next(iter(shown.values())) else ("accuracy", "accuracy")
-    name = min(shown, key=lambda lab: shown[lab][metric]["value"] or 0)
+    detects = "map50" in next(iter(shown.values()))
+    metric, title = ("map50", "an mAP@0.5") if detects else (BALANCED, "a balanced accuracy")
+    ranked = {lab: own[metric]["value"] for lab, own in shown.items() if detects or own[metric]["value"] is not None}
+    if not ranked:
+        return "The worst lab is not known: none that showed its scores has test images of two classes."
+    name = min(ranked, key=lambda lab: ranked[lab] or 0)
     among = "" if all(labs.values()) else " that showed its scores"
-    score = f"an {title} of {figure(shown[name][metric]['value'], metric)}"
-    if len(shown) > 1 and len({own[metric]["value"] for own in shown.values()}) == 1:
-        return f"There is no worst lab: each{among} has {score}."
-    return f"The worst lab{among} is {name}, with {score}."
+    score = f"{title} of {figure(ranked[name], metric)}."
+    if unranked := [lab for lab in shown if lab not in ranked]:
+        score += f" That leaves out {some(unranked)}, whose test images are of one class."
+    if len(ranked) > 1 and len(set(ranked.values())) == 1:
+        return f"There is no worst lab: each{among} has {score}"
+    return f"The worst lab{among} is {name}, with {score}"
 
 
 def spread(scores: Estimate, metric: str) -> str:
@@ -120,10 +159,10 @@ def mostly_noise(accuracy: Estimate) -> bool:
 
 def noised_verdict(accuracy: Estimate) -> str:
     if accuracy["value"] is None:
-        return "The test counts were all noise, and say nothing of its accuracy."
+        return "The test counts were all noise, and say nothing of its balanced accuracy."
     if mostly_noise(accuracy):
-        return f"The test counts were mostly noise: they put its accuracy anywhere from {interval(accuracy)}."
-    return f"By noised counts it was right on about {figure(accuracy['value'])} of test images."
+        return f"The test counts were mostly noise: they put its balanced accuracy anywhere from {interval(accuracy)}."
+    return f"By noised counts its balanced accuracy was about {figure(accuracy['value'])}."
 
 
 def cautions(results: Mapping[str, Any]) -> list[str]:
@@ -140,6 +179,9 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
             "Patient ids were missing, so the split is by image. One patient's images may lie in both training "
             "and test: scores are likely too high, and their intervals too narrow."
         )
+    tested = (results.get("exact") or results.get("test") or {}).get("overall")
+    if tested and tested["images"] and not results.get("detects"):
+        found += gaps(tested["models"][FUSED], results["classes"], results["positive"])
     if notes.get("fused_again"):
         found.append(
             "This run fused an earlier run's models again, and scored the same test patients. "
@@ -152,6 +194,11 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
     for name, head in results.get("heads", {}).items():
         if head["never_calls"]:
             found.append(f"{name} never calls {some(head['never_calls'])}: too few patients to form a neighbour.")
+    if blind := [str(n) for n, fold in enumerate(results.get("folds", ()), 1) if fold.get(BALANCED, 0) is None]:
+        found.append(
+            f"Sensitivity or specificity cannot be measured in fold {some(blind)}, whose test images are of one class. "
+            "A mean is over the folds that have the score."
+        )
     if results.get("task") == "folds" and results["privacy"]["differential_privacy"]:
         found.append(results["privacy"]["statement"])
     return found + notes.get("stand_ins", [])

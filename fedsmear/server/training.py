@@ -11,6 +11,7 @@ from fedsmear.progress import progress_bar
 from fedsmear.protocol.detection import ValidateBoxes
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.requests import Train, Validate
+from fedsmear.report.rounding import percent
 from fedsmear.report.tensorboard import log_round
 from fedsmear.seeds import stream
 from fedsmear.server.attendance import StudyFailed
@@ -128,5 +129,5 @@ def _beats(one: dict[str, float], other: dict[str, float]) -> bool:
 
 def _headline(latest: dict[str, float]) -> str:
     if "validation_accuracy" in latest:
-        return f"{latest['validation_accuracy']:.1%}"
+        return percent(latest["validation_accuracy"])
     return f"mAP@0.5 {latest['validation_map50']:.2f}"

@@ -54,7 +54,7 @@ def mark_test_images(run: Path, world: World) -> Marks:
             bundle = Bundle.load(model, choose_device(settings.device))
             decided = decide(predict_set(bundle, images.subset(own)), bundle.positive, bundle.threshold)
             right[own] = decided == images.labels[own]
-    return Marks(images.patients, labs, right)
+    return Marks(images.patients, labs, right, images.labels)
 
 
 def _classified(bundle: Bundle, images: ImageSet) -> tuple[Scorer, dict[str, Any]]:

@@ -220,7 +220,7 @@ def test_a_bundle_is_evaluated_at_one_lab_or_trained_further(consortium):
     assert "Oslo: withheld" in group.do("hub", "coordinator run start_from", **swaps)
     since = log.verified()[before:]
     assert not any(entry["data"] for entry in since)
-    assert "was right on" in (group.folder / "Oslo/results" / since[-1]["study"] / "report.html").read_text()
+    assert "balanced accuracy" in (group.folder / "Oslo/results" / since[-1]["study"] / "report.html").read_text()
 
     home = ("--home", group.folder / "hub")
     group.type("coordinator", "run", model, "train.rounds=1", "train.lr=1e-9", f"out={group.folder / 'further'}", *home)

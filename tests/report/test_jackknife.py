@@ -9,7 +9,7 @@ from sklearn import metrics
 from benchmarks.coverage import classifier, coverage, true_scores
 from fedsmear.fusion.histograms import bin_of
 from fedsmear.report.jackknife import SPREAD_BINS, estimate, released, tally
-from fedsmear.report.metrics import TITLES, own_sums, spread, summarise
+from fedsmear.report.metrics import SPREAD, own_sums, spread, summarise
 from fedsmear.report.tally import FINE_BINS, count_images
 from tests.helpers import noisy_models
 from tests.report.test_metrics import summed_over_labs
@@ -82,5 +82,5 @@ def test_made_up_totals_get_bounded_answers_of_few_digits(data):
     numbers = st.floats() | st.floats(0, 40)
     totals = {name: data.draw(arrays(float, own.shape, elements=numbers)) for name, own in tally(counts, 6).items()}
     variances = released(lambda totals: spread(counts, totals, 1), counts, totals)["variances"]
-    assert variances.shape == (1, len(TITLES)) and ((variances >= 0) & (variances <= 1)).all()
+    assert variances.shape == (1, SPREAD) and ((variances >= 0) & (variances <= 1)).all()
     assert not (np.frexp(variances)[0] * 64 % 1).any()

@@ -39,6 +39,7 @@ def test_summed_scores_agree_with_scikit_learn(seed, problem):
 
     exact = {
         "accuracy": metrics.accuracy_score(labels, decided),
+        "balanced_accuracy": metrics.balanced_accuracy_score(labels, decided),
         "precision": averaged(metrics.precision_score, decided.__eq__),
         "sensitivity": averaged(metrics.recall_score, decided.__eq__),
         "specificity": averaged(lambda truth, called: metrics.recall_score(~truth, ~called), decided.__eq__),

@@ -10,7 +10,7 @@ from fedsmear.client.lab import Holdings
 from fedsmear.protocol import requests
 from fedsmear.protocol.fixed_point import decode
 from fedsmear.protocol.messages import Ask, Join
-from fedsmear.report.metrics import TITLES, decision_scores
+from fedsmear.report.metrics import SPREAD, TITLES, decision_scores
 from tests.helpers import opened_study, put
 
 MODEL = requests.TestedModel(name="m", weights=(1,))
@@ -45,7 +45,7 @@ def solve(confusion, variances, patients, positive):
 
     It moves one image at a time from one patient to another, and starts anew when no move helps.
     """
-    whole = decision_scores(confusion, positive)
+    whole = {name: own for name, own in decision_scores(confusion, positive).items() if name in list(TITLES)[:SPREAD]}
     wanted, cells = np.array([variances[list(TITLES).index(name)] for name in whole]), np.eye(4)
 
     def squares(own):
@@ -74,7 +74,7 @@ def test_the_release_has_too_few_equations(lab):
     ]
     # Only a figure that changes when the same images belong to other patients says anything about who has which.
     equations = sum((answers[0][name] != answers[1][name]).sum() for name in answers[0])
-    assert 0 < equations <= len(TITLES) < matrices(PATIENTS).size / 6
+    assert 0 < equations <= SPREAD < matrices(PATIENTS).size / 6
 
 
 def test_solving_fits_the_release_and_finds_the_wrong_patients(lab):

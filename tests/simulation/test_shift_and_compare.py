@@ -97,6 +97,9 @@ def test_a_comparison_marks_personal_models_as_their_labs_do(smears, tmp_path, m
     assert through_gates[0] != pytest.approx(through_gates[1], abs=0.01)
     for arm, accuracy in zip(arms.values(), through_gates, strict=True):
         assert arm["accuracy"] == pytest.approx(accuracy, abs=0.003)
+    balanced = shared["overall"]["models"]["fused"]["balanced_accuracy"]
+    assert arms["fedavg"]["balanced_accuracy"] == pytest.approx(balanced, abs=0.03)
+    assert arms["fedavg"]["balanced_accuracy"]["value"] == balanced["value"]
     gain = arms["personal finetune"]["against_reference"]
     assert gain["low"] < gain["value"] < gain["high"]
 

@@ -33,7 +33,11 @@ class Sample:
     def faults(self) -> Iterator[Fault]:
         name, planned = self.release.name, self.release.sample_rate
         if self.is_too_large:
-            yield Fault(name, "sample", f"takes {self.rate:.0%} of the units, where the plan samples {planned:.0%}")
+            yield Fault(
+                name,
+                "sample",
+                f"takes {100 * self.rate:.3g}% of the units, where the plan samples {100 * planned:.3g}%",
+            )
         elif not np.ptp(self.taken) and (binom.pmf(range(self.units + 1), self.units, planned) ** DRAWS).sum() < (
             FALSE_ALARM
         ):
