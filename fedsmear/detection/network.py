@@ -112,7 +112,8 @@ def _unsure_scores(boxes: Sequence[np.ndarray], maps: Sequence[torch.Tensor], si
     for crop, own in enumerate(boxes):
         middles, halves = (own[:, None, :2] + own[:, None, 2:4]) / 2, (own[:, None, 2:4] - own[:, None, :2]) / 2
         inside = (np.abs(places - middles) < np.maximum(halves, LEAST_REACH)).all(axis=2)
-        np.logical_or.at(covered, (is_difficult(own).astype(int), crop, box_classes(own)), inside)
+        box, place = np.nonzero(inside)
+        covered[is_difficult(own)[box].astype(int), crop, box_classes(own)[box], place] = True
     return covered[1] & ~covered[0]
 
 
