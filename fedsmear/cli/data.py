@@ -5,6 +5,7 @@ from argparse import Namespace
 
 import fedsmear
 from fedsmear.data import fetch as public
+from fedsmear.data.patients import describe_joined
 from fedsmear.errors import UserError, some
 from fedsmear.simulation.synthetic import write_fields, write_smears
 
@@ -26,6 +27,11 @@ def check(arguments: Namespace) -> None:
         print(f"{found['patients']:,} patients.")
     else:
         print("No patient ids, so a study would split by image. Give a manifest or data.patient_pattern if you can.")
+    if found["joined_ids"]:
+        print(describe_joined(found["joined_ids"]))
+    if splits := found["splits"]:
+        parts = [f"{name} {f'{count:,}' if count else 'drawn from train'}" for name, count in splits.items()]
+        print(f"A study keeps the data's own split: {', '.join(parts)}.")
     if found["sites"]:
         print("Sites: " + some([f"{site} ({count:,})" for site, count in found["sites"].items()], 20) + ".")
     if copies := [f"{copy} = {kept}" for kept, copy in found["copies"]]:

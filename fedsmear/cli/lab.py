@@ -10,7 +10,7 @@ from fedsmear.client.deploy.holdings import preview_holdings
 from fedsmear.client.deploy.home import LabHome, LabSettings
 from fedsmear.configs import compose
 from fedsmear.data.inventory import read_owners, take_inventory
-from fedsmear.data.records import fold
+from fedsmear.data.records import value_key
 from fedsmear.data.sources import list_either
 from fedsmear.errors import UserError, some
 from fedsmear.files import check_unused
@@ -184,18 +184,18 @@ def _show_studies(home: LabHome, patient: str, owners: Owners) -> None:
 
 def _known_patient(home: LabHome, typed: str) -> tuple[str, Owners]:
     """The patient's name in the ledger, and the images they hold. A typing mistake must not pass for a withdrawal."""
-    patient, store = fold(typed), home.store()
-    recorded = patient in store.patients.splits() | store.patients.withdrawn()
+    key, store = value_key(typed), home.store()
+    recorded = [name for name in store.patients.splits() | store.patients.withdrawn() if value_key(name) == key]
     try:
         records = list_either(home.settings().data).records
     except UserError:
         if not recorded:
             raise
         records = []  # data that needs mending must not hold up a withdrawal
-    owners = dict(read_owners(record for record in records if record.patient and fold(record.patient) == patient))
+    owners = dict(read_owners(record for record in records if record.patient and value_key(record.patient) == key))
     if not (recorded or owners):
         raise UserError(f"This lab has no patient {typed}.")
-    return patient, owners
+    return [*owners.values(), *recorded][0], owners
 
 
 def patient(arguments: Namespace) -> None:

@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import fedsmear
@@ -19,12 +20,15 @@ def predict(arguments: Namespace) -> None:
     out: Path = arguments.out
     if out.is_dir():
         raise UserError(f"{out} is a folder. Give --out a file name, such as {out / 'cells.csv'}.")
-    for file in (out, *summary_files(out)) if is_detector(arguments.model) else (out,):
+    written = (out, *summary_files(out)) if is_detector(arguments.model) else (out,)
+    _spare_inputs(written, [*arguments.images, *arguments.model.glob("*")])
+    for file in written:
         if file.exists() and not arguments.force:
             raise UserError(f"{file} exists. Give --out another name, or add --force to replace it.")
     overlays = out.with_name(f"{out.stem}-explained") if arguments.explain == "" else arguments.explain
     options = {name: getattr(arguments, name) for name in ("device", "min_score", "patient_pattern")}
     found = fedsmear.predict(arguments.model, *arguments.images, explain=overlays, **options)
+    _spare_inputs(written, found.paths)
     found.write_csv(out)
     if isinstance(found, Detections):
         counts = Counter(found.classes[int(label)] for own in found.boxes for label in own[:, CLASS])
@@ -44,6 +48,13 @@ def predict(arguments: Namespace) -> None:
         )
     if overlays:
         print(f"Overlays are in {overlays}.")
+
+
+def _spare_inputs(written: Sequence[Path], read: Sequence[Path]) -> None:
+    """Not even --force replaces what is being read, under whatever name or link."""
+    for file in filter(Path.exists, written):
+        if any(source.exists() and source.samefile(file) for source in read):
+            raise UserError(f"{file} is one of the inputs, which are never replaced. Give --out another name.")
 
 
 def evaluate(arguments: Namespace) -> None:

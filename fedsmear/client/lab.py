@@ -189,14 +189,18 @@ class Work:
     def floor(self) -> Floor:
         return Floor() if self.plan.private else self.lab.policy.floor
 
+    def unblurred(self, split: str) -> ImageSet:
+        """All of a split's images, for an answer that brings its own noise."""
+        return (self._whole or self).splits[split]
+
     def positions(self, split: str) -> np.ndarray:
         """Where this view's images lie among all of the split's, and so among rows that were kept."""
         return self._positions.get(split, np.arange(len(self.splits[split])))
 
     def count_patients(self, split: str) -> int:
         """The number of a split's patients, as the lab may report it."""
-        if self._blur and self._whole and self.has_patient_ids:
-            return self._blur.patients(split, len(np.unique(self._whole.splits[split].patients)))
+        if self._blur and self.has_patient_ids:
+            return self._blur.patients(split, len(np.unique(self.unblurred(split).patients)))
         return len(np.unique(self.splits[split].patients))
 
     def batch_seed(self, backbone: str) -> int | bytes:
@@ -219,7 +223,7 @@ class Work:
 
     def kept_name(self, what: str, split: str, member: int) -> str:
         """Kept rows match images by position, so those of a data set that has since changed must not be found."""
-        images = (self._whole or self).splits[split]
+        images = self.unblurred(split)
         digest = hashlib.sha256(images.owners.tobytes() + images.labels.tobytes() + images.digests.tobytes())
         return f"{what}-{split}-{member}-{digest.hexdigest()[:32]}"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsmear.database import Database
+from fedsmear.numerals import plain_number
 from fedsmear.privacy.ledger import Ledger, Owners
 from fedsmear.protocol.plan import SPLITS
 
@@ -55,8 +56,10 @@ class Patients:
             )
 
     def withdrawn(self, owners: Owners | None = None) -> dict[str, str]:
-        """When each patient withdrew. Whoever in `owners` holds a withdrawn image is among them."""
+        """When each patient withdrew. Whoever in `owners` holds a withdrawn image, or respells an id, is among them."""
         with self._database.transaction() as sql:
             images = dict(sql.execute("SELECT digest, at FROM withdrawn_images"))
             named = dict(sql.execute("SELECT patient, at FROM withdrawals"))
-        return {owner: images[digest] for digest, owner in (owners or {}).items() if digest in images} | named
+        numbers = {plain_number(patient): at for patient, at in named.items()}
+        pairs = (owners or {}).items()
+        return {owner: at for digest, owner in pairs if (at := images.get(digest) or numbers.get(plain_number(owner)))} | named

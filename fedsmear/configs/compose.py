@@ -34,6 +34,7 @@ TEXT_KEYS = {
     "detect.weights",
     "data.positive",
     "data.patient_pattern",
+    "data.patient_column",
 }
 CLASS_MAP = "data.class_map"
 ROUND_SIZE = ("train.min_steps", "train.batch_size", "train.local_epochs", "train=", "config=")
@@ -91,6 +92,8 @@ def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None =
     file = changes.pop("config", None)
     if file and (Path(file).parent / "run.json").exists():  # a stored run that names no strategy used FedAvg
         suggested = {}
+        if "data" in schema.model_fields:  # and one without these keys read no split, and no further column of ids
+            _merge(tree, {"data": {"own_split": False, "patient_column": "none"}})
     written = _read_file(Path(file)) if file else {}
     _merge(tree, written)
     for key, value in changes.items():

@@ -24,7 +24,9 @@ class DataSettings(Frozen):
     class_level: Count | None = None
     positive: str | None = None
     patient_pattern: str | None = None
+    patient_column: str | None = None
     ids_per_lab: bool = False
+    own_split: bool = True
     group_by: tuple[str, ...] = ()
     validation_share: Share = 0.1
     test_share: Share = 0.2

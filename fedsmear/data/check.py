@@ -8,6 +8,7 @@ from fedsmear.configs.compose import settings
 from fedsmear.data.boxes.listing import list_fields
 from fedsmear.data.classes import positive_class
 from fedsmear.data.inventory import take_inventory
+from fedsmear.data.own_split import NAMES, own_splits
 from fedsmear.data.sources import classes_of, list_either
 
 
@@ -19,6 +20,7 @@ def check_data(source: str | Path, *overrides: str) -> dict[str, Any]:
     classes, detects = classes_of(listing.records), bool(listing.records[0].marks)
     positive = None if detects else positive_class(classes, chosen.data.positive)
     inventory = take_inventory(listing.records, chosen.image)
+    own = own_splits(inventory.records, inventory.groups)
     labels = Counter(name for each in inventory.placed or inventory.records for name in each.names)
     negatives = sum(not each.names for each in inventory.placed)
     boxes = {"detects": True, "negatives": negatives} | inventory.box_flaws() if detects else {}
@@ -31,4 +33,6 @@ def check_data(source: str | Path, *overrides: str) -> dict[str, Any]:
         "copies": [[kept.name, copy.name] for kept, copy in inventory.copies],
         "other_files": [path.relative_to(listing.root).as_posix() for path in listing.other_files],
         "synthetic": listing.synthetic,
+        "joined_ids": listing.joined_ids,
+        "splits": None if own is None else {name: int((own[inventory.groups] == split).sum()) for split, name in enumerate(NAMES)},
     }

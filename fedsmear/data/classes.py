@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from fedsmear.data.records import Record, fold, usual_spellings
+from fedsmear.data.records import Record, fold, usual_spellings, value_key
 from fedsmear.errors import UserError, some
 
 DISEASED = frozenset(
@@ -15,32 +15,34 @@ DISEASED = frozenset(
 HEALTHY = frozenset(
     {"uninfected", "non-infected", "not infected", "negative", "neg", "healthy", "normal", "benign", "hem"}
 )
+YES_AND_NO = {("1", "0"), ("1", "-1"), ("true", "false"), ("yes", "no"), ("y", "n"), ("+", "-")}
 MAX_CLASSES = 200
 
 
 def map_classes(records: Sequence[Record], class_map: Mapping[str, str | None]) -> list[Record]:
     """Renames, merges and drops classes, and gives each class one spelling."""
-    present = {fold(record.label) for record in records}
-    if absent := [name for name in class_map if fold(name) not in present]:
+    present = {value_key(record.label) for record in records}
+    if absent := [name for name in class_map if value_key(name) not in present]:
         raise UserError(f"data.class_map names {some(absent)}, but the classes are {some(sorted(present))}.")
-    targets = {fold(old): new or "ignore" for old, new in class_map.items()}
-    kept = [record for record in records if targets.get(fold(record.label)) != "ignore"]
+    targets = {value_key(old): new or "ignore" for old, new in class_map.items()}
+    kept = [record for record in records if targets.get(value_key(record.label)) != "ignore"]
     if not kept:
         raise UserError("data.class_map ignores every class.")
-    labels = [targets.get(fold(record.label), record.label) for record in kept]
+    labels = [targets.get(value_key(record.label), record.label) for record in kept]
     usual = usual_spellings(labels)
     return [replace(record, label=usual[label]) for record, label in zip(kept, labels, strict=True)]
 
 
 def known_spellings(labels: Collection[str], classes: Sequence[str], owner: str) -> dict[str, str]:
     """Each label as a model's or a study's classes spell it."""
-    known = {fold(name): name for name in classes}
-    if strange := sorted(label for label in labels if fold(label) not in known):
+    known = {value_key(name): name for name in classes}
+    if strange := sorted(label for label in labels if value_key(label) not in known):
+        blanks = ",".join(f"{name}:CLASS" for name in strange[:5])  # a guess could swap the sick and the well
         raise UserError(
             f"The {owner}'s classes are {some(classes)}, not {some(strange)}. "
-            f"Translate with data.class_map='{{{strange[0]}:{classes[0]}}}'."
+            f"Translate with data.class_map='{{{blanks}}}', putting the right class, or ignore, for each CLASS."
         )
-    return {label: known[fold(label)] for label in labels}
+    return {label: known[value_key(label)] for label in labels}
 
 
 def match_classes(records: Sequence[Record], classes: Sequence[str], owner: str) -> list[Record]:
@@ -74,16 +76,17 @@ def _check_for_slips(records: Sequence[Record]) -> None:
 
 def positive_class(classes: Sequence[str], named: str | None, setting: str = "data.positive") -> int | None:
     """The diseased class of two. With more classes there is none, and scores are macro averages."""
-    folded = [fold(name) for name in classes]
+    folded = [value_key(name) for name in classes]
     if named is not None:
-        if fold(named) not in folded:
+        if value_key(named) not in folded:
             raise UserError(f"{setting}={named} is not one of the classes: {some(classes)}.")
         if len(classes) > 2:
             raise UserError(f"{setting} needs exactly two classes. Drop it, or merge with data.class_map.")
-        return folded.index(fold(named))
+        return folded.index(value_key(named))
     if len(classes) > 2:
         return None
     votes = {i for i in (0, 1) if folded[i] in DISEASED or folded[1 - i] in HEALTHY}
+    votes |= {i for i in (0, 1) if (folded[i], folded[1 - i]) in YES_AND_NO}
     if len(votes) != 1:
         raise UserError(f"Which class is the diseased one, {classes[0]} or {classes[1]}? Add {setting}=NAME.")
     return votes.pop()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedsmear.data.classes import DISEASED, HEALTHY
 from fedsmear.data.images import IMAGE_SUFFIXES
+from fedsmear.data.own_split import are_split, split_folder
 from fedsmear.data.records import Record, fold
 from fedsmear.errors import UserError, some
 
@@ -45,29 +46,36 @@ def _cannot_list(error: OSError) -> None:
 
 
 def label_by_folder(
-    root: Path, images: list[Path], level: int | None, known_names: Collection[str], by_site: bool
+    root: Path, images: list[Path], level: int | None, known_names: Collection[str], by_site: bool, own_split: bool
 ) -> list[Record]:
-    """`level` counts from 1, the folders directly in `root`. A folder above the class is the site."""
+    """`level` counts from 1, the folders directly in `root`. A folder above the class is the site.
+
+    Train, val and test folders are neither classes nor sites, if `own_split` allows them to be the split.
+    """
     names = [path.relative_to(root) for path in images]
-    folders = {name.parts[:-1] for name in names}
-    if loose := [name for name in names if len(name.parts) <= (level or 1)]:
+    own_split = own_split and are_split(name.as_posix() for name in names)
+
+    def unsplit(folders: tuple[str, ...]) -> tuple[str, ...]:
+        place = split_folder(folders) if own_split else None
+        return folders if place is None else folders[:place] + folders[place + 1 :]
+
+    written = {name.parts[:-1] for name in names}
+    usable = {folders: folders if level else unsplit(folders) for folders in written}
+    if loose := [name for name in names if len(usable[name.parts[:-1]]) < (level or 1)]:
         raise UserError(
             f"Not in a class folder: {some(loose, 3)}. Sort the images into one folder a class, "
             "or give a CSV file as data.manifest."
         )
-    index = level - 1 if level else _class_index(folders, known_names, by_site)
-    return [
-        Record(
-            path=path,
-            name=name.as_posix(),
-            label=name.parts[:-1][index],
-            site=name.parts[0] if index % (len(name.parts) - 1) else None,
-        )
-        for path, name in zip(images, names, strict=True)
-    ]
+    index = level - 1 if level else _class_index(set(usable.values()), known_names, by_site, max(sorted(written), key=len))
+
+    def record(path: Path, name: Path) -> Record:
+        folders = usable[name.parts[:-1]]
+        return Record(path, name.as_posix(), folders[index], site=next(iter(unsplit(folders[:index])), None))
+
+    return list(map(record, images, names))
 
 
-def _class_index(folders: set[tuple[str, ...]], known_names: Collection[str], by_site: bool) -> int:
+def _class_index(folders: set[tuple[str, ...]], known_names: Collection[str], by_site: bool, example: tuple[str, ...]) -> int:
     """Where the class stands among an image's folders; -1 is the image's own folder."""
     depths = {len(folder) for folder in folders}
     shared = next(
@@ -89,8 +97,7 @@ def _class_index(folders: set[tuple[str, ...]], known_names: Collection[str], by
         return varied[0]
     if by_site and min(depths) > 1:
         return 1
-    deepest = max(sorted(folders), key=len)
     raise UserError(
-        f"Which folder in {'/'.join(deepest)} names the class? "
+        f"Which folder in {'/'.join(example)} names the class? "
         "Add data.class_level=1 for the first, 2 for the second, and so on."
     )

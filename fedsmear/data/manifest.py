@@ -1,87 +1,128 @@
-"""A CSV manifest, as a spreadsheet saves it."""
+"""A manifest: a table with a row for each image."""
 
-import csv
-import io
 import re
 from collections.abc import Sequence
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
 
-from fedsmear.data.records import Record, fold, tidy
-from fedsmear.data.text import read_text
+from fedsmear.configs.schema import DataSettings
+from fedsmear.data.own_split import split_named
+from fedsmear.data.records import Record, fold, tidy, value_key
+from fedsmear.data.tables import HEADER_WITHIN, Table, heading, read_table
 from fedsmear.errors import UserError, some
 
-HEADER_WITHIN = 50
 HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
     "label": ("label", "class", "diagnosis"),
     "patient": ("patient", "patientid", "subject", "subjectid"),
     "lab": ("lab", "labid", "site", "hospital"),
 }
+NUMBERED = "(id|identifier|uid|uuid|no|nr|num|number|code|key|ref)"
+PERSON = "(patient|subject|participant|donor|person|individual|volunteer)"
+SURELY_AN_ID = re.compile(f"{PERSON}{NUMBERED}?|(pt|pat|subj){NUMBERED}|(patient)?(mrn|medicalrecord){NUMBERED}?|nhsn.*")
+# A slide or a case belongs to one patient, but a patient may have several.
+MAYBE_AN_ID = re.compile(
+    rf".*({PERSON}|pa[cz]ient|mrn).*|.*{NUMBERED}|(case|slide|sample|specimen|accession|child|record|.*name|pt|pat)"
+)
+NO_ID = re.compile(r".*(age|sex|gender|weight|height|status|type|group|date|(class|label|category|site|lab|image)id)")
+MISSING = {"", "nan", "#n/a", "n/a", "<na>", "null", "#ref!", "#value!", "#name?"}  # as tables write an empty cell
+MISSING_ID = MISSING | {"na", "none", "unknown", "-", "?"}
+ROUNDED = re.compile(r"\d[.,]\d{1,5}e\+\d\d")  # a long number as a spreadsheet shows it
 
 
-def read_manifest(file: Path, root: Path, group_by: Sequence[str] = (), labelled: bool = True) -> list[Record]:
-    text = read_text(file)
-    try:
-        separator, header_row, header = _find_header(file, text, ("path", "label") if labelled else ("path",))
-        columns = _locate(file, header, group_by)
-        if not labelled:
-            columns.pop("label", None)
-        rows = enumerate(csv.reader(io.StringIO(text, newline=""), delimiter=separator), start=1)
-        records = [
-            _record(f"{file}, row {number}", row, len(header), columns, root, group_by)
-            for number, row in islice(rows, header_row, None)
-            if any(cell.strip() for cell in row) and [_heading(cell) for cell in row] != header
-        ]
-    except csv.Error as error:
-        raise UserError(f"{file} is not valid CSV ({error}). Look for an unclosed quote.") from error
-    if not records:
+@dataclass(frozen=True)
+class Manifest:
+    records: list[Record]
+    doubt: str | None  # a question about a column that may hold patient ids, to be put if none are found otherwise
+
+
+def read_manifest(file: Path, root: Path, data: DataSettings, labelled: bool = True) -> Manifest:
+    required = ("path", "label") if labelled else ("path",)
+    table = read_table(file, lambda header: all(set(HEADINGS[column]) & set(header) for column in required))
+    if table is None:
+        wanted = " and ".join(f"`{column}`" for column in required)
+        raise UserError(f"{file} has no header with {wanted} in its first {HEADER_WITHIN} rows.")
+    if not table.rows:
         raise UserError(f"{file} has a header but lists no image.")
-    return records
+    columns = _locate(file, table, data)
+    if not labelled:
+        columns.pop("label", None)
+    groups = {name: _named(file, table, "data.group_by", name) for name in data.group_by}
+    records = [
+        _record(f"{file}, row {number}", row, len(table.header), columns, groups, root) for number, row in table.rows
+    ]
+    undecided = "patient" not in columns and data.patient_column is None
+    return Manifest(records, _doubt(file, table, {*columns.values(), *groups.values()}) if undecided else None)
 
 
-def _heading(cell: str) -> str:
-    return re.sub(r"[\s_.-]", "", fold(cell))
+def _values(table: Table, column: int) -> list[str]:
+    return [row[column] for _, row in table.rows if column < len(row) and row[column]]
 
 
-def _find_header(file: Path, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:
-    for separator in ",;\t|":
-        rows = csv.reader(io.StringIO(text[:100_000], newline=""), delimiter=separator)
-        for number, row in enumerate(islice(rows, HEADER_WITHIN), start=1):
-            header = [_heading(cell) for cell in row]
-            if all(set(HEADINGS[column]) & set(header) for column in required):
-                return separator, number, header
-    wanted = " and ".join(f"`{column}`" for column in required)
-    raise UserError(f"{file} has no header with {wanted} in its first {HEADER_WITHIN} rows.")
+def _named(file: Path, table: Table, setting: str, name: str) -> int:
+    if heading(name) not in table.header:
+        raise UserError(f"{setting} names {name}, but {file} has the columns {some(table.titles, 10)}.")
+    return table.header.index(heading(name))
 
 
-def _locate(file: Path, header: list[str], group_by: Sequence[str]) -> dict[str, int]:
-    columns = {}
-    for column, headings in ({name: (_heading(name),) for name in group_by} | HEADINGS).items():
+def _locate(file: Path, table: Table, data: DataSettings) -> dict[str, int]:
+    header, found = table.header, {}
+    for column, headings in HEADINGS.items():
         accepted = headings[:1] if headings[0] in header else headings
-        found = [index for index, heading in enumerate(header) if heading in accepted]
-        if len(found) > 1:
-            raise UserError(f"{file} has {len(found)} columns that could be `{column}`. Name just one so.")
-        if found:
-            columns[column] = found[0]
-        elif column in group_by:
-            raise UserError(f"data.group_by names {column}, but {file} has the columns {some(header, 10)}.")
-    # Passing over a column of ids would quietly put one patient in several splits.
-    unread = [heading for heading in header if heading.startswith(("patient", "subject"))]
-    if "patient" not in columns and unread and not set(unread) <= {_heading(name) for name in group_by}:
-        raise UserError(f"{file}: if the column `{unread[0]}` holds patient ids, name it `patient`; if not, rename it.")
-    return columns
+        found[column] = [index for index, own in enumerate(header) if own in accepted]
+    if data.patient_column not in (None, "none"):
+        found["patient"] = [_named(file, table, "data.patient_column", str(data.patient_column))]
+    elif data.patient_column is None and not found["patient"]:
+        found["patient"] = [index for index, own in enumerate(header) if SURELY_AN_ID.fullmatch(own)]
+    if data.own_split:
+        taken = {index for own in found.values() for index in own}
+        others = [index for index in range(len(header)) if index not in taken and _values(table, index)]
+        found["split"] = [index for index in others if header[index] in ("split", "datasplit")] or [
+            index for index in others if _holds_splits(_values(table, index))
+        ]
+    for column, own in found.items():
+        if len(own) > 1:
+            titles = " and ".join(table.titles[index] for index in own)
+            raise UserError(f"{file} has {len(own)} columns that could be `{column}`: {titles}. Name just one so.")
+    return {column: own[0] for column, own in found.items() if own}
+
+
+def _holds_splits(values: Sequence[str]) -> bool:
+    """Whatever the column is called. One slip among its values must be reported, and not hide the whole split."""
+    return len(set(map(split_named, set(values))) - {None}) > 1
+
+
+def _doubt(file: Path, table: Table, read: set[int]) -> str | None:
+    """Passing over a column of ids would quietly put one patient in several splits. Unique values could not."""
+    for index, own in enumerate(table.header):
+        if index not in read and MAYBE_AN_ID.fullmatch(own) and not NO_ID.fullmatch(own):
+            values = _values(table, index)
+            if 2 < len(set(map(value_key, values))) < len(values) or re.match(PERSON, own):
+                title = table.titles[index]
+                return (
+                    f"{file}: does the column `{title}` say which patient an image is from? If so, name it `patient` "
+                    f"or add data.patient_column='{title}'. If not, add data.patient_column=none."
+                )
+    return None
 
 
 def _record(
-    where: str, row: list[str], width: int, columns: dict[str, int], root: Path, group_by: Sequence[str]
+    where: str, row: list[str], width: int, columns: dict[str, int], groups: dict[str, int], root: Path
 ) -> Record:
-    if any(cell.strip() for cell in row[width:]):
+    if any(row[width:]):
         raise UserError(f"{where} has more cells than the header. Put quotes around text with a separator in it.")
-    cells = {column: row[index].strip() if index < len(row) else "" for column, index in columns.items()}
+    row = row + [""] * (width - len(row))
+    cells = {column: row[index] for column, index in columns.items()}
     for column in ("path", "label", "patient"):
-        if cells.get(column) == "":
+        if column in cells and fold(cells[column]) in (MISSING_ID if column == "patient" else MISSING):
             raise UserError(f"{where} has no {column}. Fill it in, or remove the row.")
+    if ROUNDED.fullmatch(fold(cells.get("patient", ""))):
+        raise UserError(f"{where}: a spreadsheet has rounded the id to {cells['patient']}. Export the ids as text.")
+    if "split" in cells and split_named(cells["split"]) is None:
+        raise UserError(
+            f"{where}: the split `{cells['split']}` is not train, val or test. "
+            "Correct it, or split anew with data.own_split=false."
+        )
     name = cells["path"].replace("\\", "/")
     if not (root / name).is_file():
         raise UserError(f"{where}: there is no file {root / name}.")
@@ -91,5 +132,6 @@ def _record(
         label=cells.get("label", ""),
         patient=cells.get("patient"),
         site=cells.get("lab") or None,
-        columns={column: tidy(cells[column]) or "(blank)" for column in group_by},
+        columns={column: tidy(row[index]) or "(blank)" for column, index in groups.items()},
+        split=split_named(cells.get("split", "")),
     )

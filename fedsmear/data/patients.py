@@ -1,11 +1,12 @@
 """Who each image belongs to."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fedsmear.data.records import Record, usual_spellings
-from fedsmear.errors import UserError
+from fedsmear.errors import UserError, some
 
 NIH_NAME = r"^(C\d+).*_cell_\d+"
 C_NMC_NAME = r"^UID_(H?\d+)_\d+_\d+"
@@ -21,10 +22,26 @@ def identify_patients(records: Sequence[Record], pattern: str | None, ids_per_la
         if not pattern and not any(re.search(KNOWN_NAMES, record.path.name) for record in records):
             return list(records)
         ids = [_extract(pattern or KNOWN_NAMES, record) for record in records]
+    if len(ids) < len(records):
+        raise UserError("Only some of the images have a patient. List them all in one manifest.")
     if ids_per_lab:
         ids = [f"{record.site}/{patient}" for record, patient in zip(records, ids, strict=True)]
-    usual = usual_spellings(ids)
-    return [replace(record, patient=usual[patient]) for record, patient in zip(records, ids, strict=True)]
+    return [replace(record, patient=patient) for record, patient in zip(records, ids, strict=True)]
+
+
+def join_spellings(records: Sequence[Record]) -> tuple[list[Record], list[list[str]]]:
+    """Gives each patient one spelling. Also returns, for each who had several, what those were."""
+    usual = usual_spellings(record.patient for record in records if record.patient)
+    spellings = defaultdict(list)
+    for spelling in sorted(usual):
+        spellings[usual[spelling]].append(spelling)
+    joined = [replace(record, patient=record.patient and usual[record.patient]) for record in records]
+    return joined, [own for own in spellings.values() if len(own) > 1]
+
+
+def describe_joined(joined: Sequence[Sequence[str]]) -> str:
+    shown = some([" = ".join(own) for own in joined], 3)
+    return f"Ids that differ only in spelling were joined, for {len(joined):,} patients: {shown}."
 
 
 def _extract(pattern: str, record: Record) -> str:

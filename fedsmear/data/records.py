@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedsmear.numerals import plain_number
+
 Corners = tuple[float, float, float, float]  # left, top, right, bottom
 
 
@@ -33,6 +35,7 @@ class Record:
     columns: Mapping[str, str] = field(default_factory=dict)
     marks: Marks | None = None
     original: str | None = None  # the same for augmented copies of one image
+    split: int | None = None  # the user's own: 0, 1 or 2 for training, validation or test
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -48,10 +51,17 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFKC", tidy(text)).casefold()
 
 
+def value_key(text: str) -> str:
+    """Like `fold`, and also equal for a whole number however a spreadsheet left it."""
+    return plain_number(fold(text))
+
+
 def usual_spellings(texts: Iterable[str]) -> dict[str, str]:
-    """Maps each spelling to the commonest one that folds to the same."""
+    """Maps each spelling to the commonest one of the same value. A number that is spelt in several ways is plain."""
     counts = Counter(texts)
     usual: dict[str, str] = {}
     for text in sorted(counts, key=lambda text: (-counts[text], text)):
-        usual.setdefault(fold(text), tidy(text))
-    return {text: usual[fold(text)] for text in counts}
+        key = value_key(text)
+        if fold(usual.setdefault(key, tidy(text))) != fold(text):
+            usual[key] = key
+    return {text: usual[value_key(text)] for text in counts}

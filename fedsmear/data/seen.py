@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsmear.data.inventory import Inventory
-from fedsmear.data.records import fold
+from fedsmear.data.records import value_key
 from fedsmear.files import write_csv
 
 FILE = "splits.csv"
@@ -25,10 +25,10 @@ def seen_by(model: Path, inventory: Inventory) -> np.ndarray:
         with file.open(encoding="utf-8", errors="surrogateescape", newline="") as lines:
             used = [row for row in csv.DictReader(lines) if row.get("split") in ("train", "validation")]
     # A name that a spreadsheet would run was written with a leading quote.
-    patients = {fold(row["patient"]).lstrip("'") for row in used if row.get("patient")}
+    patients = {value_key(row["patient"]).lstrip("'") for row in used if row.get("patient")}
     images = {row.get("sha256") or row.get("path") for row in used}  # the path only where no digest was listed
     seen = [
-        digest in images or record.name in images or owner.lstrip("'") in patients
+        digest in images or record.name in images or value_key(owner).lstrip("'") in patients
         for record, (digest, owner) in zip(inventory.records, inventory.owners_by_digest().items(), strict=True)
     ]
     return np.isin(inventory.groups, inventory.groups[seen])

@@ -7,10 +7,10 @@ from fedsmear.configs.schema import DataSettings
 from fedsmear.data.boxes.listing import NoBoxes, box_classes, list_fields, renamed
 from fedsmear.data.classes import known_spellings, match_classes, study_classes
 from fedsmear.data.listing import Listing, list_images
-from fedsmear.data.records import Record, fold
+from fedsmear.data.own_split import split_named
+from fedsmear.data.records import Record
+from fedsmear.data.tables import WORKBOOKS
 from fedsmear.errors import UserError
-
-SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "train2017", "val2017"}
 
 
 def list_for(data: DataSettings, detects: bool, by_site: bool = False, known: Sequence[str] = ()) -> Listing:
@@ -19,9 +19,12 @@ def list_for(data: DataSettings, detects: bool, by_site: bool = False, known: Se
 
 def list_either(data: DataSettings, by_site: bool = False) -> Listing:
     """Where no study says which. Two or more class folders win over label files that lie among them."""
+    if data.root and data.root.suffix.lower() in (".npz", *WORKBOOKS, ".csv", ".tsv") and not data.boxes:
+        return list_images(data, by_site)
     try:
         listing = list_images(data, by_site)
-        if not data.boxes and len({fold(record.label) for record in listing.records} - SPLIT_NAMES) > 1:
+        labels = {record.label for record in listing.records}
+        if not data.boxes and sum(split_named(label) is None for label in labels) > 1:
             return listing
     except UserError:
         listing = None

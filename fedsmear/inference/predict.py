@@ -9,11 +9,13 @@ import numpy as np
 
 from fedsmear.configs.compose import validated
 from fedsmear.configs.schema import DataSettings
+from fedsmear.data.arrays import read_arrays
 from fedsmear.data.decoding import decode_all
 from fedsmear.data.folders import find_files
 from fedsmear.data.manifest import read_manifest
-from fedsmear.data.patients import identify_patients
+from fedsmear.data.patients import identify_patients, join_spellings
 from fedsmear.data.records import Record
+from fedsmear.data.tables import TABLE_SUFFIXES
 from fedsmear.detection.bundle import DetectorBundle, load_either
 from fedsmear.errors import UserError
 from fedsmear.files import check_unused, write_csv
@@ -56,7 +58,8 @@ def predict(
     """`images` are files, folders or manifests. `explain` names a new folder for Grad-CAM overlays or drawn boxes."""
     bundle = load_either(Path(model), choose_device(device))
     sources = [Path(source) for source in images]
-    records = list({record.path: record for source in sources for record in _images_in(source)}.values())
+    listed = (record for source in sources for record in _images_in(source, isinstance(bundle, DetectorBundle)))
+    records = list({record.path: record for record in listed}.values())
     paths = [record.path for record in records]
     if not paths:
         raise UserError("Name at least one image or folder.")
@@ -88,20 +91,22 @@ def _classify(bundle: Bundle, paths: Sequence[Path]) -> tuple[np.ndarray, float 
     return np.concatenate(parts), usual.score(np.sum(sums, axis=0) / len(paths), len(paths)) if usual else None
 
 
-def _images_in(source: Path) -> list[Record]:
+def _images_in(source: Path, with_patients: bool) -> list[Record]:
     if not source.exists():
         raise UserError(f"{source} does not exist.")
     if source.is_dir():
         return [Record(path, path.relative_to(source).as_posix(), "") for path in find_files(source)[0]]
-    if source.suffix.lower() == ".csv":
-        return read_manifest(source, source.parent, labelled=False)
+    if source.suffix.lower() in TABLE_SUFFIXES:
+        data = DataSettings(own_split=False, patient_column=None if with_patients else "none")
+        return read_manifest(source, source.parent, data, labelled=False).records
+    if source.suffix.lower() == ".npz":
+        return read_arrays(source, labelled=False)
     return [Record(source, source.as_posix(), "")]
 
 
 def _with_patients(records: list[Record], pattern: str | None) -> list[Record]:
-    if len({record.patient is None for record in records}) > 1:
-        raise UserError("Only some of the images have a patient. List them all in one manifest.")
-    return identify_patients(records, validated(DataSettings, {"patient_pattern": pattern}).patient_pattern, False)
+    pattern = validated(DataSettings, {"patient_pattern": pattern}).patient_pattern
+    return join_spellings(identify_patients(records, pattern, False))[0]
 
 
 def _batches(bundle: Bundle, paths: Sequence[Path]) -> Iterator[np.ndarray]:

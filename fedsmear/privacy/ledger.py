@@ -17,6 +17,7 @@ from pathlib import Path
 
 from fedsmear.database import Database
 from fedsmear.errors import Refusal
+from fedsmear.numerals import plain_number
 
 FORMAT = 2
 TABLES = {
@@ -152,7 +153,7 @@ class Ledger:
 
     def studies_of(self, patient: str, owners: Owners | None = None) -> list[tuple[str, str, str | None, float | None]]:
         """Each as (study, when, unit, epsilon)."""
-        with self._supposing(owners) as sql:
+        with self._supposing(owners or {"": patient}) as sql:  # even with no image left, an id has other spellings
             return sql.execute(
                 "SELECT study, at, unit, epsilon * IIF(unit = 'patient', COUNT(*), 1) "
                 f"FROM {BORNE} JOIN studies USING (study) WHERE patient = ? GROUP BY study ORDER BY at, studies.rowid",
@@ -170,13 +171,21 @@ class Ledger:
 
 
 def _inherit(sql: sqlite3.Connection, owners: Owners) -> None:
-    """An image's former names are the one it was last charged under, and its digest, its name at a lab without ids."""
+    """Gives patients the charges under their former names.
+
+    Those are the name that an image was last charged under, its digest, which is its name at a lab without ids,
+    and any other spelling of a number.
+    """
+    heirs = {plain_number(name): name for name in set(owners.values())}
+    names = [name for (name,) in sql.execute(f"SELECT DISTINCT patient FROM {BORNE}")] if owners else []
+    respelt = {name: heir for name in names if (heir := heirs.get(plain_number(name), name)) != name}
     sql.execute(
         "WITH held AS (SELECT key AS digest, value AS heir FROM json_each(?)), "
-        "moves AS (SELECT heir, patient FROM held JOIN images USING (digest) UNION SELECT heir, digest FROM held) "
+        "moves AS (SELECT heir, patient FROM held JOIN images USING (digest) UNION SELECT heir, digest FROM held "
+        "UNION SELECT value, key FROM json_each(?)) "
         f"INSERT OR IGNORE INTO inherited SELECT heir, study, charged_as FROM moves JOIN {BORNE} USING (patient) "
         "WHERE heir != patient",
-        (json.dumps(owners),),
+        (json.dumps(owners), json.dumps(respelt)),
     )
 
 

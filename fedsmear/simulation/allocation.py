@@ -10,6 +10,7 @@ import numpy as np
 from fedsmear.client.patients import FREE
 from fedsmear.configs.schema import Settings
 from fedsmear.data.inventory import Inventory
+from fedsmear.data.own_split import completed, own_splits
 from fedsmear.data.records import Record
 from fedsmear.data.seen import write_splits
 from fedsmear.data.splits import class_counts, deal_folds, hold_out, split_by_hash, split_for_fold
@@ -75,30 +76,33 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
     names, labels, group = lab_names(settings, inventory.records), inventory.labels(classes), inventory.groups
     counts = class_counts(group, labels, len(classes))
     private = settings.privacy.epsilon is not None
+    own = None if settings.folds else own_splits(inventory.records, group)
     if private:
         inventory.check_no_shared_images()
         split_of = np.empty(len(counts), dtype=int)
         split_of[group] = _hashed_splits(settings, inventory.owners())
     else:
-        split_of = np.where(_test_groups(settings, inventory, counts), TEST, TRAIN)
+        split_of = np.where(_test_groups(settings, inventory, counts, own), TEST, TRAIN)
+    split_of = split_of if own is None else completed(own, split_of)
     fixed = _lasting_splits(settings, inventory)
     split_of = np.where(fixed == FREE, split_of, fixed)
     test = split_of == TEST
     if settings.partition == "site":
         lab_of = _sites(inventory, names)
     else:
-        _check_enough(len(names), int((~test).sum()), inventory.records, " outside the test split")
+        held_out = test if own is None or private else split_of != TRAIN
+        _check_enough(len(names), int((~held_out).sum()), inventory.records, " outside the test split")
         stains = np.zeros((len(counts), 3))
         np.add.at(stains, group, inventory.stains)
-        groups = Groups(counts, stains / counts.sum(axis=1, keepdims=True), test)
+        groups = Groups(counts, stains / counts.sum(axis=1, keepdims=True), held_out)
         lab_of = partition(settings.partition, groups, len(names), settings.alpha, stream(settings.seed, "labs"))
     if private:  # whether a split is empty depends on the data, so it cannot be an error
         return Allocation(names, lab_of[group], split_of[group])
 
     share = settings.data.validation_share_of_rest
-    for lab in range(len(names)):
-        own = np.flatnonzero((lab_of == lab) & ~test & (fixed == FREE))
-        split_of[own[hold_out(counts[own], share, stream(settings.seed, "validation", lab))]] = VALIDATION
+    for lab in range(len(names)) if own is None or VALIDATION not in own else ():
+        free = np.flatnonzero((lab_of == lab) & ~test & (fixed == FREE))
+        split_of[free[hold_out(counts[free], share, stream(settings.seed, "validation", lab))]] = VALIDATION
 
     if not (split_of == VALIDATION).any() or not test.any():
         raise UserError("There are too few patients to keep some for validation and test. Lower labs, or add data.")
@@ -126,7 +130,7 @@ def _hashed_splits(settings: Settings, owners: np.ndarray) -> np.ndarray:
     return split_by_hash(key, owners, data.validation_share, data.test_share)
 
 
-def _test_groups(settings: Settings, inventory: Inventory, counts: np.ndarray) -> np.ndarray:
+def _test_groups(settings: Settings, inventory: Inventory, counts: np.ndarray, given: np.ndarray | None) -> np.ndarray:
     """From the seed and the data alone, so that every partition is scored on the same patients."""
     first_images = np.unique(inventory.groups, return_index=True)[1]
     sites = np.array([inventory.records[image].site or "" for image in first_images])
@@ -136,7 +140,7 @@ def _test_groups(settings: Settings, inventory: Inventory, counts: np.ndarray) -
         return deal_folds(counts, settings.folds, stream(settings.seed, "folds")) == settings.fold
     test = np.zeros(len(counts), dtype=bool)
     for site in np.unique(sites):
-        own = sites == site
+        own = (sites == site) & (given is None or given == TRAIN)
         test[own] = hold_out(counts[own], settings.data.test_share, stream(settings.seed, "test", str(site)))
     return test
 

@@ -14,10 +14,12 @@ from fedsmear.data.classes import positive_class
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import Inventory, take_inventory
 from fedsmear.data.listing import Listing
+from fedsmear.data.patients import describe_joined
 from fedsmear.data.sources import classes_of, list_for, ungrouped
 from fedsmear.errors import UserError
 from fedsmear.extras import require
 from fedsmear.models.compute import choose_device
+from fedsmear.progress import say
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.planning import Outline
 from fedsmear.simulation.allocation import TEST, UNUSED, Allocation, allocate, lab_names
@@ -38,6 +40,10 @@ class Survey:
 def survey(settings: Settings) -> Survey:
     data = settings.data.model_copy(update={"patient_pattern": "none"}) if settings.split == "image" else settings.data
     listing = list_for(data, settings.detects, by_site=settings.partition == "site")
+    if listing.joined_ids:
+        say(describe_joined(listing.joined_ids))
+    if any(record.split is not None for record in listing.records):
+        say("The folds replace the data's own split." if settings.folds else "The data's own split is kept.")
     if settings.privacy.epsilon is not None:
         listing = replace(listing, records=ungrouped(listing.records))
     classes, labs = classes_of(listing.records), lab_names(settings, listing.records)

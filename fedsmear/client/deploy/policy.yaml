@@ -14,6 +14,10 @@ data:
   class_level: $class_level
   # A regular expression that finds the patient's id in a file name. NIH and C-NMC names need none.
   patient_pattern: $patient_pattern
+  # The manifest's column of patient ids, where that is not clear.
+  patient_column: $patient_column
+  # Do a split column, or train, val and test folders, decide for patients whom no study has used yet?
+  own_split: $own_split
   # Is the same id in two site folders two people?
   ids_per_lab: $ids_per_lab
   validation_share: $validation_share

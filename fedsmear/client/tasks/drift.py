@@ -17,7 +17,7 @@ MOST_PATIENTS = 60
 def drift_moments(work: Work, request: DriftMoments, weights: Arrays) -> Arrays:
     """The noised moments of a secret sample of the training patients and their images."""
     # Not the blurred view: the report takes a lab's answer alone from the sum, so both must hold the same noise.
-    images, rng = (work._whole or work).splits["train"], work.secret_stream("drift")
+    images, rng = work.unblurred("train"), work.secret_stream("drift")
     patients = rng.permutation(np.unique(images.patients))[:MOST_PATIENTS]
     rows = [rng.permutation(np.flatnonzero(images.patients == patient))[:IMAGES_A_PATIENT] for patient in patients]
     sample, network = images.subset(np.concatenate([np.empty(0, int), *rows])), work.network(request.member, weights)

@@ -45,10 +45,8 @@ def list_fields(data: DataSettings, by_site: bool = False) -> Listing:
     for path, own in labels.marks:
         if marks.setdefault(path, own) is not own:
             raise UserError(f"{path} is labelled twice, in {marks[path].file} and {own.file}. Keep one.")
-    if data.manifest:
-        records = read_manifest(data.manifest, root, labelled=False)
-    else:
-        records = [_record(path, root, by_site) for path in paths]
+    manifest = read_manifest(data.manifest, root, data, labelled=False) if data.manifest else None
+    records = manifest.records if manifest else [_record(path, root, by_site) for path in paths]
     by_real_path = {path.resolve(): own for path, own in marks.items()}
     records = [replace(record, marks=by_real_path.get(record.path.resolve(), Marks())) for record in records]
     unlisted = [record.path for record in records if labels.lists_images and record.marks == Marks()]
@@ -56,7 +54,7 @@ def list_fields(data: DataSettings, by_site: bool = False) -> Listing:
     if not records:
         raise UserError("The label file lists none of the images.")
     records = _mapped(records, labels.usual_map, data.class_map or {})
-    return finish_listing(data, root, [_with_original(record) for record in records], unlisted)
+    return finish_listing(data, root, [_with_original(record) for record in records], unlisted, manifest.doubt if manifest else None)
 
 
 def _record(path: Path, root: Path, by_site: bool) -> Record:

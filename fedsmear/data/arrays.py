@@ -1,0 +1,65 @@
+"""Images in one .npz file, laid out as MedMNIST's: `train_images`, `train_labels`, and likewise `val` and `test`."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsmear.data.records import Record
+from fedsmear.errors import UserError, some
+
+MAX_BYTES = 4_000_000_000  # unpacked, since the arrays are held in memory
+
+
+class ArrayImage(type(Path())):  # type: ignore[misc]
+    """The path of an image inside an .npz file, such as `cells.npz/train/007`, which carries its pixels."""
+
+    pixels: np.ndarray
+
+    def __reduce__(self) -> Any:
+        return _array_image, (str(self), self.pixels)
+
+
+def _array_image(path: str, pixels: np.ndarray) -> Path:
+    image = ArrayImage(path)
+    image.pixels = pixels
+    return image
+
+
+def read_arrays(file: Path, labelled: bool = True) -> list[Record]:
+    """The records' names begin with their split, as if it were a folder."""
+    arrays, records = _load(file), []
+    for key in (key for key in arrays if key.endswith("_images")):
+        part, images = key.removesuffix("_images"), arrays[key]
+        if images.dtype != np.uint8 or not (images.ndim == 3 or (images.ndim == 4 and images.shape[3] in (1, 3))):
+            raise UserError(
+                f"{file}: {key} is {images.dtype} of shape {images.shape}. "
+                "It must be uint8, as images x height x width, with 3 colours last or none."
+            )
+        labels = _labels(file, part, arrays, len(images)) if labelled else [""] * len(images)
+        for row, (pixels, label) in enumerate(zip(images, labels, strict=True)):
+            name = f"{part}/{row:0{len(str(len(images)))}}"
+            records.append(Record(_array_image(f"{file}/{name}", pixels.reshape(*pixels.shape[:2], -1)), name, label))
+    if not records:
+        raise UserError(f"{file} has {some(list(arrays))}. It needs train_images and train_labels, as MedMNIST has.")
+    return records
+
+
+def _labels(file: Path, part: str, arrays: dict[str, np.ndarray], count: int) -> list[str]:
+    labels = arrays.get(f"{part}_labels")
+    if labels is None or labels.shape not in ((count,), (count, 1)):
+        raise UserError(f"{file} needs {part}_labels with one class for each of its {count:,} {part} images.")
+    return labels.astype(str).ravel().tolist()
+
+
+def _load(file: Path) -> dict[str, np.ndarray]:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if sum(part.file_size for part in archive.infolist()) > MAX_BYTES:
+                raise UserError(f"{file} unpacks to more than {MAX_BYTES // 10**9} GB. Save its images as files.")
+        with np.load(file, allow_pickle=False) as arrays:
+            return {key: np.asarray(array) for key, array in arrays.items()}
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:
+        raise UserError(f"{file} is damaged, or holds more than plain arrays. Save it again by numpy.savez.") from error

@@ -1,0 +1,86 @@
+"""The rows under a header, from separated text or a workbook."""
+
+import csv
+import io
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from fedsmear.data.records import fold
+from fedsmear.data.text import check_size, read_text
+from fedsmear.errors import UserError, some
+
+HEADER_WITHIN = 50
+WORKBOOKS, OTHER_WORKBOOKS = (".xlsx", ".xlsm"), (".xls", ".xlsb", ".ods", ".numbers")
+TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", *WORKBOOKS, *OTHER_WORKBOOKS}
+MOST_COLUMNS = 1000  # of a sheet. One stray cell far to the right must not make every row that long
+IsHeader = Callable[[list[str]], bool]  # given a row's headings
+
+
+@dataclass(frozen=True)
+class Table:
+    titles: list[str]  # as written
+    header: list[str]  # as headings
+    rows: list[tuple[int, list[str]]]  # each with its number in the file, and no blank or repeated header among them
+
+
+def heading(cell: str) -> str:
+    """A title without its case, spacing and punctuation."""
+    return re.sub(r"[\W_]", "", fold(cell).replace("#", "no"))
+
+
+def read_table(file: Path, is_header: IsHeader) -> Table | None:
+    """None if no header stands within the first rows."""
+    if file.suffix.lower() in OTHER_WORKBOOKS:
+        raise UserError(f"{file} is in a format that is not read. Save it as .xlsx or .csv.")
+    if file.suffix.lower() in WORKBOOKS:
+        return _read_workbook(file, is_header)
+    text = read_text(file)
+
+    def rows(separator: str, end: int | None = None) -> Iterator[list[str]]:
+        return csv.reader(io.StringIO(text[:end], newline=""), delimiter=separator)
+
+    def width(separator: str) -> int:
+        table = _under_header(islice(rows(separator, 100_000), HEADER_WITHIN), is_header)
+        return len(table.header) if table else 0
+
+    try:
+        # The first wins a tie, so that a list with one column may have commas in its paths.
+        return _under_header(rows(max("\t,;|", key=width)), is_header)
+    except csv.Error as error:
+        raise UserError(f"{file} is not valid CSV ({error}). Look for an unclosed quote.") from error
+
+
+def _under_header(rows: Iterable[list[str]], is_header: IsHeader) -> Table | None:
+    numbered = enumerate(rows, start=1)
+    for _, titles in islice(numbered, HEADER_WITHIN):
+        if is_header(header := [heading(cell) for cell in titles]):
+            filled = ((number, [cell.strip() for cell in row]) for number, row in numbered if "".join(row).strip())
+            body = [each for each in filled if any(map(str.__ne__, map(heading, each[1]), header))]
+            return Table([cell.strip() for cell in titles], header, body)
+    return None
+
+
+def _read_workbook(file: Path, is_header: IsHeader) -> Table | None:
+    import openpyxl  # slow to load, and seldom needed
+
+    check_size(file)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            check_size(file, sum(part.file_size for part in archive.infolist()))
+        with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+            tables = {}
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # type: ignore[attr-defined]  # some programs state too few rows
+                rows = (["" if cell is None else str(cell) for cell in row[:MOST_COLUMNS]] for row in sheet.values)
+                if sheet.sheet_state == "visible" and (table := _under_header(rows, is_header)):
+                    tables[sheet.title] = table
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, SyntaxError, EOFError) as error:
+        raise UserError(f"{file} is damaged, has a password or is no workbook. Save it again as .xlsx.") from error
+    if len(filled := [title for title, table in tables.items() if table.rows]) > 1:
+        raise UserError(f"{file} lists images on several sheets: {some(filled)}. Keep them all on one.")
+    return tables[filled[0]] if filled else next(iter(tables.values()), None)
