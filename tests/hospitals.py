@@ -22,11 +22,13 @@ from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
 from fedsmear.server.planning import Outline, open_study
 from fedsmear.server.post import Post
+from fedsmear.server.study import run_study
 from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.synthetic import write_smears
 from tests.helpers import TINY, put
 
 STUDY = [word for word in TINY if not word.startswith("labs=")]
+REAL = Tolerance(quorum=3, retry=0.01)
 CLASSES = ("Parasitized", "Uninfected")
 
 
@@ -77,12 +79,24 @@ class Hospitals:
         run = self.folder / f"run-{opening.plan.study}"
         opening.keep(Checkpoint(run))
         with EmbeddedGrid([self.gate(name) for name in opening.plan.labs]) as grid:
-            yield Federation(Post(grid, grid.nodes), Checkpoint(run), Tolerance(quorum=3, retry=0.01)), grid, run
+            yield Federation(Post(grid, grid.nodes), Checkpoint(run), REAL), grid, run
 
     def run(self, *words, labs=None):
         with self.federation(self.opening(*words, labs=labs)) as (_, grid, run):
-            grid.run_study(run)
+            return self.carry_on(grid, run)
+
+    @staticmethod
+    def carry_on(grid, run):
+        run_study(Federation(Post(grid, grid.nodes), Checkpoint(run), REAL), Checkpoint(run), run)
         return read_results(run)
+
+    @classmethod
+    def copy_of(cls, group, folder):
+        """The same labs as they are now, which then go their own way."""
+        twins = cls(folder, names="")
+        for name in group.names:
+            shutil.copytree(group.folder / name, folder / name)
+        return twins
 
     def rename(self, name, old, new):
         for file in list(self.data(name).glob(f"*/{old}_*")):

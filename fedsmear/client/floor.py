@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsmear.configs.schema import TrainSettings
 from fedsmear.errors import Refusal
+from fedsmear.protocol.plan import Plan
 
 GROUP_PATIENTS = 2
+LEAST_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,26 @@ class Floor:
         """`patients` has an entry for each distinct image."""
         return len(patients) >= self.images and len(np.unique(patients)) >= self.patients
 
-    def check_training(self, train: TrainSettings) -> None:
+    def check_training(self, plan: Plan) -> None:
         """From the plan alone. A refusal that turned on the lab's size would let the coordinator measure that."""
+        train, rate = plan.settings.train, max(backbone.lr for backbone in plan.backbones)
         if train.min_steps * train.batch_size < max(self.images, self.patients) and train.local_epochs < 1:
             raise Refusal(
                 f"its policy requires {self} behind each update. "
                 f"Raise train.min_steps to {train.steps_for(max(self.images, self.patients))}"
             )
+        if train.batch_size < min(LEAST_BATCH, self.images):
+            raise Refusal(f"its policy's floor requires a train.batch_size of at least {LEAST_BATCH}")
+        # Beyond these, one step can undo or drown all others, and the update is then that step's images alone.
+        limits = {
+            "train.lr": (rate, 0.1),
+            "train.lr times train.head_lr_scale": (rate * train.head_lr_scale, 0.1),
+            "train.lr times train.weight_decay": (rate * train.weight_decay, 0.01),
+            "strategy.mu": (plan.settings.strategy.mu, 1),
+        }
+        for name, (value, most) in limits.items():
+            if self and value > most:
+                raise Refusal(f"its policy's floor requires {name} to be at most {most}")
 
     def large_groups(self, groups: np.ndarray, patients: np.ndarray) -> np.ndarray:
         """For each image, whether its group may be summed: a class, a node of a tree or a neighbourhood.

@@ -132,7 +132,7 @@ class Gate:
         if layout:
             work.reserve()
 
-        labs = len(ask.cohort) if ask.cohort else 1
+        labs = 1 if ask.cohort is None else view.headroom()
         if isinstance(request, Noised):
             answer, content = self._draw_once(view, request, attached)
             check_range(answer, layout, labs)
@@ -179,9 +179,10 @@ class Gate:
                 self.lab.store.answers.count(work.plan.study, release, content, request.times(), row.times)
 
     def _open(self, opening: Open) -> Reply:
-        attempt = self.lab.store.attempts.open(opening.study, opening.attempt)
         envelopes = {peer: bytes.fromhex(sealed) for peer, sealed in opening.envelopes.items()}
-        return Reply(seeds={peer: seed.hex() for peer, seed in self.lab.masker.open(envelopes, attempt).items()})
+        with self.lab.store.attempts.opening(opening.study, opening.attempt) as attempt:
+            seeds = self.lab.masker.open(envelopes, attempt)
+        return Reply(seeds={peer: seed.hex() for peer, seed in seeds.items()})
 
     def _draw_once(self, work: Work, request: Noised, attached: Arrays) -> tuple[Arrays, str]:
         """The noised answer, and the provenance of the request that it was drawn for.

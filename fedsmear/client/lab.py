@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import json
+import math
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, field, replace
@@ -92,6 +93,9 @@ class Lab:
         if plan.private:
             _check_declared_sizes(plan)
         work = self._vetted(plan, self.load(plan))
+        # Not before approval: the coordinator could count the lab's patients by trying numbers of folds.
+        if work.floor and len(work.patients) < GROUP_PATIENTS * (plan.settings.folds or 0):
+            raise Refusal("it has too few patients for so many folds")
         if self.approver:
             self.approver.confirm(plan, work.losing_bounds())
         elif not self.gives_up_bounds and (count := work.losing_bounds()):
@@ -103,11 +107,8 @@ class Lab:
         if plan.private and privacy.unit == "patient" and not holdings.has_patient_ids:
             raise Refusal("it has no patient ids, so it cannot protect patients")
         work = Work(self, plan, holdings.splits, holdings.has_patient_ids)
-        if plan.task == "train" and work.floor:
-            if shortfall := self.policy.shortfall(work.splits["train"]):
-                raise Refusal("it has too few images or patients for its policy's floor") from UserError(shortfall)
-            if len(work.patients) < GROUP_PATIENTS * folds:
-                raise Refusal("it has too few patients for so many folds")
+        if plan.task == "train" and work.floor and (shortfall := self.policy.shortfall(work.splits["train"])):
+            raise Refusal("it has too few images or patients for its policy's floor") from UserError(shortfall)
         if plan.private and privacy.skip_spent:
             able = list(ledger.affording(work.charge, work.patients, self.policy.cap, work.owners))
             work.splits = {name: split.subset(np.isin(split.owners, able)) for name, split in work.splits.items()}
@@ -166,7 +167,7 @@ class Work:
         return replace(
             self,
             splits={**self.splits, **{name: self.splits[name].subset(own) for name, own in positions.items()}},
-            provenance=Provenance.of(self._plan_digest, request, attached),
+            provenance=Provenance(self._plan_digest + request.content(attached)),
             _whole=self,
             _blur=blur,
             _positions=positions,
@@ -182,7 +183,11 @@ class Work:
             # Exact answers from before this record began went to an audience that is not known.
             first = store.answers.first_audience("unknown" if None in store.ledger.costs().values() else audience)
             blur = None if audience == first else Blur(self.lab.secret, audience)
-            self._views[cohort] = blur, {name: blur.kept(name, own) for name, own in self.splits.items() if blur}
+            kept = {name: blur.kept(name, own) for name, own in self.splits.items() if blur}
+            patients = self.splits["train"].patients
+            if kept and len(np.unique(patients[kept["train"]])) < self.floor.patients:  # the floor needs them all
+                kept["train"] = np.union1d(kept["train"], np.unique(patients, return_index=True)[1])
+            self._views[cohort] = blur, kept
         return self._views.get(cohort, (None, {}))
 
     @property
@@ -209,6 +214,24 @@ class Work:
             return derive_seed(self.plan.settings.seed, self.lab.name, backbone)
         purpose = ["batches", self.plan.study, backbone, self._blur and self._blur.audience]
         return hmac.digest(self.lab.secret, json.dumps(purpose).encode(), "sha256")
+
+    def headroom(self) -> int:
+        """How many labs' answers of this size must fit into a sum.
+
+        Refusing a number as too large tells on this lab alone, so a lab that blurs keeps the limit a little secret.
+        """
+        fuzzy = self.lab.policy.blur and not (self.plan.private or self.plan.settings.compression)
+        return math.ceil(
+            len(self.plan.labs) * (self.secret_stream(self.provenance.asked).uniform(1, 8) if fuzzy else 1)
+        )
+
+    def state_before(self, name: str, round_number: int) -> dict[str, np.ndarray] | None:
+        """What the lab kept from its last round. Under masks, only a round that its peers were also told counts."""
+
+        def usable(origin: str) -> bool:
+            return not (self.plan.secure_sums and origin) or self.lab.store.attempts.was_opened(self.plan.study, origin)
+
+        return self.store.state_before(name, round_number, usable)
 
     def reserve(self) -> None:
         if not self._reserved:

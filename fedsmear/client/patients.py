@@ -62,4 +62,6 @@ class Patients:
             named = dict(sql.execute("SELECT patient, at FROM withdrawals"))
         numbers = {plain_number(patient): at for patient, at in named.items()}
         pairs = (owners or {}).items()
-        return {owner: at for digest, owner in pairs if (at := images.get(digest) or numbers.get(plain_number(owner)))} | named
+        return {
+            owner: at for digest, owner in pairs if (at := images.get(digest) or numbers.get(plain_number(owner)))
+        } | named

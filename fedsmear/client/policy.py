@@ -77,6 +77,6 @@ class Policy(Frozen):
         if self.secure_sums and not plan.secure_sums:
             raise Refusal("its policy requires secure sums")
         if plan.task == "train" and plan.trained and not plan.private:
-            self.floor.check_training(plan.settings.train)
+            self.floor.check_training(plan)
         if plan.task == "train" and not self.can_sum(plan):
             raise Refusal(f"its policy requires at least {self.min_cohort} labs in a sum")

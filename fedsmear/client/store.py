@@ -2,7 +2,7 @@
 
 import shutil
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -88,10 +88,11 @@ class StudyStore:
             if int(file.name.partition("-")[0]) < before:
                 file.unlink(missing_ok=True)
 
-    def state_before(self, name: str, round_number: int) -> dict[str, np.ndarray] | None:
-        """Being asked for a round commits the one before it. A round that is asked again starts afresh.
+    def state_before(self, name: str, round_number: int, usable: Callable[[str], bool]) -> dict[str, np.ndarray] | None:
+        """Being asked for a round commits the last one whose origin is `usable`.
 
-        Going back is refused: a later round would then repeat differently at this lab alone, and show it.
+        A round that is asked again starts afresh. Going back is refused: a later round would then repeat
+        differently at this lab alone, and show it.
         """
         folder = self._folder / name
         if any(int(file.stem) > round_number for file in folder.glob("*.asked")):
@@ -100,9 +101,10 @@ class StudyStore:
         (folder / f"{round_number}.asked").touch()
         earlier = sorted(int(file.stem) for file in folder.glob("*.safetensors"))
         earlier = [number for number in earlier if number < round_number]
-        for number in earlier[:-1]:
+        last = next((number for number in reversed(earlier) if usable(self.origin(f"{name}/{number}"))), None)
+        for number in set(earlier) - {last}:
             (folder / f"{number}.safetensors").unlink()
-        return self.load(f"{name}/{earlier[-1]}") if earlier else None
+        return None if last is None else self.load(f"{name}/{last}")
 
     def keep_state(self, name: str, round_number: int, arrays: Mapping[str, np.ndarray]) -> None:
         self.keep(f"{name}/{round_number}", arrays)

@@ -34,5 +34,7 @@ def check_data(source: str | Path, *overrides: str) -> dict[str, Any]:
         "other_files": [path.relative_to(listing.root).as_posix() for path in listing.other_files],
         "synthetic": listing.synthetic,
         "joined_ids": listing.joined_ids,
-        "splits": None if own is None else {name: int((own[inventory.groups] == split).sum()) for split, name in enumerate(NAMES)},
+        "splits": None
+        if own is None
+        else {name: int((own[inventory.groups] == split).sum()) for split, name in enumerate(NAMES)},
     }

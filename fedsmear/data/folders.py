@@ -66,7 +66,9 @@ def label_by_folder(
             f"Not in a class folder: {some(loose, 3)}. Sort the images into one folder a class, "
             "or give a CSV file as data.manifest."
         )
-    index = level - 1 if level else _class_index(set(usable.values()), known_names, by_site, max(sorted(written), key=len))
+    index = (
+        level - 1 if level else _class_index(set(usable.values()), known_names, by_site, max(sorted(written), key=len))
+    )
 
     def record(path: Path, name: Path) -> Record:
         folders = usable[name.parts[:-1]]
@@ -75,7 +77,9 @@ def label_by_folder(
     return list(map(record, images, names))
 
 
-def _class_index(folders: set[tuple[str, ...]], known_names: Collection[str], by_site: bool, example: tuple[str, ...]) -> int:
+def _class_index(
+    folders: set[tuple[str, ...]], known_names: Collection[str], by_site: bool, example: tuple[str, ...]
+) -> int:
     """Where the class stands among an image's folders; -1 is the image's own folder."""
     depths = {len(folder) for folder in folders}
     shared = next(

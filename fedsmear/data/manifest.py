@@ -19,7 +19,9 @@ HEADINGS = {
 }
 NUMBERED = "(id|identifier|uid|uuid|no|nr|num|number|code|key|ref)"
 PERSON = "(patient|subject|participant|donor|person|individual|volunteer)"
-SURELY_AN_ID = re.compile(f"{PERSON}{NUMBERED}?|(pt|pat|subj){NUMBERED}|(patient)?(mrn|medicalrecord){NUMBERED}?|nhsn.*")
+SURELY_AN_ID = re.compile(
+    f"{PERSON}{NUMBERED}?|(pt|pat|subj){NUMBERED}|(patient)?(mrn|medicalrecord){NUMBERED}?|nhsn.*"
+)
 # A slide or a case belongs to one patient, but a patient may have several.
 MAYBE_AN_ID = re.compile(
     rf".*({PERSON}|pa[cz]ient|mrn).*|.*{NUMBERED}|(case|slide|sample|specimen|accession|child|record|.*name|pt|pat)"

@@ -75,7 +75,7 @@ def _read_workbook(file: Path, is_header: IsHeader) -> Table | None:
         with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
             tables = {}
             for sheet in book.worksheets:
-                sheet.reset_dimensions()  # type: ignore[attr-defined]  # some programs state too few rows
+                sheet.reset_dimensions()  # some programs state too few rows
                 rows = (["" if cell is None else str(cell) for cell in row[:MOST_COLUMNS]] for row in sheet.values)
                 if sheet.sheet_state == "visible" and (table := _under_header(rows, is_header)):
                     tables[sheet.title] = table

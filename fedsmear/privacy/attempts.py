@@ -2,6 +2,8 @@
 
 import json
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fedsmear.database import Database
@@ -39,7 +41,9 @@ class Attempts:
                 raise Refusal("this attempt's masks have been used") from error
             sql.execute("INSERT INTO contents VALUES (?, ?, ?)", (attempt.study, attempt.id, attempt.content))
 
-    def open(self, study: str, attempt_id: str) -> Attempt:
+    @contextmanager
+    def opening(self, study: str, attempt_id: str) -> Iterator[Attempt]:
+        """The attempt, which counts as opened unless the block raises."""
         key = (study, attempt_id)
         with self._database.transaction() as sql:
             row = sql.execute(
@@ -49,5 +53,12 @@ class Attempts:
             ).fetchone()
             if not row:
                 raise Refusal("this attempt is unknown, or was abandoned")
+            yield Attempt(study, row[0], tuple(json.loads(row[1])), attempt_id, row[2])
             sql.execute("UPDATE attempts SET state = 'opened' WHERE (study, id) = (?, ?)", key)
-        return Attempt(study, row[0], tuple(json.loads(row[1])), attempt_id, row[2])
+
+    def was_opened(self, study: str, content: str) -> bool:
+        query = (
+            "SELECT 1 FROM attempts JOIN contents USING (study, id) WHERE (study, content, state) = (?, ?, 'opened')"
+        )
+        with self._database.transaction() as sql:
+            return bool(sql.execute(query, (study, content)).fetchone())

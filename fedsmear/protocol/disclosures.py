@@ -17,6 +17,7 @@ class Disclosure:
     times: int  # at most, counting requests of the same content once
     summed: bool = True
     alone: bool = False  # also given as the lab's own, where it consents
+    noised: bool = False  # instead of blurred
 
 
 def disclosures(plan: Plan) -> dict[str, Disclosure]:
@@ -56,7 +57,10 @@ def _classifying(plan: Plan) -> dict[str, Disclosure]:
             "right answers and score histograms of blends of the models, on the validation images", MOST_COUNTS
         ),
         "drift_moments": Disclosure(
-            "noised moments of training patients' features, to measure drift", int(plan.measures_drift), alone=True
+            "noised moments of training patients' features, to measure drift",
+            int(plan.measures_drift),
+            alone=True,
+            noised=True,
         ),
     }
 

@@ -43,10 +43,8 @@ def check_range(integers: Arrays, layout: Layout, cohort: int) -> None:
     """Refuses, and never clips, a value with which the sum over `cohort` labs could overflow."""
     for name, field in layout.items():
         extremes = np.array([integers[name].min(initial=0), integers[name].max(initial=0)], dtype=np.float64)
-        if not np.isfinite(extremes).all():
-            raise UnfitAnswer(f"its {name} are not finite")
-        if np.abs(extremes).max() >= 2 ** (field.bits - 1) // cohort:
-            raise UnfitAnswer(f"its {name} are too large to be summed")
+        if not np.abs(extremes).max() < 2 ** (field.bits - 1) // cohort:  # one text, or the step between two would tell
+            raise UnfitAnswer(f"its {name} are not finite, or too large to be summed")
 
 
 def _whole_steps(values: np.ndarray, field: Field) -> np.ndarray:

@@ -209,7 +209,7 @@ class CellPatients(OnFeatures):
         return {"means": (len(plan.classes), width), "directions": (self.cells, width), "classes": (self.cells,)}
 
     def layout(self, plan: Plan) -> Layout:
-        return dict.fromkeys(("patients", "images"), Field((self.cells,), bits=32))
+        return {"patients": Field((self.cells,), bits=32)}
 
 
 class CellSums(CellPatients):
@@ -218,7 +218,7 @@ class CellSums(CellPatients):
     kind: Literal["cell_sums"] = "cell_sums"  # type: ignore[assignment]
 
     def layout(self, plan: Plan) -> Layout:
-        return {"patients": Field((self.cells,), bits=32), "sums": Field((self.cells, self.width(plan)), ROW_BITS)}
+        return {**super().layout(plan), "sums": Field((self.cells, self.width(plan)), ROW_BITS)}
 
 
 class HeadLosses(WithModel):

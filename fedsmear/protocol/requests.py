@@ -1,7 +1,10 @@
 """The questions a coordinator can ask. Each declares the shape and scale of its answer from public values."""
 
+import hashlib
+import json
 from typing import ClassVar, Literal
 
+import numpy as np
 import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -54,6 +57,14 @@ class Request(Frozen):
     def attachment(self, plan: Plan) -> Shapes:
         """The shapes of the arrays that come with the request."""
         return {}
+
+    def content(self, attached: Arrays) -> str:
+        """A digest of the request and of the arrays that come with it."""
+        layout = {name: (array.dtype.str, array.shape) for name, array in attached.items()}
+        digest = hashlib.sha256(json.dumps([self.model_dump(mode="json"), layout], sort_keys=True).encode())
+        for name in sorted(attached):
+            digest.update(np.ascontiguousarray(attached[name]).reshape(-1).view("u1").data)
+        return digest.hexdigest()
 
     def times(self) -> int:
         """How much of its row on the approval page one answer uses up."""
@@ -191,7 +202,7 @@ class Extract(WithWeights):
 
 
 class DriftMoments(WithWeights):
-    """Of the features of training patients: each patient's mean, its square, and the covariance within the patient."""
+    """The noised mean, principal axes and variances of the training patients' features."""
 
     kind: Literal["drift_moments"] = "drift_moments"
     may_stand_alone: ClassVar[bool] = True

@@ -30,7 +30,6 @@ class Progress:
     history: list[dict[str, Any]] = field(default_factory=list)
     average: Weights = field(default_factory=dict)  # of recent rounds, in private training
     memory: Weights = field(default_factory=dict)  # what the coordinator's own optimiser keeps
-    unvalidated: dict[str, Any] = field(default_factory=dict)  # a round that is in `current` but not yet in `history`
 
     def summary(self, parameters: int) -> dict[str, Any]:
         return {"parameters": parameters, "best_round": self.best_round, "history": self.history}
@@ -96,7 +95,7 @@ class Checkpoint:
         arrays = {
             f"{which}.{kind}": vector for which in KEPT_WEIGHTS for kind, vector in getattr(progress, which).items()
         }
-        facts = json.dumps({name: getattr(progress, name) for name in ("best_round", "history", "unvalidated")})
+        facts = json.dumps({"best_round": progress.best_round, "history": progress.history})
         with replacing(self._file(member)) as draft:
             safetensors.numpy.save_file(arrays, draft, {"progress": facts})
 

@@ -9,10 +9,13 @@ import numpy as np
 
 from fedsmear.privacy.secure_sum import unmask
 from fedsmear.progress import say
+from fedsmear.protocol.detection import FieldCensus
 from fedsmear.protocol.fixed_point import Arrays, Layout, decode
 from fedsmear.protocol.messages import AnyRequest, Ask, Close, Open, Reply, Shelve, pack
+from fedsmear.protocol.requests import Census
 from fedsmear.server.attendance import Attendance, StudyFailed, Tolerance
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.opened_sums import OpenedSum
 from fedsmear.server.post import Post
 
 MOST_TRIES = 4  # of one question, at a lab that the study cannot do without
@@ -40,8 +43,8 @@ class Federation:
             raise
 
     @property
-    def labs_may_change(self) -> bool:
-        """Whether labs are real: they can drop out, and their patients can withdraw."""
+    def has_real_labs(self) -> bool:
+        """Such labs can drop out, have floors, and have patients who withdraw."""
         return self._tolerance.quorum is not None
 
     def present(self) -> tuple[str, ...]:
@@ -53,7 +56,16 @@ class Federation:
     def ask_sum(
         self, request: AnyRequest, attached: Arrays | None = None, among: Collection[str] = ()
     ) -> dict[str, np.ndarray]:
-        """The sum of the labs' answers. If one is missing the attempt is dropped, and the others are asked anew."""
+        """The sum of the labs' answers."""
+        if self.plan.private or not self.has_real_labs or isinstance(request, Census | FieldCensus):
+            return decode(self._sum(request, attached, among), request.layout(self.plan))
+        opened = OpenedSum(self._checkpoint.folder, request, attached or {})
+        if (total := opened.recall()) is None:
+            opened.keep(total := self._sum(request, attached, among))
+        return decode(total, request.layout(self.plan))
+
+    def _sum(self, request: AnyRequest, attached: Arrays | None, among: Collection[str]) -> dict[str, np.ndarray]:
+        """In fixed point. If an answer is missing the attempt is dropped, and the others are asked anew."""
         layout, failed = request.layout(self.plan), Counter[str]()
         while max(failed.values(), default=0) < MOST_TRIES:
             earlier = self._checkpoint.cohort_of(request.question())
@@ -74,7 +86,7 @@ class Federation:
                 self.traffic.update(sums=1, sent=_size(total), received=_size(attached or {}))
                 if attempt:
                     unmask(total, self._seeds(attempt, envelopes))
-                return decode(total, layout)
+                return total
             failed.update(set(cohort) - set(envelopes))
         raise self._attendance.failure(f"The study cannot go on: `{request.kind}` failed {MOST_TRIES} times.")
 
@@ -123,7 +135,7 @@ class Federation:
         """Has labs keep something, and returns those that did. A lab that rejoins is briefed first."""
         ask = Ask(study=self.plan.study, request=request, cohort=None)
         reached = [lab for lab, _, _ in self._answers(ask, attached, self.present(), {})]
-        if self.labs_may_change:
+        if self.has_real_labs:
             self._attendance.briefing.append(pack(ask, attached))
         return reached
 

@@ -1,7 +1,6 @@
 """Training each backbone by rounds, keeping the round that federated validation likes best."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ def train_backbones(federation: Federation, checkpoint: Checkpoint, all_images: 
         for member, backbone in enumerate(plan.trained):
             progress = checkpoint.progress(member)
             bar.n = bar.last_print_n = member * rounds + len(progress.history)
-            for latest in _rounds(federation, checkpoint, member, progress, all_images):
+            for latest in _rounds(federation, member, progress, all_images):
                 checkpoint.keep_progress(member, progress)
                 federation.bytes_so_far()
                 if plan.settings.tensorboard:
@@ -43,22 +42,16 @@ def train_backbones(federation: Federation, checkpoint: Checkpoint, all_images: 
     return results
 
 
-def _rounds(
-    federation: Federation, checkpoint: Checkpoint, member: int, progress: Progress, all_images: int
-) -> Iterator[dict[str, Any]]:
+def _rounds(federation: Federation, member: int, progress: Progress, all_images: int) -> Iterator[dict[str, Any]]:
     settings = federation.plan.settings.train
     for number in range(len(progress.history) + 1, settings.rounds + 1):
         if settings.patience and number - progress.best_round > settings.patience:
             return
-        latest = progress.unvalidated or {"round": number}
-        if not progress.unvalidated:
-            if federation.plan.settings.selection.share < 1:
-                latest["labs"] = _selected(federation, member, progress)
-            request = Train(member=member, round=number, all_images=all_images)
-            latest["train_loss"] = _aggregate(federation, request, progress, latest.get("labs", ()))
-            if federation.labs_may_change:  # a repeat could give other weights, which labs would not validate again
-                checkpoint.keep_progress(member, replace(progress, unvalidated=latest))
-        progress.unvalidated = {}
+        latest: dict[str, Any] = {"round": number}
+        if federation.plan.settings.selection.share < 1:
+            latest["labs"] = _selected(federation, member, progress)
+        request = Train(member=member, round=number, all_images=all_images)
+        latest["train_loss"] = _aggregate(federation, request, progress, latest.get("labs", ()))
         latest |= _validate(federation, member, number, progress.current)
         # A lab's own layers fit the last round's weights, and no others.
         if federation.plan.settings.personal in ("fedbn", "head") or all(

@@ -1,6 +1,7 @@
 """What a coordinator that may send anything gets from labs with the default policy."""
 
 import re
+import secrets
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,7 @@ from fedsmear.protocol.disclosures import disclosures
 from fedsmear.protocol.messages import Ask, Join
 from fedsmear.protocol.requests import BlendCounts, Census, Extract, Predict, Train, Validate, shapes_of
 from fedsmear.server.attendance import StudyFailed
+from fedsmear.server.heads import stage
 from tests.helpers import put
 from tests.hospitals import Hospitals
 
@@ -120,6 +122,61 @@ def test_a_plan_below_the_floor_is_refused_whatever_the_labs_size(three):
     assert (
         reply.outcome == "refused" and "50 images of 5 patients" in reply.reason and "min_steps to 50" in reply.reason
     )
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("train.batch_size=1", "train.min_steps=50"),
+        ("strategy=fedprox", "strategy.mu=1e6"),
+        ("train.weight_decay=100",),
+        ("train.lr=10",),
+    ],
+)
+def test_a_plan_in_which_one_step_drowns_the_rest_is_refused(three, words):
+    assert "floor requires" in put(three.gate("A"), Join(plan=three.opening(*words).plan))[0].reason
+
+
+def test_a_round_that_only_some_labs_were_told_leaves_no_mark(three, tmp_path):
+    study = three.joined("strategy=fedprox", "train.rounds=3")
+    study.sum(Census())
+    twins = Hospitals.copy_of(three, tmp_path / "twins")
+    for weights in (nudged(study.weights, 1e10), nudged(study.weights)):
+        for name in "BC":
+            ask = Ask(study=study.plan.study, request=train(), cohort=("A", "B", "C"), attempt=secrets.token_hex(16))
+            put(study.gates[name], ask, weights)
+    poisoned = study.sum(train(2), study.weights)["parameters"]
+    study.gates = {name: twins.gate(name) for name in "ABC"}
+    assert np.array_equal(poisoned, study.sum(train(2), study.weights)["parameters"])
+
+
+def test_the_cohort_does_not_set_the_limit_at_which_a_lab_refuses(three):
+    study = three.joined()
+    loud = study.weights | {"parameters": study.weights["parameters"].copy()}
+    loud["parameters"][-1] = 2**28
+    asks = (
+        Ask(study=study.plan.study, request=Validate(member=0, round=1), cohort=cohort, attempt=secrets.token_hex(16))
+        for cohort in (tuple("ABC"), tuple("ABC" + "A" * 5000))
+    )
+    assert [put(study.gates["A"], ask, loud)[0].outcome for ask in asks] == ["done", "done"]
+
+
+def test_folds_cannot_count_a_labs_patients_before_approval(tmp_path):
+    group = Hospitals(tmp_path, approval=True)
+    plans = (group.opening(f"folds={folds}", "fold=1").plan for folds in (2, 4, 5, 50))
+    assert {put(group.gate("A"), Join(plan=plan))[0].outcome for plan in plans} == {"waiting"}
+
+
+def test_a_study_that_is_resumed_after_a_withdrawal_stays_within_its_limits(three, monkeypatch):
+    opening = three.opening("heads=[naive_bayes,knn]", "heads.frozen=true")
+    with three.federation(opening) as (_, grid, run), monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setitem(stage.FITTERS, "knn", lambda *_: 1 / 0)
+        three.carry_on(grid, run)
+    trained = next(name for name, split in three.home("A").store().patients.splits().items() if split == 0)
+    three.type("A", "withdraw", trained)
+    with three.federation(opening) as (_, grid, run):
+        results = three.carry_on(grid, run)
+    assert not results["heads"]["test_resnet@4/knn"]["never_calls"] and not results["events"]
 
 
 def test_an_update_really_uses_enough_patients(three, monkeypatch):
@@ -316,8 +373,8 @@ def test_one_patients_class_and_one_images_group_are_in_no_sum(three):
     rng = np.random.default_rng(0)
     cells = {"means": np.zeros((2, width)), "directions": rng.normal(size=(400, width)), "classes": np.arange(400) % 2}
     counts, sums = (study.sum(kind(member=0, cells=400), cells) for kind in (heads.CellPatients, heads.CellSums))
-    small = (counts["images"] > 0) & (counts["images"] < 5)
-    assert small.any() and sums["sums"].any() and not sums["sums"][small].any()
+    assert counts.keys() == {"patients"} and counts["patients"].any() and 1 not in counts["patients"]
+    assert np.array_equal(sums["sums"].any(axis=1), counts["patients"] > 0)
 
     for file in list(three.data("A").glob(f"[PU]*/{patient}_*")):
         file.rename(three.data("A") / "Rare" / file.name)

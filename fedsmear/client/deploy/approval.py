@@ -178,6 +178,7 @@ def _rows(plan: Plan, policy: Policy) -> list[dict[str, str]]:
     blurred = "blurred if labs or images have changed" if policy.blur else "none"
     for kind, row in disclosures(plan).items():
         protection = f"at least {policy.floor}; {blurred}" if kind == "train" and policy.floor else blurred
+        protection = "noise, though with no guarantee" if row.noised else protection
         if row.summed and policy.can_sum(plan):
             rows.append((row.meaning, row.times, summed, protection))
         if row.alone and policy.answers_alone:

@@ -37,16 +37,19 @@ def load_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan) -
     inventory = take_inventory(records, plan.settings.image, cache.append)
     lasting = _lasting_splits(inventory, data, store, secret, plan.private)
     store.patients.keep_splits(dict(zip(inventory.owners().tolist(), lasting.tolist(), strict=True)))
-    return _dealt(ImageSet.of(inventory, cache, plan.classes), lasting, inventory, data, secret, plan)
+    images = ImageSet.of(inventory, cache, plan.classes)
+    return _dealt(images, fold_splits(lasting, images, data, secret, plan), inventory)
 
 
 def preview_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan | None = None) -> Holdings:
-    """Who would be in which split, without pixels. It ignores a plan's classes, so no refusal can reveal the lab's."""
+    """Who would be in which split, without pixels. It ignores a plan's classes and folds, which could probe the lab."""
     private = bool(plan and plan.private)
     inventory = take_inventory(_consenting(list_either(data).records, store, private), THUMBNAILS)
     classes = sorted({name for record in inventory.records for name in record.names})
     images = ImageSet.of(inventory, PixelCache(THUMBNAILS.size), classes)
-    return _dealt(images, _lasting_splits(inventory, data, store, secret, private), inventory, data, secret, plan)
+    lasting = _lasting_splits(inventory, data, store, secret, private)
+    spared = bool(plan and plan.settings.folds) & (lasting == SPLITS.index("test"))
+    return _dealt(images, np.where(spared, -1, lasting), inventory)
 
 
 def tie_images_to_patients(data: DataSettings, store: Store) -> None:
@@ -73,10 +76,7 @@ def _consenting(records: Sequence[Record], store: Store, private: bool) -> list[
     return ungrouped(records) if private else list(records)
 
 
-def _dealt(
-    images: ImageSet, lasting: np.ndarray, inventory: Inventory, data: DataSettings, secret: bytes, plan: Plan | None
-) -> Holdings:
-    splits = fold_splits(lasting, images, data, secret, plan) if plan else lasting
+def _dealt(images: ImageSet, splits: np.ndarray, inventory: Inventory) -> Holdings:
     return Holdings({name: images.subset(splits == index) for index, name in enumerate(SPLITS)}, inventory.has_patients)
 
 

@@ -94,7 +94,7 @@ def cell_patients(work: Work, request: heads.CellPatients, attached: Arrays) -> 
     )
     patients = np.bincount(pairs[:, 0], minlength=request.cells)
     if not isinstance(request, heads.CellSums):
-        return {"patients": patients, "images": np.bincount(cells[cells >= 0], minlength=request.cells)}
+        return {"patients": patients}
     sums = np.zeros((request.cells, inputs.shape[1]))
     np.add.at(sums, cells[counted], on_grid(inputs[counted] / sizes[pair, None]))
     return {"patients": patients, "sums": sums}

@@ -45,7 +45,7 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
         return {name: np.zeros(field.shape) for name, field in request.layout(plan).items()}
     _hold_to_one_total(work, request.all_images)
     state_name, thin = f"optimiser-{request.member}", plan.compression(request.member)
-    state = work.store.state_before(state_name, request.round) or {}
+    state = work.state_before(state_name, request.round) or {}
     strategy, planned = strategy_for(plan.settings.strategy), steps_a_round(images, plan.settings.train)
     steps, first = max(1, round(planned * work.lab.pace(request.round))), (request.round - 1) * planned
     local = LocalRound(start, images / request.all_images, steps, under("strategy.", state))
@@ -107,7 +107,7 @@ def _own_start(start: Arrays, state: Arrays, personal: Arrays) -> Arrays:
 def personalised(work: Work, member: int, weights: Arrays) -> Arrays:
     """The lab's own version of the final weights."""
     settings, network = work.plan.settings, work.network(member, weights)
-    state = work.store.state_before(f"optimiser-{member}", settings.train.rounds + 1)
+    state = work.state_before(f"optimiser-{member}", settings.train.rounds + 1)
     if settings.personal != "finetune":
         kept = state and {name: value for name, value in state.items() if name != "unsent"}
         return _own_start(weights, kept, network.personal_part(settings.personal)) if kept else network.weights()
@@ -146,6 +146,8 @@ def _take_steps(
         scaler.unscale_(optimiser)
         nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM, foreach=True)
         adjust(parameters)
+        if work.floor:  # no honest correction is so long, and Adam would remember it for many rounds
+            nn.utils.clip_grad_norm_(parameters, 4 * MAX_GRADIENT_NORM, foreach=True)
         scaler.step(optimiser)
         scaler.update()
         optimiser.zero_grad()

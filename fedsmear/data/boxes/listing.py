@@ -54,7 +54,9 @@ def list_fields(data: DataSettings, by_site: bool = False) -> Listing:
     if not records:
         raise UserError("The label file lists none of the images.")
     records = _mapped(records, labels.usual_map, data.class_map or {})
-    return finish_listing(data, root, [_with_original(record) for record in records], unlisted, manifest.doubt if manifest else None)
+    return finish_listing(
+        data, root, [_with_original(record) for record in records], unlisted, manifest.doubt if manifest else None
+    )
 
 
 def _record(path: Path, root: Path, by_site: bool) -> Record:

@@ -36,9 +36,10 @@ def _cells_of_several_patients(fitting: Fitting) -> dict[str, np.ndarray]:
     while len(classes):
         cells = {"means": means, "directions": directions, "classes": classes}
         counts = fitting.federation.ask_sum(CellPatients(member=fitting.member, cells=len(classes)), cells)
-        patients, kept = counts["patients"], counts["images"] > 0
+        patients = counts["patients"]
         if patients.min() >= fewest:
             return cells
+        kept = (patients > 0) | fitting.federation.has_real_labs  # which count no small group, so 0 is not empty
         for label in np.unique(classes):
             small = np.flatnonzero((classes == label) & kept & (patients < fewest))
             kept[small[np.argsort(patients[small], kind="stable")[: (len(small) + 1) // 2]]] = False
