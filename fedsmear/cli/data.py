@@ -5,6 +5,7 @@ from argparse import Namespace
 
 import fedsmear
 from fedsmear.data import fetch as public
+from fedsmear.data.images import FORMAT_NAMES
 from fedsmear.data.patients import describe_joined
 from fedsmear.errors import UserError, some
 from fedsmear.simulation.synthetic import write_fields, write_smears
@@ -37,7 +38,7 @@ def check(arguments: Namespace) -> None:
     if copies := [f"{copy} = {kept}" for kept, copy in found["copies"]]:
         print(f"{len(copies):,} exact copies are set aside: {some(copies, 3)}.")
     if others := found["other_files"]:
-        why = "images are not listed in the label file" if detects else "files are not PNG, JPEG, BMP or TIFF"
+        why = "images are not listed in the label file" if detects else f"files are not {FORMAT_NAMES}"
         print(f"{len(others):,} {why}, and are not used: {some(others, 3)}.")
 
 

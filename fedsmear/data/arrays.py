@@ -1,11 +1,13 @@
 """Images in one .npz file, laid out as MedMNIST's: `train_images`, `train_labels`, and likewise `val` and `test`."""
 
+import io
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+from PIL import Image
 
 from fedsmear.data.records import Record
 from fedsmear.errors import UserError, some
@@ -17,6 +19,12 @@ class ArrayImage(type(Path())):  # type: ignore[misc]
     """The path of an image inside an .npz file, such as `cells.npz/train/007`, which carries its pixels."""
 
     pixels: np.ndarray
+
+    def open(self, mode: str = "rb") -> BinaryIO:
+        """As a BMP file, whose bytes, and so whose digest, depend on the pixels alone."""
+        Image.fromarray(self.pixels).save(file := io.BytesIO(), "BMP")
+        file.seek(0)
+        return file
 
     def __reduce__(self) -> Any:
         return _array_image, (str(self), self.pixels)
@@ -38,10 +46,11 @@ def read_arrays(file: Path, labelled: bool = True) -> list[Record]:
                 f"{file}: {key} is {images.dtype} of shape {images.shape}. "
                 "It must be uint8, as images x height x width, with 3 colours last or none."
             )
+        images = images[..., 0] if images.shape[3:] == (1,) else images
         labels = _labels(file, part, arrays, len(images)) if labelled else [""] * len(images)
         for row, (pixels, label) in enumerate(zip(images, labels, strict=True)):
             name = f"{part}/{row:0{len(str(len(images)))}}"
-            records.append(Record(_array_image(f"{file}/{name}", pixels.reshape(*pixels.shape[:2], -1)), name, label))
+            records.append(Record(_array_image(f"{file}/{name}", pixels), name, label))
     if not records:
         raise UserError(f"{file} has {some(list(arrays))}. It needs train_images and train_labels, as MedMNIST has.")
     return records

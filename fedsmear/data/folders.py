@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fedsmear.data.classes import DISEASED, HEALTHY
-from fedsmear.data.images import IMAGE_SUFFIXES
+from fedsmear.data.images import FORMAT_NAMES, IMAGE_SUFFIXES
 from fedsmear.data.own_split import are_split, split_folder
 from fedsmear.data.records import Record, fold
 from fedsmear.errors import UserError, some
@@ -33,7 +33,7 @@ def find_files(root: Path) -> tuple[list[Path], list[Path]]:
     files = files_below(root)
     images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     if not images:
-        raise UserError(f"{root} holds no PNG, JPEG, BMP or TIFF image.")
+        raise UserError(f"{root} holds no {FORMAT_NAMES} image.")
     return images, [path for path in files if path.suffix.lower() not in IMAGE_SUFFIXES]
 
 

@@ -61,13 +61,20 @@ def test_class_map_renames_merges_and_ignores(tmp_path):
 
 @pytest.mark.parametrize(
     ("classes", "expected"),
-    [(["Parasitized", "Uninfected"], 0), (["all", "hem"], 0), (["Healthy", "vivax"], 1), (["a", "b", "c"], None)],
+    [
+        (["Parasitized", "Uninfected"], 0),
+        (["all", "hem"], 0),
+        (["Healthy", "vivax"], 1),
+        (["a", "b", "c"], None),
+        (["0.0", "1.0"], 1),
+        (["TRUE", "FALSE"], 0),
+    ],
 )
 def test_positive_class_is_the_diseased_one(classes, expected):
     assert positive_class(classes, None) == expected
 
 
-@pytest.mark.parametrize("classes", [["0", "1"], ["infected", "malaria"], ["healthy", "normal"]])
+@pytest.mark.parametrize("classes", [["1", "2"], ["infected", "malaria"], ["healthy", "normal"]])
 def test_unknown_positive_class_is_asked_for(classes):
     with pytest.raises(UserError, match=r"data\.positive"):
         positive_class(classes, None)
@@ -138,7 +145,9 @@ def test_a_manifest_as_people_save_it(sheet, text):
         (CLEAN.replace("Lima", "Lima, Peru"), "row 4 has more cells"),
         (CLEAN.replace("label", "kind"), "no header"),
         (CLEAN.replace("lab\n", "label\n"), "2 columns"),
-        (CLEAN.replace("patient", "Patient no"), "name it `patient`"),
+        (CLEAN.replace("patient", "Patient name"), "name it `patient`"),
+        (CLEAN.replace("P2", "#N/A"), "row 4 has no patient"),
+        (CLEAN.replace("P2", "1.23457E+11"), "rounded the id"),
         ("path,label\n", "lists no image"),
     ],
 )
@@ -147,9 +156,13 @@ def test_a_bad_manifest_names_the_cause(sheet, text, message):
         sheet(text)
 
 
-def test_other_encodings_and_huge_manifests_are_refused(sheet, monkeypatch):
-    with pytest.raises(UserError, match="CSV UTF-8"):
-        sheet(CLEAN, "cp1252")
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
+def test_excels_encodings_read_alike(sheet, encoding):
+    text = CLEAN.replace("Oslo", "Hôpital Général").replace("Lima", "Tromsø").replace(",", "\t")
+    assert sheet(text, encoding) == sheet(text)
+
+
+def test_a_huge_manifest_is_refused(sheet, monkeypatch):
     monkeypatch.setattr("fedsmear.data.text.MAX_BYTES", 10)
     with pytest.raises(UserError, match="larger than"):
         sheet(CLEAN)
