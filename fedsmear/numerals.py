@@ -1,11 +1,15 @@
-"""Whole numbers in ids and labels, which a spreadsheet respells."""
+"""Whole numbers in ids and labels, which spreadsheets and scripts respell."""
 
 import re
+from decimal import Decimal
 
 # It may follow a lab's name. `1.000` is left alone, since that is a thousand in much of the world.
-WHOLE_NUMBER = re.compile(r"""(^|/)(?:'|=")?0*(0|[1-9][0-9]*)(?:[.,]00?)?"?$""")
+WHOLE_NUMBER = re.compile(r"""(^|/)(?:'|=")?0*(0|[1-9][0-9]*)(?:[.,](?:00?|0{4,}))?"?$""")
+EXPONENT = re.compile(r"[0-9](\.[0-9]+)?e\+0[0-9]")
 
 
 def plain_number(text: str) -> str:
-    """`7` for `007`, `7.0` and `'007`. Any other text is returned as it is."""
+    """`7` for `007`, `7.0`, `7e+00` and `'007`. Any other text is returned as it is."""
+    if EXPONENT.fullmatch(text):
+        text = f"{Decimal(text).normalize():f}"
     return WHOLE_NUMBER.sub(r"\1\2", text)

@@ -66,7 +66,7 @@ def _check_for_slips(records: Sequence[Record]) -> None:
     for label, count in counts.most_common():
         bare = re.sub(r"[\s.,;:!?*_'\"\x00-\x1f]+(?!\d)", "", fold(label))
         twin = seen.setdefault(bare, label)
-        if twin != label or (count < 3 and len(counts) > 2 and len(records) >= 100):
+        if twin != label or (count < 3 and len(counts) > 2 and len(records) >= 50):
             example = next(record.name for record in records if record.label == label)
             doubt = f"looks like {twin}" if twin != label else f"has only {count} of {len(records):,} images"
             raise UserError(

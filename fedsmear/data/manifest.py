@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsmear.configs.schema import DataSettings
@@ -27,9 +27,10 @@ MAYBE_AN_ID = re.compile(
     rf".*({PERSON}|pa[cz]ient|mrn).*|.*{NUMBERED}|(case|slide|sample|specimen|accession|child|record|.*name|pt|pat)"
 )
 NO_ID = re.compile(r".*(age|sex|gender|weight|height|status|type|group|date|(class|label|category|site|lab|image)id)")
-MISSING = {"", "nan", "#n/a", "n/a", "<na>", "null", "#ref!", "#value!", "#name?"}  # as tables write an empty cell
-MISSING_ID = MISSING | {"na", "none", "unknown", "-", "?"}
-ROUNDED = re.compile(r"\d[.,]\d{1,5}e\+\d\d")  # a long number as a spreadsheet shows it
+MISSING = re.compile(r"|nan|#?n/a|<na>|null|#\S+[!?]")  # as tables write an empty cell, or a formula's error
+MISSING_ID = re.compile(rf"{MISSING.pattern}|na|none|unknown|-|\?")
+REMARK = re.compile(r"(?i)|`+|(grand )?(totals?|sum):?")
+ROUNDED = re.compile(r"\d[.,]\d{1,5}e\+[1-9]\d")  # a long number as a spreadsheet shows it
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ def read_manifest(file: Path, root: Path, data: DataSettings, labelled: bool = T
     if table is None:
         wanted = " and ".join(f"`{column}`" for column in required)
         raise UserError(f"{file} has no header with {wanted} in its first {HEADER_WITHIN} rows.")
+    table = _without_remarks(table)
     if not table.rows:
         raise UserError(f"{file} has a header but lists no image.")
     columns = _locate(file, table, data)
@@ -55,6 +57,16 @@ def read_manifest(file: Path, root: Path, data: DataSettings, labelled: bool = T
     ]
     undecided = "patient" not in columns and data.patient_column is None
     return Manifest(records, _doubt(file, table, {*columns.values(), *groups.values()}) if undecided else None)
+
+
+def _without_remarks(table: Table) -> Table:
+    """A row of units or of totals names no image and gives no label, so nothing is lost with it."""
+    places = [index for index, own in enumerate(table.header) if own in (*HEADINGS["path"], *HEADINGS["label"])]
+
+    def is_remark(row: list[str]) -> bool:
+        return all(REMARK.fullmatch(row[index]) for index in places if index < len(row))
+
+    return replace(table, rows=[(number, row) for number, row in table.rows if not is_remark(row)])
 
 
 def _values(table: Table, column: int) -> list[str]:
@@ -116,7 +128,7 @@ def _record(
     row = row + [""] * (width - len(row))
     cells = {column: row[index] for column, index in columns.items()}
     for column in ("path", "label", "patient"):
-        if column in cells and fold(cells[column]) in (MISSING_ID if column == "patient" else MISSING):
+        if column in cells and (MISSING_ID if column == "patient" else MISSING).fullmatch(fold(cells[column])):
             raise UserError(f"{where} has no {column}. Fill it in, or remove the row.")
     if ROUNDED.fullmatch(fold(cells.get("patient", ""))):
         raise UserError(f"{where}: a spreadsheet has rounded the id to {cells['patient']}. Export the ids as text.")

@@ -123,6 +123,7 @@ def sheet(tmp_path):
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("/", "\\"),
         "\ufeff" + CLEAN,
+        CLEAN.replace("lab\n", "lab\n,,(id),\n") + "Total,,2,\n",
         "sep=,\nSmears, March;2026\n\n" + CLEAN,
         CLEAN.replace("path,label,patient,lab", "File Name,CLASS,Patient_ID,Site"),
         CLEAN.replace("Healthy,P1,Oslo", "Healthy,p1,oslo").replace("Infected,P2", "infected,P2"),

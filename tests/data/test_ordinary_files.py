@@ -28,7 +28,7 @@ from tests.helpers import opened_study, read_csv, write_images
 
 HEADER = ("path", "label", "patient")
 ROWS = [(f"img/{row:02}.png", ("infected", "healthy")[row % 2], row // 4 + 1) for row in range(48)]
-SPELLINGS = ("{}", "{:03}", "{}.0", "{:05}.00", "'{:04}", " {} ")
+SPELLINGS = ("{}", "{:03}", "{}.0", "{:05}.00", "'{:04}", " {} ", "{:e}", "{:f}")
 CAP = Budget(10, 1)
 
 
