@@ -20,6 +20,7 @@ from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.class_weight import compute_sample_weight
 
 from benchmarks.feature_labs import Table, federation_on
+from fedsmear.heads.forest import Forest, boosted_classes
 from fedsmear.heads.xgboost_json import from_xgboost, to_xgboost
 from fedsmear.server.heads.fitting import Fitting
 from fedsmear.server.heads.stage import search
@@ -163,3 +164,18 @@ def test_no_prototype_is_summed_over_few_patients(tmp_path):
     ]
     assert len(sums) == 3 and sum(arrays["patients"] for arrays in sums).min() >= 5
     assert len(model.centres) > 20 and not model.votes[:, 0].any()
+
+
+@pytest.mark.parametrize("base", [[0.3, -1], [0.3, -1, 2]])
+@pytest.mark.parametrize("rounds", [0, 1])
+def test_the_base_score_is_neutral_and_a_stored_list_is_still_read(base, rounds):
+    forest = Forest.empty(np.array(base)).with_leaves(rounds * len(boosted_classes(len(base))), as_roots=True)
+    saved, rows = to_xgboost(forest, 1), np.zeros((1, 1), np.float32)
+    facts, expected = saved["learner"]["learner_model_param"], softmax(base)
+    assert facts["base_score"] in ("0", "0.5")  # XGBoost before 3.1 misreads lists and long numbers
+    theirs = xgboost.Booster(model_file=bytearray(json.dumps(saved).encode())).inplace_predict(rows)
+    assert theirs.ravel()[-1] == pytest.approx(expected[-1], abs=1e-6)
+    assert from_xgboost(saved).probabilities(rows)[0] == pytest.approx(expected, abs=1e-6)
+    facts["base_score"] = str(base if len(base) > 2 else [float(expected[1])])
+    saved["learner"]["gradient_booster"]["model"]["trees"] = []
+    assert from_xgboost(saved).probabilities(rows)[0] == pytest.approx(expected, abs=1e-6)
