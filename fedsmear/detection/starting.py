@@ -10,6 +10,7 @@ from fedsmear.detection import yolo
 from fedsmear.detection.network import Detector
 from fedsmear.errors import UserError
 from fedsmear.models.architecture import DetectorArchitecture
+from fedsmear.models.checkpoints import weights_in
 from fedsmear.seeds import derive_seed
 
 
@@ -54,6 +55,7 @@ def _read(file: Path) -> dict[str, torch.Tensor]:
         ) from error
     if "centre" in stored:  # one of ours
         return stored
+    stored = weights_in(stored, ["model.0.conv.weight"]) or stored
     scaling = {"centre": torch.tensor([0.0]), "spread": torch.tensor([255.0])}
     return {f"yolo.{name}": value for name, value in stored.items()} | scaling
 

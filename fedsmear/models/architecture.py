@@ -1,12 +1,15 @@
 """All that is needed to rebuild a network, as plain values that can cross the wire or sit in a bundle."""
 
-from pydantic import Field
+from typing import Annotated, Self
 
-from fedsmear.configs.base import Frozen
+from pydantic import Field, model_validator
+
+from fedsmear.configs.base import ADDED, Frozen
 from fedsmear.configs.detect import MOST_CLASSES, Multiple, YoloName
 from fedsmear.configs.schema import ImageSettings
 
 Colour = tuple[float, float, float]
+LARGEST_PATCH = 64
 
 
 class Architecture(Frozen):
@@ -17,6 +20,18 @@ class Architecture(Frozen):
     image: ImageSettings
     mean: Colour = (0.485, 0.456, 0.406)
     std: Colour = (0.229, 0.224, 0.225)
+    # Images are enlarged to this where they do not fill whole patches, or the backbone would drop their border.
+    enlarged: Annotated[int | None, ADDED] = None
+
+    @property
+    def input_size(self) -> int:
+        return self.enlarged or self.image.size
+
+    @model_validator(mode="after")
+    def _enlarged_a_little(self) -> Self:
+        if not 0 <= self.input_size - self.image.size < LARGEST_PATCH:
+            raise ValueError("images are enlarged by less than a patch")
+        return self
 
 
 class DetectorArchitecture(Frozen):

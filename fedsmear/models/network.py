@@ -7,6 +7,7 @@ import timm
 import torch
 from timm.layers import DropPath
 from torch import nn
+from torch.nn import functional
 
 from fedsmear.errors import UserError
 from fedsmear.models.architecture import Architecture
@@ -23,7 +24,7 @@ class Network(FlatModule):
     def __init__(self, architecture: Architecture, backbone: nn.Module | None = None) -> None:
         super().__init__()
         self.architecture = architecture
-        self.backbone: Any = backbone or create_backbone(architecture.backbone, architecture.image.size)
+        self.backbone: Any = backbone or create_backbone(architecture.backbone, architecture.input_size)
         self._stage = self._cut(architecture.stride) if architecture.stride else None
         # Dropout draws from torch's global generator, which labs running side by side would race for.
         for module in self.backbone.modules():
@@ -67,14 +68,17 @@ class Network(FlatModule):
         return self.standardise_tensor(torch.tensor(pixels, device=self.device))
 
     def standardise_tensor(self, pixels: torch.Tensor) -> torch.Tensor:
-        images = pixels.permute(0, 3, 1, 2).contiguous().float() / 255
+        images = pixels.permute(0, 3, 1, 2).contiguous().float()
         if self.architecture.image.colour == "relative":
             # A stain or a lamp multiplies each channel, so dividing by the image's own mean removes it.
-            return (images / images.mean((2, 3), keepdim=True).clamp(min=1 / 255) - 1) * RELATIVE_GAIN
+            # Whole numbers add up exactly, so that ONNX finds the same mean.
+            return (images / images.mean((2, 3), keepdim=True).clamp(min=1) - 1) * RELATIVE_GAIN
         mean, std = images.new_tensor([self.architecture.mean, self.architecture.std])[..., None, None]
-        return (images - mean) / std
+        return (images / 255 - mean) / std
 
     def feature_map(self, images: torch.Tensor) -> torch.Tensor:
+        if self.architecture.enlarged:
+            images = functional.interpolate(images, self.architecture.enlarged, mode="bilinear")
         images = images.contiguous(memory_format=torch.channels_last)
         if self._stage is None:
             return self.backbone.forward_features(images)

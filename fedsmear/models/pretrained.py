@@ -1,5 +1,6 @@
 """A backbone's starting point: downloaded, read from the user's file or, when asked for, random."""
 
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -9,30 +10,24 @@ from torch.nn import functional
 from fedsmear.configs.schema import BackboneSettings, StudySettings
 from fedsmear.errors import UserError
 from fedsmear.models.architecture import Architecture
+from fedsmear.models.checkpoints import read_checkpoint, weights_in
 from fedsmear.models.names import timm_name
 from fedsmear.models.network import Network, create_backbone
 from fedsmear.seeds import derive_seed
 
 FEATURE_LENGTH = 5.0  # against the 1 that feeds the bias
+SMALLEST_PATCH = 4  # a shorter stride is an ordinary convolution's
 
 
 def starting_network(backbone: BackboneSettings, study: StudySettings, classes: int) -> Network:
     name = timm_name(backbone.name)
-    options: dict[str, Any] = {"pretrained": study.pretrained or backbone.weights is not None}
-    if backbone.weights:
-        if not backbone.weights.is_file():
-            raise UserError(f"The weights file {backbone.weights} does not exist.")
-        options["pretrained_cfg_overlay"] = {"file": str(backbone.weights), "custom_load": False}
+    if backbone.weights and not backbone.weights.is_file():
+        raise UserError(f"The weights file {backbone.weights} does not exist.")
+    seed = derive_seed(study.seed, "start", backbone.label)
     with torch.random.fork_rng(devices=[]):
-        seed = derive_seed(study.seed, "start", backbone.label)
-        torch.manual_seed(seed)
-        try:
-            model = create_backbone(name, study.image.size, **options)
-            if backbone.weights:
-                torch.manual_seed(seed)
-                _check_all_loaded(model, create_backbone(name, study.image.size))
-        except Exception as error:  # the hub, safetensors and torch each raise their own kinds
-            raise UserError(_no_weights(backbone, name, error)) from error
+        model, unloaded = _created(backbone, study.pretrained, study.image.size, seed)
+        if (size := _filling_patches(model, study.image.size)) != study.image.size:
+            model, unloaded = _created(backbone, study.pretrained, size, seed)
         colours = timm.data.resolve_model_data_config(model)
         architecture = Architecture(
             backbone=name,
@@ -41,8 +36,47 @@ def starting_network(backbone: BackboneSettings, study: StudySettings, classes: 
             image=study.image,
             mean=colours["mean"],
             std=colours["std"],
+            enlarged=None if size == study.image.size else size,
         )
-        return Network(architecture, model)
+        network = Network(architecture, model)
+    if unloaded is not None and (flaw := _flaw(network.backbone, unloaded)):
+        raise UserError(_no_weights(backbone, name, flaw))
+    return network
+
+
+def _created(
+    backbone: BackboneSettings, pretrained: bool, size: int, seed: int
+) -> tuple[torch.nn.Module, torch.nn.Module | None]:
+    """The timm model and, if its weights are from a file, the same model without them."""
+    name = timm_name(backbone.name)
+
+    def create(**options: Any) -> torch.nn.Module:
+        torch.manual_seed(seed)
+        return create_backbone(name, size, **options)
+
+    try:
+        if not backbone.weights:
+            return create(pretrained=pretrained), None
+        unloaded = create()
+        return create(pretrained=True, pretrained_cfg_overlay=_source(backbone.weights, unloaded)), unloaded
+    except Exception as error:  # the hub, safetensors and torch each raise their own kinds
+        if isinstance(error, AssertionError) and not (pretrained or backbone.weights):
+            raise UserError(f"{name} cannot run on images of {size} pixels. Try image.size=224.") from error
+        raise UserError(_no_weights(backbone, name, f"{type(error).__name__}: {error}")) from error
+
+
+def _filling_patches(model: torch.nn.Module, size: int) -> int:
+    """The least side from `size` up that leaves no border, if the backbone begins by cutting out patches."""
+    first = next((each for each in model.modules() if isinstance(each, torch.nn.Conv2d)), None)
+    if first is None or first.padding != (0, 0) or first.stride[0] < SMALLEST_PATCH:
+        return size
+    return size + (first.kernel_size[0] - size) % first.stride[0]
+
+
+def _source(file: Path, model: torch.nn.Module) -> dict[str, Any]:
+    """Where timm is to load from. It is given the file itself if the names are another project's, which it may know."""
+    weights = weights_in(read_checkpoint(file), model.state_dict())
+    return {"state_dict": weights} if weights else {"file": str(file), "custom_load": False}
 
 
 @torch.no_grad()
@@ -62,15 +96,19 @@ def centre_features(network: Network) -> None:
     network.norm.bias.copy_(-scale * common)
 
 
-def _check_all_loaded(model: torch.nn.Module, unloaded: torch.nn.Module) -> None:
+def _flaw(model: torch.nn.Module, unloaded: torch.nn.Module) -> str | None:
     """timm leaves a layer that the file lacks at its random start, and says nothing."""
-    for (name, value), start in zip(model.named_parameters(), unloaded.parameters(), strict=True):
-        if value.ndim > 1 and value.min() < value.max() and torch.equal(value, start):
-            raise ValueError(f"it has no {name}")
+    start = dict(unloaded.named_parameters())
+    for name, value in model.named_parameters():
+        if not value.isfinite().all():
+            return f"{name} is not finite"
+        if value.ndim > 1 and value.min() < value.max() and torch.equal(value, start[name]):
+            return f"it has no {name}"
+    return None
 
 
-def _no_weights(backbone: BackboneSettings, name: str, error: Exception) -> str:
-    reason = f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
+def _no_weights(backbone: BackboneSettings, name: str, reason: str) -> str:
+    reason = " ".join(reason.split())[:140]
     if backbone.weights:
         return f"{backbone.weights} does not hold timm weights for {name} ({reason})."
     return (
