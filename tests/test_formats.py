@@ -75,3 +75,8 @@ def test_a_stored_detector_finds_the_same():
     assert boxes[0, :5] == pytest.approx([7.24, 0.82, 48, 48, 0], abs=0.02) and boxes[0, 5] == pytest.approx(
         0.0097, abs=2e-4
     )
+
+
+def test_a_stored_bundle_with_checksums_predicts_the_same():
+    found = fedsmear.predict(STORED.with_name("3") / "model", STORED / "synthetic-cell.png")
+    assert found.labels == ["Parasitized"] and found.probabilities[0, 0] == pytest.approx(0.91305, abs=1e-3)

@@ -16,7 +16,8 @@ from fedsmear.detection.network import Detector
 from fedsmear.detection.roles import Roles
 from fedsmear.files import write_atomically
 from fedsmear.models.architecture import DetectorArchitecture
-from fedsmear.models.bundle import Bundle, opened_manifest, write_manifest
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.manifest import damaged, load_weights, opened_manifest, write_manifest
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class DetectorBundle:
     roles: Roles
     privacy: dict[str, Any]
     synthetic: bool = False
+    folder: Path | None = None  # that it was loaded from
 
     @property
     def architecture(self) -> DetectorArchitecture:
@@ -37,15 +39,21 @@ class DetectorBundle:
         return self.architecture.image
 
     def find(self, field: np.ndarray) -> Found:
-        return {source: network.find(field) for source, network in self.networks.items()}
+        found = {}
+        for source, network in self.networks.items():
+            try:
+                found[source] = network.find(field, strict=True)
+            except FloatingPointError as error:
+                raise damaged(self.folder, f"{_file(source)} gives values that are not finite") from error
+        return found
 
     def save(self, folder: Path) -> None:
         for source, network in self.networks.items():
             weights = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
-            write_atomically(folder / f"{source}.safetensors", safetensors.torch.save(weights))
+            write_atomically(folder / _file(source), safetensors.torch.save(weights))
         parts = {name: getattr(self, name).model_dump(mode="json") for name in ("architecture", "combination", "roles")}
         facts = {"task": "detect", "classes": self.classes, "privacy": self.privacy, "synthetic": self.synthetic}
-        write_manifest(folder, facts | parts)
+        write_manifest(folder, facts | parts, map(_file, self.networks))
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
@@ -53,15 +61,19 @@ class DetectorBundle:
             combination, networks = Combination.model_validate(manifest["combination"]), {}
             for source in combination.sources:
                 networks[source] = Detector(DetectorArchitecture.model_validate(manifest["architecture"])).to(device)
-                networks[source].load_state_dict(safetensors.torch.load_file(folder / f"{source}.safetensors"))
+                load_weights(networks[source], folder / _file(source))
             classes, roles = tuple(manifest["classes"]), Roles.model_validate(manifest["roles"])
             if len(combination.thresholds) != len(classes):
                 raise ValueError("it needs one threshold a class")
-            return cls(classes, networks, combination, roles, manifest["privacy"], manifest["synthetic"])
+            return cls(classes, networks, combination, roles, manifest["privacy"], manifest["synthetic"], folder)
+
+
+def _file(source: Source) -> str:
+    return f"{source}.safetensors"
 
 
 def is_detector(folder: Path) -> bool:
-    with opened_manifest(folder) as manifest:
+    with opened_manifest(folder, verify=False) as manifest:
         return manifest.get("task") == "detect"
 
 

@@ -80,12 +80,15 @@ class Detector(FlatModule):
         parts, _ = self._loss(raw | {name: raw[name].float() for name in ("boxes", "scores")}, targets)
         return parts.sum() / len(images)
 
-    def find(self, field: np.ndarray) -> np.ndarray:
-        """Boxes with scores. An object may appear under several classes."""
+    def find(self, field: np.ndarray, strict: bool = False) -> np.ndarray:
+        """Boxes with scores. An object may appear under several classes.
+
+        What is not finite raises FloatingPointError if `strict`. Otherwise, as in a lab's answers, it is left out.
+        """
         margin = STRIDE * math.ceil(min(max(self.architecture.image.size, 128), TILE // 4) / STRIDE)
         (height, width), found = field.shape[:2], []
         for (down, own_down), (across, own_across) in product(_tiles(height, margin), _tiles(width, margin)):
-            boxes = self._find_in_tile(field[down, across])
+            boxes = self._find_in_tile(field[down, across], strict)
             boxes[:, :4] += (across.start, down.start) * 2
             middles, (low, high) = (boxes[:, :2] + boxes[:, 2:4]) / 2, np.transpose([own_across, own_down])
             found.append(boxes[((middles >= low - SEAM) & (middles <= high + SEAM)).all(axis=1)])
@@ -94,10 +97,12 @@ class Detector(FlatModule):
         return suppress(boxes[(boxes[:, 2:4] > boxes[:, :2]).all(axis=1)])
 
     @torch.no_grad()
-    def _find_in_tile(self, tile: np.ndarray) -> np.ndarray:
+    def _find_in_tile(self, tile: np.ndarray, strict: bool) -> np.ndarray:
         padding = [(0, -side % STRIDE) for side in tile.shape[:2]]
         images = self.standardise(np.pad(tile, [*padding, (0, 0)], constant_values=FIELD_GREY)[None])
         rows = self.eval().yolo(images.contiguous(memory_format=torch.channels_last))[0][0].T.cpu()
+        if strict and not rows.isfinite().all():
+            raise FloatingPointError
         places, classes = torch.nonzero(rows[:, 4:] >= LEAST_SCORE, as_tuple=True)
         corners = box_convert(rows[places, :4], "cxcywh", "xyxy")
         boxes = torch.column_stack([corners, classes, rows[places, 4 + classes]]).double().numpy()

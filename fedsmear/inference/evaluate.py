@@ -86,7 +86,7 @@ def score_fields(
 
 
 def predict_set(bundle: Bundle, images: ImageSet) -> np.ndarray:
-    parts = [bundle.model.predict(pixels) for pixels in images.batches(inference_batch(bundle.image.size))]
+    parts = [bundle.predict(pixels) for pixels in images.batches(inference_batch(bundle.image.size))]
     return np.concatenate([np.empty((0, len(bundle.classes))), *parts])
 
 

@@ -36,7 +36,7 @@ def export(model: str | Path, out: str | Path) -> float:
     pixels = rng.normal(rng.uniform(120, 200, (CHECKED_IMAGES, 1, 1, 3)), 5, (CHECKED_IMAGES, size, size, 3)).astype(
         np.uint8
     )
-    expected, graph = bundle.model.predict(pixels), _to_onnx(bundle, pixels[:2])
+    expected, graph = bundle.predict(pixels), _to_onnx(bundle, pixels[:2])
     if (gap := float(np.abs(_run(graph, pixels) - expected).max())) > TOLERANCE:
         raise UserError(f"The ONNX graph differs from the model by {gap:.1e}, so nothing was written.")
     results = read_results(folder.parent) if (folder.parent / "metrics.json").exists() else None

@@ -85,7 +85,7 @@ def _classify(bundle: Bundle, paths: Sequence[Path]) -> tuple[np.ndarray, float 
     parts, sums, usual = [], [], bundle.usual if len(paths) >= FEWEST_IMAGES else None
     for pixels in _batches(bundle, paths):
         shared: Shared = {}
-        parts.append(bundle.model.predict(pixels, shared))
+        parts.append(bundle.predict(pixels, shared))
         if usual:
             sums.append(folded(bundle.model.backbones[0].features(pixels, shared)[0].cpu().numpy()).sum(axis=0))
     return np.concatenate(parts), usual.score(np.sum(sums, axis=0) / len(paths), len(paths)) if usual else None

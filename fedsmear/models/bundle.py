@@ -1,23 +1,16 @@
 """The saved model: safetensors, XGBoost JSON and one JSON manifest."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
-from safetensors import SafetensorError
 
 from fedsmear.configs.schema import ImageSettings
-from fedsmear.errors import UserError
-from fedsmear.files import read_versioned, write_json
 from fedsmear.models.drift import Usual
-from fedsmear.models.members import Blend
-
-FORMAT = 2
-MANIFEST = "manifest.json"
-NOTICE = "Research software, not a medical device."
+from fedsmear.models.manifest import damaged, opened_manifest, write_manifest
+from fedsmear.models.members import Blend, Shared
 
 
 @dataclass(frozen=True)
@@ -30,12 +23,26 @@ class Bundle:
     privacy: dict[str, Any]
     synthetic: bool = False
     usual: Usual | None = None
+    folder: Path | None = None  # that it was loaded from
 
     @property
     def positive_name(self) -> str | None:
         return None if self.positive is None else self.classes[self.positive]
 
+    def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
+        """Probabilities (images, classes). A model that gives what is not finite is refused."""
+        shared = {} if shared is None else shared
+        with np.errstate(invalid="ignore", over="ignore"):
+            probabilities = self.model.predict(pixels, shared)
+        for backbone in self.model.backbones:  # trees would turn such features into an ordinary answer
+            if not all(view.isfinite().all() for view in shared.get(backbone.network, ())):
+                raise damaged(self.folder, f"{backbone.file} gives values that are not finite")
+        if not np.isfinite(probabilities).all():
+            raise damaged(self.folder, "it gives probabilities that are not finite")
+        return probabilities
+
     def save(self, folder: Path) -> None:
+        written: Shared = {}
         manifest = {
             "classes": self.classes,
             "positive": self.positive_name,
@@ -44,9 +51,9 @@ class Bundle:
             "privacy": self.privacy,
             "synthetic": self.synthetic,
             "drift": self.usual and self.usual.model_dump(mode="json"),
-            "model": self.model.save(folder, {}),
+            "model": self.model.save(folder, written),
         }
-        write_manifest(folder, manifest)
+        write_manifest(folder, manifest, written)
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
@@ -61,19 +68,5 @@ class Bundle:
                 privacy=manifest["privacy"],
                 synthetic=manifest["synthetic"],
                 usual=Usual.model_validate(manifest["drift"]) if manifest.get("drift") else None,
+                folder=folder,
             )
-
-
-def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    write_json(folder / MANIFEST, {"format": FORMAT, "notice": NOTICE} | manifest)
-
-
-@contextmanager
-def opened_manifest(folder: Path) -> Iterator[dict[str, Any]]:
-    if not (folder / MANIFEST).is_file():
-        raise UserError(f"{folder} is not a model: it has no {MANIFEST}. Give the `model` folder of a run.")
-    try:
-        yield read_versioned(folder / MANIFEST, FORMAT)
-    except (KeyError, ValueError, TypeError, IndexError, RuntimeError, OSError, SafetensorError) as error:
-        reason = str(error).splitlines()[0]
-        raise UserError(f"The model in {folder} is damaged or incomplete ({reason}). Copy it again.") from error

@@ -17,6 +17,7 @@ from fedsmear.heads.fitted import Fitted, prefixed
 from fedsmear.heads.forest import Forest
 from fedsmear.heads.xgboost_json import from_xgboost, to_xgboost
 from fedsmear.models.architecture import Architecture
+from fedsmear.models.manifest import check_finite, load_weights, reading
 from fedsmear.models.network import Network
 from fedsmear.models.small_maps import SmallMaps
 
@@ -32,7 +33,7 @@ class Member(Protocol):
         """Probabilities (images, classes) for uint8 pixels (images, size, size, 3)."""
 
     def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
-        """Writes the member's files, and returns its entry in the bundle's manifest."""
+        """Writes the member's files, notes their names in `shared`, and returns its entry in the bundle's manifest."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Backbone:
     network: Network
     temperature: float = 1.0
     tta: bool = False
+
+    @property
+    def file(self) -> str:
+        return f"{self.name}.safetensors"
 
     @torch.no_grad()
     def features(self, pixels: np.ndarray, shared: Shared | None) -> list[torch.Tensor]:
@@ -60,14 +65,13 @@ class Backbone:
         return with_temperature(torch.stack(views).mean(0).cpu().numpy(), self.temperature)
 
     def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
-        file = f"{self.name}.safetensors"
-        if file not in shared:
-            shared[file] = {name: value.cpu().contiguous() for name, value in self.network.state_dict().items()}
-            write_atomically(folder / file, safetensors.torch.save(shared[file]))
+        if self.file not in shared:
+            shared[self.file] = {name: value.cpu().contiguous() for name, value in self.network.state_dict().items()}
+            write_atomically(folder / self.file, safetensors.torch.save(shared[self.file]))
         return {
             "kind": "backbone",
             "name": self.name,
-            "file": file,
+            "file": self.file,
             "architecture": self.network.architecture.model_dump(mode="json"),
             "temperature": self.temperature,
             "tta": self.tta,
@@ -78,7 +82,7 @@ class Backbone:
         file = Path(entry["file"]).name
         if file not in shared:
             shared[file] = Network(Architecture.model_validate(entry["architecture"]))
-            shared[file].load_state_dict(safetensors.torch.load_file(folder / file))
+            load_weights(shared[file], folder / file)
         return cls(entry["name"], shared[file].to(device), entry["temperature"], entry["tta"])
 
 
@@ -107,6 +111,7 @@ class Head:
             write_atomically(folder / files["trees"], json.dumps(to_xgboost(model, self.fitted.scaler.width)).encode())
             arrays = {name: array for name, array in arrays.items() if "/model/" not in name}
         write_atomically(folder / files["file"], safetensors.numpy.save(arrays))
+        shared.update(dict.fromkeys(files.values()))
         backbone = Backbone(self.backbone.name, self.backbone.network, tta=self.backbone.tta).save(folder, shared)
         entry = {"kind": "head", "name": self.name, "head": kind, "temperature": self.temperature}
         return entry | files | {"backbone": backbone}
@@ -114,14 +119,16 @@ class Head:
     @classmethod
     def load(cls, folder: Path, entry: dict[str, Any], device: torch.device, shared: Shared) -> Self:
         backbone = Backbone.load(folder, entry["backbone"], device, shared)
-        arrays = safetensors.numpy.load_file(folder / Path(entry["file"]).name)
-        if "trees" in entry:
-            forest = from_xgboost(json.loads((folder / Path(entry["trees"]).name).read_bytes()))
-            arrays |= prefixed("xgboost/model/", vars(forest))
-        linear = backbone.network.head
-        return cls(
-            backbone, Fitted.of(entry["head"], arrays, linear.in_features, linear.out_features), entry["temperature"]
-        )
+        with reading(folder / Path(entry["file"]).name) as file:
+            arrays = safetensors.numpy.load_file(file)
+            check_finite(arrays.values())
+        with reading(folder / Path(entry.get("trees", file)).name) as file:
+            if "trees" in entry:
+                arrays |= prefixed("xgboost/model/", vars(from_xgboost(json.loads(file.read_bytes()))))
+                check_finite(arrays.values())
+            linear = backbone.network.head
+            fitted = Fitted.of(entry["head"], arrays, linear.in_features, linear.out_features)
+        return cls(backbone, fitted, entry["temperature"])
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from fedsmear.detection.roles import describe_roles, roles_of
 from fedsmear.detection.starting import starting_detectors
 from fedsmear.errors import UserError
 from fedsmear.fusion.result import Fusion
-from fedsmear.models.bundle import MANIFEST, Bundle, opened_manifest
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.manifest import MANIFEST, opened_manifest
 from fedsmear.models.members import Head
 from fedsmear.models.names import stand_in_note
 from fedsmear.models.network import Network

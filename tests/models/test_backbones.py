@@ -1,3 +1,5 @@
+import argparse
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -5,9 +7,11 @@ import timm
 import torch
 
 from fedsmear import UserError, settings
-from fedsmear.inference.explain import heat_map
+from fedsmear.inference.grad_cam import heat_map
+from fedsmear.models.architecture import Architecture
 from fedsmear.models.members import Backbone
 from fedsmear.models.names import PAPER_NAMES, stand_in_note, timm_name
+from fedsmear.models.network import Network
 from fedsmear.models.pretrained import starting_network
 
 PIXELS = np.random.default_rng(0).integers(50, 255, (3, 32, 32, 3), dtype=np.uint8)
@@ -44,6 +48,52 @@ def test_local_weights_are_the_ones_used(tmp_path, save):
     assert torch.equal(loaded.backbone.layer1[0].conv1.weight, original.layer1[0].conv1.weight)
     with pytest.raises(UserError, match="does not hold timm weights"):
         network(f"{{name:test_vit,weights:'{tmp_path / save[0]}'}}")
+
+
+def under(prefix, weights):
+    return {prefix + name: value for name, value in weights.items()}
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_weights_are_found_under_any_prefix(tmp_path, name):
+    own, other = (timm.create_model(name, num_classes=2) for _ in range(2))
+    weights, rest = own.state_dict(), {"epoch": 3, "optimizer": {"state": {0: {"step": torch.ones(1)}}}}
+    checkpoints = [
+        under("model.", weights),
+        {"state_dict": under("module.model.backbone.", weights) | {"loss.weight": torch.ones(2)}} | rest,
+        {"model": name, "model_state_dict": under("_orig_mod.", weights), "args": argparse.Namespace(lr=1)},
+        {"model": other.state_dict(), "model_ema": under("module.", weights)},
+    ]
+    files = [tmp_path / f"{number}.ckpt" for number in range(len(checkpoints))]
+    for checkpoint, file in zip(checkpoints, files, strict=True):
+        torch.save(checkpoint, file)
+    safetensors.torch.save_file(checkpoints[0], tmp_path / "w.safetensors")
+    for file in (*files, tmp_path / "w.safetensors"):
+        loaded = network(f"{{name:{name},weights:'{file}'}}").backbone.state_dict()
+        assert all(torch.equal(value, weights[key]) for key, value in loaded.items() if key != "pos_embed")
+
+
+def test_weights_that_are_partial_or_not_finite_are_refused(tmp_path):
+    weights = timm.create_model("test_resnet").state_dict()
+    spoilt = weights | {"conv1.0.weight": weights["conv1.0.weight"] * np.nan}
+    del weights["conv1.0.weight"]
+    for checkpoint, message in ((weights, "it has no conv1.0.weight"), (spoilt, "not finite")):
+        torch.save(under("model.", checkpoint), tmp_path / "w.pt")
+        with pytest.raises(UserError, match=message):
+            network(f"{{name:test_resnet,weights:'{tmp_path / 'w.pt'}'}}")
+
+
+@pytest.mark.parametrize(("backbone", "size"), [("vit_tiny_patch16_224", 44), ("test_convnext", 35)])
+def test_every_pixel_counts_when_patches_do_not_fill_the_image(backbone, size, tmp_path):
+    def unseen(built):
+        images = torch.randn(1, 3, size, size, requires_grad=True)
+        return int((torch.autograd.grad(built.pool(built.feature_map(images))[0, 0], images)[0][0, 0] == 0).sum())
+
+    built = network(backbone, f"image.size={size}")
+    entry = Backbone("m", built).save(tmp_path, {})
+    assert unseen(built) == unseen(Backbone.load(tmp_path, entry, torch.device("cpu"), {}).network) == 0
+    del entry["architecture"]["enlarged"]  # as earlier releases wrote it
+    assert unseen(Network(Architecture(**entry["architecture"]))) == size**2 - 32**2
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,92 @@
+"""A bundle's manifest, and the checks that refuse a damaged bundle by the name of the file."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import nn
+
+from fedsmear.errors import UserError
+from fedsmear.files import read_versioned, write_json
+
+FORMAT = 3
+FIRST_WITH_CHECKSUMS = 3
+MANIFEST = "manifest.json"
+NOTICE = "Research software, not a medical device."
+MALFORMED = (KeyError, ValueError, TypeError, IndexError, AttributeError, RuntimeError, OSError, SafetensorError)
+
+
+def write_manifest(folder: Path, manifest: dict[str, Any], files: Iterable[str]) -> None:
+    """Adds the SHA-256 of `files`, which are already in `folder`, and of the manifest's own values."""
+    checksums = {name: _of_file(folder / name) for name in sorted(files)} | {MANIFEST: _of_values(manifest)}
+    write_json(folder / MANIFEST, {"format": FORMAT, "notice": NOTICE} | manifest | {"checksums": checksums})
+
+
+@contextmanager
+def opened_manifest(folder: Path, verify: bool = True) -> Iterator[dict[str, Any]]:
+    """The manifest, once every checksum is found right. What goes wrong in using it is reported as damage."""
+    if not (folder / MANIFEST).is_file():
+        raise UserError(f"{folder} is not a model: it has no {MANIFEST}. Give the `model` folder of a run.")
+    with reading(folder / MANIFEST):
+        manifest = read_versioned(folder / MANIFEST, FORMAT)
+        if verify:
+            _verify(folder, manifest)
+        yield manifest
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[Path]:
+    """Blames one of a bundle's files for what goes wrong within."""
+    try:
+        yield file
+    except MALFORMED as error:
+        reason = str(error).partition("\n")[0] if file.exists() else "it is missing"
+        raise damaged(file.parent, f"{file.name}: {reason}") from error
+
+
+def damaged(folder: Path | None, reason: str) -> UserError:
+    return UserError(
+        f"The model{f' in {folder}' if folder else ''} is damaged or incomplete ({reason}). Copy it again."
+    )
+
+
+def load_weights(network: nn.Module, file: Path) -> None:
+    with reading(file):
+        weights = safetensors.torch.load_file(file)
+        check_finite(value.float().numpy() for value in weights.values())
+        network.load_state_dict(weights)
+
+
+def check_finite(arrays: Iterable[np.ndarray]) -> None:
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise ValueError("it has values that are not finite")
+
+
+def _verify(folder: Path, manifest: dict[str, Any]) -> None:
+    own = _of_values(manifest)  # in any format, this refuses a number that is not finite
+    if int(manifest["format"]) < FIRST_WITH_CHECKSUMS and "checksums" not in manifest:
+        return
+    checksums = dict(manifest["checksums"])
+    if checksums.pop(MANIFEST) != own:
+        raise ValueError("its checksum is wrong")
+    for name, expected in checksums.items():
+        with reading(folder / Path(name).name) as file:
+            if _of_file(file) != expected:
+                raise ValueError("its checksum is wrong")
+
+
+def _of_file(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _of_values(manifest: dict[str, Any]) -> str:
+    """Line ends and indentation, which a copy through Windows or git may change, are no part of it."""
+    values = {key: value for key, value in manifest.items() if key not in ("format", "notice", "checksums")}
+    return hashlib.sha256(json.dumps(values, sort_keys=True, allow_nan=False).encode()).hexdigest()
