@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from fedsmear.errors import UserError
+from fedsmear.faults import explained as _explained
 from fedsmear.offline import stay_offline
 
 __version__ = "0.4.0"
@@ -45,4 +46,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _API:
         raise AttributeError(f"module 'fedsmear' has no attribute {name!r}")
-    return getattr(import_module(_API[name]), name)
+    function = globals()[name] = _explained()(getattr(import_module(_API[name]), name))
+    function.__module__ = __name__  # where pickle looks for it
+    return function

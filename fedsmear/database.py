@@ -1,10 +1,11 @@
-"""A SQLite file whose transactions survive a crash, and exclude each other across processes."""
+"""A SQLite file whose transactions survive a crash or a power cut, and exclude each other across processes."""
 
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from fedsmear.faults import Damaged, MachineFault, disk_full
 from fedsmear.files import check_format
 
 
@@ -21,8 +22,20 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        with closing(sqlite3.connect(self._file, timeout=120, isolation_level=None)) as sql:
-            sql.execute("PRAGMA synchronous = EXTRA")
-            sql.execute("BEGIN IMMEDIATE")
-            yield sql
-            sql.execute("COMMIT")  # an exception skips this, and closing rolls back
+        try:
+            with closing(sqlite3.connect(self._file, timeout=120, isolation_level=None)) as sql:
+                sql.execute("PRAGMA synchronous = EXTRA")  # flushes the folder too
+                sql.execute("PRAGMA fullfsync = ON")  # and, on macOS, the drive's own cache
+                sql.execute("BEGIN IMMEDIATE")
+                yield sql
+                sql.execute("COMMIT")  # an exception skips this, and closing rolls back
+        except sqlite3.Error as error:
+            raise self._fault(error) from error
+
+    def _fault(self, error: sqlite3.Error) -> MachineFault:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):  # a quota shows as the latter
+            return disk_full(self._file, str(error), surely=code == sqlite3.SQLITE_FULL)
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            return Damaged(f"{self._file} is damaged ({error}). Restore it from a backup.")
+        return MachineFault(f"Cannot use {self._file} ({error}). Check its permissions, and that the disk has room.")

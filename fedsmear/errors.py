@@ -25,3 +25,9 @@ def some(items: Sequence[object], most: int = 5) -> str:
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     close = get_close_matches(word, list(choices), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def brief(text: object, most: int = 200) -> str:
+    """Another's words on one line, short enough for an error message."""
+    line = " ".join(str(text).split())
+    return line if len(line) <= most else f"{line[: most - 3]}..."

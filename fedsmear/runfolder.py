@@ -1,24 +1,39 @@
 """A run's folder: claiming it, knowing whether it is finished, and keeping two processes out of it."""
 
+import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from fedsmear import __version__
 from fedsmear.errors import UserError
-from fedsmear.files import check_unused, read_versioned, write_atomically, write_json
+from fedsmear.faults import Damaged
+from fedsmear.files import DRAFTS, OPENING, check_unused, read_versioned, write_atomically, write_json
+from fedsmear.folders import filling, locked, remove
+from fedsmear.stopping import resumable
 
 FORMAT = 1
+# What a killed process leaves. safetensors makes a draft of its own.
+LEFTOVERS = (OPENING, ".audit-*", DRAFTS, f"model/{DRAFTS}", f"checkpoint/**/{DRAFTS}", "checkpoint/.tmp*")
 
 
 def default_out() -> Path:
     return Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}").resolve()
+
+
+def repeatable(out: Path) -> AbstractContextManager[None]:
+    """For a command of many runs in subfolders, which skips the finished ones and resumes the rest."""
+
+    def how() -> str:
+        begun = any(out.glob("*/run.json")) or any(out.glob("*/*/run.json"))
+        return f"Go on by giving the same command again, with out={shlex.quote(str(out))}" * begun
+
+    return resumable(how)
 
 
 class RunFolder:
@@ -32,12 +47,30 @@ class RunFolder:
 
     def facts(self) -> dict[str, Any]:
         if not self.exists():
-            raise UserError(f"{self.path} is not a run: it has no run.json.")
-        return read_versioned(self._marker, FORMAT)
+            raise UserError(f"{self.path} is not a run: it has no run.json.{self._killed_early()}")
+        facts = read_versioned(self._marker, FORMAT)
+        if not isinstance(facts.get("finished"), bool) or not isinstance(facts.get("coordinator", ""), str):
+            raise Damaged(f"{self._marker} is damaged. Restore it from a backup, or start again with another out=.")
+        return facts
+
+    def _killed_early(self) -> str:
+        return " It was stopped before it began: give the first command again." * (self.path / OPENING).exists()
+
+    @property
+    def resume_command(self) -> str:
+        return f"`fedsmear resume {shlex.quote(str(self.path))}`"
+
+    def resumable(self) -> AbstractContextManager[None]:
+        def how() -> str:
+            with suppress(UserError, OSError):
+                return f"Go on with {self.resume_command}." * (not self.facts()["finished"])
+            return ""
+
+        return resumable(how)
 
     def check_free(self) -> None:
         if self.exists():
-            mend = "" if self.facts()["finished"] else f", or go on with `fedsmear resume {self.path}`"
+            mend = "" if self.facts()["finished"] else f", or go on with {self.resume_command}"
             raise UserError(f"{self.path} already holds a run, which is never overwritten. Choose another out={mend}.")
         check_unused(self.path, "Choose another out=.")
 
@@ -45,24 +78,17 @@ class RunFolder:
     def creating(self, config: dict[str, Any], **facts: Any) -> Iterator[Path]:
         """Yields a draft folder, whose files then move in, run.json last: a run that exists can be resumed."""
         self.check_free()
-        draft = RunFolder(self.path / ".opening")
-        draft.path.mkdir(parents=True)  # fails for the second of two processes
-        try:
+        with filling(self.path, last=self._marker.name) as path:
+            draft = RunFolder(path)
             write_atomically(draft.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
             write_json(draft._marker, {"format": FORMAT, "fedsmear": __version__, "finished": False} | facts)
-            yield draft.path
-            for file in sorted(draft.path.iterdir(), key=lambda file: file == draft._marker):
-                file.rename(self.path / file.name)
-        finally:
-            shutil.rmtree(draft.path)
+            yield path
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        try:
-            held = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout as error:
-            raise UserError(f"Another process is working on {self.path}. Wait for it, or stop it.") from error
-        with held:
+        with self.resumable(), locked(self.path / ".lock", self.path):
+            for leftover in [path for pattern in LEFTOVERS for path in self.path.glob(pattern)]:
+                remove(leftover)
             yield
 
     def finish(self) -> None:

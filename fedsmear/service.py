@@ -14,6 +14,14 @@ from fedsmear.errors import UserError
 STOP_SECONDS = 30
 
 
+class _Stopped(KeyboardInterrupt):
+    """By `stop`, which is how a service ends in good order."""
+
+
+def _stop(*_: object) -> None:
+    raise _Stopped
+
+
 class Service:
     def __init__(self, home: Path) -> None:
         self._home, self._pid = home, home / "service.pid"
@@ -29,10 +37,10 @@ class Service:
             raise UserError(f"It is already running for {self._home}.") from error
         with held:
             self._pid.write_text(str(os.getpid()))
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            signal.signal(signal.SIGTERM, _stop)
             try:
                 yield
-            except KeyboardInterrupt:
+            except _Stopped:
                 return
             finally:
                 self._pid.unlink(missing_ok=True)

@@ -20,6 +20,7 @@ from fedsmear.server.attendance import StudyFailed
 
 FORMAT = 1
 LEAKY_AUC = 0.7
+MOST_EFFORT = 1000
 NAMES = {
     "accounts": "The release logs against the ledger",
     "splits": "Whether the splits are disjoint",
@@ -45,6 +46,8 @@ class Findings:
     def __init__(self, privacy: dict[str, Any] | None, synthetic: bool, effort: float) -> None:
         if not 0.01 <= effort <= 100:
             raise UserError("--effort must be from 0.01 to 100.")
+        if not 0 <= effort <= MOST_EFFORT:
+            raise UserError(f"The effort must be from 0 to {MOST_EFFORT:,}.")
         self._facts = {"privacy": privacy, "synthetic": synthetic, "effort": effort}
         self._claim = privacy if privacy and privacy["differential_privacy"] else None
         self._found, self._skipped = dict[str, Any](), dict[str, str]()

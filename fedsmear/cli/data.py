@@ -8,7 +8,10 @@ from fedsmear.data import fetch as public
 from fedsmear.data.images import FORMAT_NAMES
 from fedsmear.data.patients import describe_joined
 from fedsmear.errors import UserError, some
+from fedsmear.folders import filling
 from fedsmear.simulation.synthetic import write_fields, write_smears
+
+MOST_PATIENTS = 50_000
 
 
 def check(arguments: Namespace) -> None:
@@ -49,7 +52,9 @@ def fetch(arguments: Namespace) -> None:
 
 
 def synthetic(arguments: Namespace) -> None:
-    if arguments.patients < 1:
-        raise UserError("--patients must be at least 1.")
+    if not 1 <= arguments.patients <= MOST_PATIENTS:
+        raise UserError(f"--patients must be from 1 to {MOST_PATIENTS:,}.")
     write, what = (write_fields, "fields") if arguments.fields else (write_smears, "cells")
-    print(f"Drew {write(arguments.folder, arguments.patients):,} synthetic {what} in {arguments.folder}.")
+    with filling(arguments.folder) as draft:
+        count = write(draft, arguments.patients)
+    print(f"Drew {count:,} synthetic {what} in {arguments.folder}.")

@@ -1,17 +1,19 @@
 """The command line's shape. Nothing heavy is imported until a command runs."""
 
 import argparse
-import sqlite3
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from fedsmear import __version__
 from fedsmear.cli.deployment_commands import add_coordinator_commands, add_lab_commands
+from fedsmear.cli.interrupt import Interruption
 from fedsmear.cli.parsing import Parser, add_command, add_group, add_settings
 from fedsmear.errors import UserError
+from fedsmear.faults import explained
 
 EXAMPLE = """example:
   fedsmear simulate data.root=cells labs=5 partition=stain out=run
@@ -118,6 +120,24 @@ def _add_data_commands(commands: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status. Without `argv` the process is the command's own, and Ctrl-C may end it."""
+    interruption = Interruption()
+    if argv is None:
+        interruption.watch()
+    try:
+        with explained():
+            return _run(_parse(argv))
+    except (KeyboardInterrupt, Exception) as error:
+        stopped = isinstance(error, KeyboardInterrupt)
+        if stopped or interruption.happened:  # a library may turn Ctrl-C into an error of its own
+            return interruption.announce(str(error) if stopped else interruption.way_on)
+        if not isinstance(error, UserError):
+            raise
+        print(f"fedsmear: {error}", file=sys.stderr)
+        return 1
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = build_parser()
     # argparse would refuse settings that come after an option.
     arguments, rest = parser.parse_known_args(argv)
@@ -125,12 +145,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognised arguments: {' '.join(rest)}")
     if rest:
         arguments.overrides += rest
+    return arguments
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from fedsmear.runfolder import RunFolder
+
     module, function = arguments.handler.split(".")
-    try:
+    # A run that is being resumed can be resumed again while torch is still loading, too.
+    with RunFolder(arguments.run.resolve()).resumable() if function == "resume" else nullcontext():
         return getattr(import_module(f"fedsmear.cli.{module}"), function)(arguments) or 0
-    except (UserError, OSError, sqlite3.Error) as error:
-        print(f"fedsmear: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("fedsmear: stopped. A run that had begun goes on with `fedsmear resume RUN`.", file=sys.stderr)
-        return 130

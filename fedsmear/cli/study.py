@@ -1,6 +1,7 @@
 """`simulate`, `resume`, `fuse` and `settings`."""
 
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from fedsmear.report.wording import (
     worst_lab,
     worth_it,
 )
-from fedsmear.runfolder import RunFolder, default_out
+from fedsmear.runfolder import RunFolder, default_out, repeatable
 
 
 def simulate(arguments: Namespace) -> None:
@@ -40,16 +41,17 @@ def simulate(arguments: Namespace) -> None:
 
     for name, settings in planned:
         out = (settings.out or default_out()) / name
-        if arguments.multirun and RunFolder(out).exists():
-            _check_same_settings(out, settings)
-            show_results(fedsmear.resume(out), out)
-        else:
-            show_results(start(settings.model_copy(update={"out": out})), out)
+        with repeatable(out.parent) if arguments.multirun else nullcontext():
+            if arguments.multirun and RunFolder(out).exists():
+                _check_same_settings(out, settings)
+                show_results(fedsmear.resume(out), out)
+            else:
+                show_results(start(settings.model_copy(update={"out": out})), out)
 
 
 def compare(arguments: Namespace) -> None:
     lists = {name: getattr(arguments, name).replace(",", " ").split() for name in ("strategies", "seeds", "baselines")}
-    if not all(seed.isdecimal() for seed in lists["seeds"]):
+    if not all(seed.isdecimal() and len(seed) < 40 for seed in lists["seeds"]):
         raise UserError("--seeds takes whole numbers, such as 0,1,2.")
     out = compose.settings(*arguments.overrides).out or default_out()
     seeds = [int(seed) for seed in lists.pop("seeds")]

@@ -3,7 +3,6 @@
 import json
 import math
 import secrets
-import sqlite3
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,6 +14,7 @@ from fedsmear.client.lab import Lab, Work
 from fedsmear.client.log_entry import entry_for
 from fedsmear.client.tasks import NOISED_TASKS, TASKS, NoisedTasks, Tasks
 from fedsmear.errors import NotYet, Refusal, UserError
+from fedsmear.faults import DiskFull, as_fault
 from fedsmear.privacy.mechanism import private_sum
 from fedsmear.privacy.secure_sum import Attempt
 from fedsmear.privacy.selftest import FailedSelfTest
@@ -25,6 +25,7 @@ from fedsmear.protocol.messages import LETTER, Ask, Close, Join, Letter, Open, R
 from fedsmear.protocol.noised import Noised
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.requests import Request
+from fedsmear.stopping import CalledOff
 
 FAILED = Reply(outcome="failed", reason="it met an error, which is in its errors.log")
 
@@ -57,6 +58,8 @@ class Gate:
             self.lab.store.note_error(cause)
         if isinstance(error, Refusal):
             return Reply(outcome="waiting" if isinstance(error, NotYet) else "refused", reason=str(error))
+        if fault := as_fault(error):
+            return Reply(outcome="failed", reason="its disk may be full") if isinstance(fault, DiskFull) else FAILED
         if isinstance(error, UserError):
             return Reply(
                 outcome="refused", reason="its data needs mending (files or class names), as its errors.log says"
@@ -69,9 +72,12 @@ class Gate:
             receipt = self.lab.store.releases.add(
                 entry_for(letter, reply, answer, self._work.plan if self._work else None)
             )
-        except (OSError, sqlite3.Error):
-            return pack(Reply(outcome="failed", reason="it cannot write its release log; its disk may be full"))
+        except OSError as error:
+            return pack(self._unlogged(error))
         return pack(reply.model_copy(update={"receipt": receipt}), answer)
+
+    def _unlogged(self, error: OSError) -> Reply:
+        return Reply(outcome="failed", reason="it cannot write its release log; its disk may be full")
 
     def _reply_to(self, letter: Letter, attached: Arrays) -> tuple[Reply, Arrays]:
         match letter:
@@ -174,7 +180,8 @@ class Gate:
         try:
             yield
         finally:
-            if not isinstance(sys.exception(), FileNotFoundError):  # kept rows are gone, and will be made again
+            # Kept rows that are gone will be made again, and a lab that is stopped tells nothing.
+            if not isinstance(sys.exception(), FileNotFoundError | KeyboardInterrupt | CalledOff):
                 release, content = request.kind + " alone" * alone, work.provenance.digest()
                 self.lab.store.answers.count(work.plan.study, release, content, request.times(), row.times)
 

@@ -8,7 +8,6 @@ from datetime import datetime
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from safetensors import safe_open
 
 from fedsmear.client.answers import Answers
@@ -16,15 +15,16 @@ from fedsmear.client.patients import Patients
 from fedsmear.client.provenance import Provenance
 from fedsmear.client.releases import ReleaseLog
 from fedsmear.errors import Refusal, UserError
-from fedsmear.files import replacing, write_atomically
+from fedsmear.files import make_folder, write_atomically
 from fedsmear.privacy.attempts import Attempts
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.protocol.plan import Plan
+from fedsmear.sealed import read_arrays, reading, write_arrays
 
 
 class Store:
     def __init__(self, folder: Path, ledger: Ledger | None = None) -> None:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(folder, 0o700)
         self.cache, self.errors, self.personal = folder / "cache", folder / "errors.log", folder / "personal"
         self.ledger = ledger or Ledger(folder / "ledger.sqlite")
         self.attempts = Attempts(folder / "attempts.sqlite")
@@ -57,21 +57,21 @@ class StudyStore:
 
     def plan(self) -> Plan | None:
         file = self._folder / "plan.json"
-        return Plan.model_validate_json(file.read_bytes()) if file.exists() else None
+        with reading(file):
+            return Plan.model_validate_json(file.read_bytes()) if file.exists() else None
 
     def keep_plan(self, plan: Plan) -> None:
         write_atomically(self._folder / "plan.json", plan.model_dump_json().encode())
 
     def keep(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
-        with replacing(self._folder / f"{name}.safetensors") as draft:
-            safetensors.numpy.save_file(dict(arrays), draft, {"origin": self._provenance.digest()})
+        write_arrays(self._folder / f"{name}.safetensors", arrays, origin=self._provenance.digest())
 
     def has(self, name: str) -> bool:
         return (self._folder / f"{name}.safetensors").exists()
 
     def origin(self, name: str) -> str:
         """The stamp, which is empty on what an earlier release kept."""
-        with safe_open(self._folder / f"{name}.safetensors", "numpy") as file:
+        with reading(path := self._folder / f"{name}.safetensors"), safe_open(path, "numpy") as file:
             return str((file.metadata() or {}).get("origin", ""))
 
     def recall(self, name: str) -> dict[str, np.ndarray]:
@@ -80,7 +80,7 @@ class StudyStore:
 
     def load(self, name: str) -> dict[str, np.ndarray]:
         """For what is the lab's own affair, and differs from lab to lab."""
-        return safetensors.numpy.load_file(self._folder / f"{name}.safetensors")
+        return read_arrays(self._folder / f"{name}.safetensors", required=False)[0]
 
     def forget_draws(self, release: str, before: int) -> None:
         """Whole gradients are large, and a study that resumes asks again only for the latest."""
@@ -97,8 +97,7 @@ class StudyStore:
         folder = self._folder / name
         if any(int(file.stem) > round_number for file in folder.glob("*.asked")):
             raise Refusal("it has already gone on to a later round")
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{round_number}.asked").touch()
+        write_atomically(folder / f"{round_number}.asked", b"")
         earlier = sorted(int(file.stem) for file in folder.glob("*.safetensors"))
         earlier = [number for number in earlier if number < round_number]
         last = next((number for number in reversed(earlier) if usable(self.origin(f"{name}/{number}"))), None)

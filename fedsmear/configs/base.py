@@ -8,7 +8,12 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
-Count = Annotated[int, Field(ge=1)]
+# Sizes are bounded far above any real study, so that a slip of the hand is refused instead of running for ever.
+Count = Annotated[int, Field(ge=1, le=10**12)]  # for what costs nothing however large, such as a patience
+Steps = Annotated[int, Field(ge=1, le=1_000_000)]
+Size = Annotated[int, Field(ge=1, le=10_000)]  # of what is held in memory at once
+MOST_NOISED_STEPS = 100_000  # the accountant's time and memory grow with them
+NoisedSteps = Annotated[int, Field(ge=1, le=MOST_NOISED_STEPS)]
 # Marks what format 1 did not have. Its default must keep the earlier behaviour: see `Plan.digest`.
 ADDED = "added after format 1"
 

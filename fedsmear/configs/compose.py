@@ -1,12 +1,12 @@
 """From `key=value` words to frozen settings. Hydra goes no further than this file."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -15,7 +15,8 @@ from omegaconf import OmegaConf
 from pydantic import BaseModel, ValidationError
 
 from fedsmear.configs.schema import MIN_IMAGES, DeployedSettings, Settings, StudySettings
-from fedsmear.errors import UserError, did_you_mean
+from fedsmear.documents import MOST_DIGITS, parse_yaml
+from fedsmear.errors import UserError, brief, did_you_mean
 from fedsmear.files import check_format
 
 FOLDER = Path(__file__).parent
@@ -47,6 +48,8 @@ ONLY_FOR = {
         "privacy.head_", "privacy.finetune_", "privacy.tree_rounds", "privacy.images_a_patient",
     ),
 }  # fmt: skip
+MOST_RUNS = 10_000  # of a sweep
+MOST_BRACKETS = 10  # open at once in one word. Hydra's parser recurses on them
 Model = TypeVar("Model", bound=BaseModel)
 Study = TypeVar("Study", bound=StudySettings)
 
@@ -106,7 +109,7 @@ def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None =
     if suggested and chosen.privacy.epsilon is None and not chosen.compression:
         chosen = validated(schema, tree | {"strategy": suggested | chosen.strategy.model_dump(exclude_unset=True)})
     # A run's own config.yaml lists every key, with `epsilon: null` where it had no budget.
-    privacy = written.get("privacy") or {}
+    privacy = written["privacy"] if isinstance(written.get("privacy"), dict) else {}
     _check_effect(chosen, [*changes, *(f"privacy.{key}" for key in privacy if "epsilon" not in privacy)])
     return chosen
 
@@ -130,6 +133,8 @@ def _check_effect(chosen: StudySettings, keys: Sequence[str]) -> None:
 def sweep(overrides: Sequence[str]) -> list[tuple[str, list[str]]]:
     """A folder name and the overrides for each run of a `--multirun`."""
     choices = [[word] if _is_text(word.partition("=")[0]) else _choices(word) for word in overrides]
+    if math.prod(map(len, choices)) > MOST_RUNS:
+        raise UserError(f"This sweep has more than {MOST_RUNS:,} runs. Give fewer values.")
     runs = []
     for words in itertools.product(*choices):
         swept = [word for word, options in zip(words, choices, strict=True) if len(options) > 1]
@@ -141,7 +146,8 @@ def _choices(word: str) -> list[str]:
     override = _hydra_override(word)
     if not override.is_discrete_sweep():
         return [word]
-    return [f"{override.key_or_group}={value}" for value in override.sweep_string_iterator()]
+    values = itertools.islice(override.sweep_string_iterator(), MOST_RUNS + 1)
+    return [f"{override.key_or_group}={value}" for value in values]
 
 
 def _is_text(key: str) -> bool:
@@ -171,6 +177,11 @@ def _parse_class_map(text: str) -> dict[str, str | None]:
 
 
 def _hydra_override(word: str) -> Override:
+    depths = itertools.accumulate((letter in "[{(") - (letter in "]})") for letter in word)
+    if max(depths, default=0) > MOST_BRACKETS or word.partition("=")[0].count(".") > MOST_BRACKETS:
+        raise UserError(f"{brief(word, 60)} is nested more deeply than any setting. See `fedsmear settings`.")
+    if re.search(rf"[\d_]{{{MOST_DIGITS + 1}}}", word):
+        raise UserError(f"{brief(word, 60)} holds a number of more than {MOST_DIGITS} digits. Give a smaller one.")
     try:
         return OverridesParser.create().parse_overrides([word])[0]
     except HydraException as error:
@@ -187,9 +198,9 @@ def _preset(name: Any) -> dict[str, Any]:
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        tree = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"Cannot read the settings in {path}: {' '.join(str(error).split())}") from error
+        tree = parse_yaml(path.read_bytes(), path)
+    except OSError as error:
+        raise UserError(f"Cannot read the settings in {path}: {error.strerror}.") from error
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold `key: value` lines, like a run's config.yaml.")
     return tree
@@ -222,7 +233,9 @@ def _explain(error: ValidationError, schema: type[BaseModel]) -> str:
         while isinstance(value, dict) and value:
             part, value = next(iter(value.items()))
             key = f"{key}.{part}"
-        return f"There is no setting {key}.{did_you_mean(key, known_keys(schema))}"
+        return f"There is no setting {brief(key)}.{did_you_mean(brief(key), known_keys(schema))}"
     reason = first["msg"].removeprefix("Value error, ")
-    setting = key if isinstance(value, dict | list) else f"{key}={value}"
+    setting = key if isinstance(value, dict | list) else f"{key}={brief(value)}"
+    if first["type"] == "less_than_equal":
+        reason = f"it can be at most {first['ctx']['le']:,}. Lower it"
     return f"{setting}: {reason}." if key else f"{reason}."

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from fedsmear.configs.base import AbsolutePath, Count, Frozen
+from fedsmear.configs.base import AbsolutePath, Frozen, NoisedSteps, Size
 
 YoloName = Annotated[str, Field(pattern=r"^yolo(v5|v8|11|12)[nsmlx]$")]
 Multiple = Annotated[float, Field(ge=0.05, le=2)]
@@ -22,8 +22,8 @@ class DetectSettings(Frozen):
     parasites: tuple[str, ...] | None = None
     red_cells: tuple[str, ...] | None = None
     white_cells: tuple[str, ...] | None = None
-    private_rounds: Count = 300
-    private_crops: Count = 4
+    private_rounds: NoisedSteps = 300
+    private_crops: Size = 4
 
     @field_validator("parasites", "red_cells", "white_cells", mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
 from fedsmear import plugins
-from fedsmear.configs.base import Count, Frozen, Positive
+from fedsmear.configs.base import Count, Frozen, Positive, Size
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -59,5 +59,5 @@ class ShiftSettings(Frozen):
 
 class RaySettings(Frozen):
     address: str | None = None
-    cpus: Count = 1
+    cpus: Size = 1
     gpus: NonNegativeFloat = 0

@@ -5,10 +5,11 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedsmear.configs.base import Count, Frozen, Positive
+from fedsmear.configs.base import Count, Frozen, Positive, Size, Steps
 from fedsmear.errors import did_you_mean
 
 DEEPEST_BOOSTED, DEEPEST = 8, 20
+MOST_NEIGHBOURS = 10_000
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,13 @@ class HeadSettings(Frozen):
     bottleneck: Count | None = None
     grid: dict[str, tuple[Positive, ...]] = {}
     bins: int = Field(64, ge=2, le=256)
-    rounds: Count = 100
+    rounds: Steps = 100
     rate: Positive = 0.2
     patience: Count | None = 10
-    forest_size: Count = 60
+    forest_size: Size = 60
     min_leaf: Count = 5
-    steps: Count = 80
-    prototype_patients: int = Field(5, ge=3)
+    steps: Steps = 80
+    prototype_patients: int = Field(5, ge=3, le=1_000_000)
 
     @model_validator(mode="before")
     @classmethod
@@ -107,6 +108,8 @@ class HeadSettings(Frozen):
                 raise ValueError(f"the grid of {kind} must list usable values of its {searched}")
             if deepest and max(values) > deepest:
                 raise ValueError(f"the depth of {kind} can be at most {deepest}")
+            if searched == "k" and max(values) > MOST_NEIGHBOURS:
+                raise ValueError(f"the k of {kind} can be at most {MOST_NEIGHBOURS:,}")
         if self.replace_backbones and not self.kinds:
             raise ValueError("heads.frozen and heads.only leave no model. Add heads, such as heads=[xgboost]")
         return self

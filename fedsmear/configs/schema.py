@@ -6,13 +6,25 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedsmear import plugins
-from fedsmear.configs.base import ADDED, AbsolutePath, Count, Frozen, Positive, Share
+from fedsmear.configs.base import (
+    ADDED,
+    MOST_NOISED_STEPS,
+    AbsolutePath,
+    Count,
+    Frozen,
+    NoisedSteps,
+    Positive,
+    Share,
+    Size,
+    Steps,
+)
 from fedsmear.configs.detect import STRIDE, DetectSettings
 from fedsmear.configs.federation import RaySettings, SelectionSettings, ShiftSettings, StrategySettings
 from fedsmear.configs.heads import HeadSettings
 
 Fitness = Literal["accuracy", "f1", "roc_auc", "f1_auc"]
 PARTITIONS = ("iid", "label", "quantity", "stain", "site")
+MOST_CANDIDATES = 10**8  # that either half of the fusion search scores. The paper's sizes give 10**5
 MIN_IMAGES, MIN_PATIENTS = 50, 5  # a real lab's default floor for one update. Some 100 images reach it
 
 
@@ -100,10 +112,10 @@ class AugmentSettings(Frozen):
 
 
 class TrainSettings(Frozen):
-    rounds: Count = 16
-    local_epochs: Positive = 0.2
-    min_steps: Count = 8
-    batch_size: Count = 32
+    rounds: Steps = 16
+    local_epochs: float = Field(0.2, gt=0, le=10_000)
+    min_steps: Steps = 8
+    batch_size: Size = 32
     lr: Positive | None = None
     weight_decay: float = Field(0.01, ge=0)
     warmup: float = Field(0.08, ge=0, lt=1)
@@ -120,13 +132,20 @@ class TrainSettings(Frozen):
 class SearchSettings(Frozen):
     """The sizes in Algorithm 1 of the fusion paper."""
 
-    whales: int = Field(2000, ge=2)
-    woa_iterations: Count = 20
+    whales: int = Field(2000, ge=2, le=500_000)
+    woa_iterations: int = Field(20, ge=1, le=100_000)
     spiral_probability: float = Field(0.5, ge=0, le=1)
-    population: int = Field(2000, ge=2)
-    generations: Count = 50
+    population: int = Field(2000, ge=2, le=500_000)
+    generations: int = Field(50, ge=1, le=100_000)
     elite: Count = 8
     mutation: Positive = 0.5
+
+    @model_validator(mode="after")
+    def _ends(self) -> Self:
+        for size, steps in (("whales", "woa_iterations"), ("population", "generations")):
+            if getattr(self, size) * getattr(self, steps) > MOST_CANDIDATES:
+                raise ValueError(f"{size} times {steps} can be at most {MOST_CANDIDATES:,}. Lower either")
+        return self
 
 
 class FusionSettings(Frozen):
@@ -143,14 +162,14 @@ class PrivacySettings(Frozen):
     unit: Literal["patient", "image"] = "patient"
     secure_sums: bool | None = None
     skip_spent: bool = False
-    head_rounds: Count = 40
+    head_rounds: NoisedSteps = 40
     head_lr: Positive = 0.25
-    finetune_rounds: int = Field(0, ge=0)
+    finetune_rounds: int = Field(0, ge=0, le=MOST_NOISED_STEPS)
     finetune_lr: Positive = 0.02
     sample_rate: float = Field(0.25, gt=0, le=1)
-    images_a_patient: Count = 16
+    images_a_patient: Steps = 16
     clip: float = Field(0.05, ge=1e-3, le=1e3)  # far smaller, and a length could underflow unclipped
-    tree_rounds: Annotated[Count, ADDED] = 16
+    tree_rounds: Annotated[NoisedSteps, ADDED] = 16
 
 
 class SimulatedLabSettings(Frozen):
@@ -169,7 +188,7 @@ class SimulatedLabSettings(Frozen):
 class StudySettings(Frozen):
     """What the coordinator needs, wherever the labs are."""
 
-    seed: int = Field(0, ge=0)
+    seed: int = Field(0, ge=0, le=2**128)
     image: ImageSettings = ImageSettings()
     backbones: tuple[BackboneSettings, ...] = Field((BackboneSettings(name="resnet18"),), min_length=1)
     pretrained: bool = True
@@ -254,7 +273,7 @@ class Settings(StudySettings):
     """A study on simulated labs."""
 
     data: DataSettings = DataSettings()
-    labs: Count | None = None
+    labs: Size | None = None
     partition: str = "iid"
     alpha: Positive = 0.5
     lab: SimulatedLabSettings = SimulatedLabSettings()

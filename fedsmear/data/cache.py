@@ -7,13 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsmear.faults import writing
+from fedsmear.stopping import stop_if_called_off
+
 
 class PixelCache:
-    """The file has no name, so no pixel outlives the process, however it ends."""
+    """The file has no name, so no pixel outlives the process, however it ends.
+
+    All long work reads a batch here every moment, so this is where a simulated lab notices that it is called off.
+    """
 
     def __init__(self, size: int, folder: Path | None = None) -> None:
         self._shape = (size, size, 3)
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives until `close`)
+        self._name = f"the decoded images in {folder or tempfile.gettempdir()}"
+        with writing(self._name):  # unbuffered, or `close` would meet a full disk a second time
+            self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115 (it lives until `close`)
         self._lock = threading.Lock()
         self._places: list[tuple[int, int, int]] = []  # each image's offset, height and width
         self.close = weakref.finalize(self, self._file.close)
@@ -21,9 +29,16 @@ class PixelCache:
     def append(self, pixels: np.ndarray) -> None:
         with self._lock:
             self._places.append((self._file.seek(0, 2), pixels.shape[0], pixels.shape[1]))
-            self._file.write(pixels.tobytes())
+            self._write(pixels)
+
+    def _write(self, pixels: np.ndarray) -> None:
+        rest = memoryview(pixels.tobytes())
+        with writing(self._name):
+            while rest:
+                rest = rest[self._file.write(rest) :]
 
     def read(self, rows: np.ndarray) -> np.ndarray:
+        stop_if_called_off()
         batch = np.empty((len(rows), *self._shape), dtype=np.uint8)
         with self._lock:
             for image, row in zip(batch, rows, strict=True):
@@ -34,7 +49,7 @@ class PixelCache:
     def replace(self, row: int, pixels: np.ndarray) -> None:
         with self._lock:
             self._file.seek(self._places[row][0])
-            self._file.write(pixels.tobytes())
+            self._write(pixels)
 
     def size(self, row: int) -> tuple[int, int]:
         """A field's width and height."""
@@ -43,6 +58,7 @@ class PixelCache:
 
     def band(self, row: int, top: int = 0, bottom: int | None = None) -> np.ndarray:
         """Some or all of a field's lines."""
+        stop_if_called_off()
         offset, height, width = self._places[row]
         lines = np.empty((len(range(height)[top:bottom]), width, 3), dtype=np.uint8)
         with self._lock:

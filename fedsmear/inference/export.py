@@ -16,6 +16,7 @@ from fedsmear.detection.bundle import load_either
 from fedsmear.errors import UserError
 from fedsmear.extras import require
 from fedsmear.files import check_unused, write_atomically
+from fedsmear.folders import filling
 from fedsmear.inference.graph import FusedGraph
 from fedsmear.models.bundle import Bundle
 from fedsmear.report.page import TEMPLATES
@@ -43,8 +44,9 @@ def export(model: str | Path, out: str | Path) -> float:
     card = TEMPLATES.get_template("card.html").render(
         bundle=bundle, results=results, cautions=cautions(results) if results else [], gap=gap
     )
-    write_atomically(out / "model.onnx", graph)
-    write_atomically(out / "model-card.html", card.encode(errors="replace"))
+    with filling(out, last="model.onnx") as draft:
+        write_atomically(draft / "model.onnx", graph)
+        write_atomically(draft / "model-card.html", card.encode(errors="replace"))
     return gap
 
 

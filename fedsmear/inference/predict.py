@@ -19,6 +19,7 @@ from fedsmear.data.tables import TABLE_SUFFIXES
 from fedsmear.detection.bundle import DetectorBundle, load_either
 from fedsmear.errors import UserError
 from fedsmear.files import check_unused, write_csv
+from fedsmear.folders import filling
 from fedsmear.fusion.threshold import decide
 from fedsmear.inference.annotate import write_annotated
 from fedsmear.inference.detect import Detections, detect
@@ -70,14 +71,16 @@ def predict(
             raise UserError("--min-score must be from 0 to 1.")
         found = detect(bundle, _with_patients(records, patient_pattern), min_score)
         if explain is not None:
-            write_annotated(found, bundle.roles, Path(explain))
+            with filling(Path(explain)) as draft:
+                write_annotated(found, bundle.roles, draft)
         return found
     if min_score is not None or patient_pattern:
         raise UserError("--min-score and --patient-pattern are for a detector, and this model is a classifier.")
     probabilities, drift = _classify(bundle, paths)
     decided = decide(probabilities, bundle.positive, bundle.threshold)
     if explain is not None:
-        write_overlays(bundle, paths, decided, Path(explain))
+        with filling(Path(explain)) as draft:
+            write_overlays(bundle, paths, decided, draft)
     return Predictions(paths, [bundle.classes[index] for index in decided], bundle.classes, probabilities, drift)
 
 

@@ -1,6 +1,7 @@
 """Which labs take part just now: leaving one out, taking it back, and waiting for a quorum."""
 
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -14,6 +15,7 @@ from fedsmear.protocol.plan import Plan
 from fedsmear.server.post import Post
 
 LONGEST_PAUSE = 600  # seconds
+DIVERGED = re.compile(r"\bits \S+ are (not finite|too large to be summed)")  # as `fixed_point.check_range` says it
 
 
 class StudyFailed(UserError):
@@ -65,7 +67,13 @@ class Attendance:
             self._take_back()
 
     def failure(self, summary: str) -> StudyFailed:
-        return StudyFailed(summary + "".join(f"\n  {lab}: {reason}" for lab, reason in sorted(self.absent.items())))
+        text = summary + "".join(f"\n  {lab}: {reason}" for lab, reason in sorted(self.absent.items()))
+        return StudyFailed(text + self._mend(text))
+
+    def _mend(self, reasons: str) -> str:
+        """Only values that have run away point to a learning rate."""
+        rate = "privacy.head_lr and privacy.finetune_lr" if self._plan.private else "train.lr"
+        return f"\nTraining has diverged. Start again, and lower {rate}." if DIVERGED.search(reasons) else ""
 
     def fails_question(self, lab: str, reason: str) -> None:
         """Each failure makes the others answer again, so a lab that keeps failing is invited ever less often."""
@@ -74,7 +82,7 @@ class Attendance:
 
     def _leave_out(self, lab: str, reason: str, pause: float) -> None:
         if self._tolerance.quorum is None:
-            raise StudyFailed(f"{lab} stopped the study: {reason}.")
+            raise StudyFailed(f"{lab} stopped the study: {reason.removesuffix('.')}.{self._mend(reason)}")
         if self.absent.get(lab) != reason:
             self._record(f"{lab} is out: {reason}.")
         self.absent[lab] = reason

@@ -5,19 +5,19 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
-from safetensors import safe_open
-
-from fedsmear.files import read_versioned, replacing, write_atomically, write_json
+from fedsmear.files import check_format
 from fedsmear.models.weights import Weights
 from fedsmear.progress import say
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import FORMAT, Plan
+from fedsmear.sealed import damaged, is_sealed, read_arrays, read_sealed, reading, write_arrays, write_sealed
 
 KEPT_WEIGHTS = ("current", "best", "average", "memory")
+STAGE_RESULT = (dict, type(None))
 
 
 @dataclass
@@ -36,21 +36,49 @@ class Progress:
 
 
 class Checkpoint:
+    """Each file carries a checksum, and is replaced whole."""
+
     def __init__(self, run: Path) -> None:
         self.folder = run / "checkpoint"
+        self._plan_file = self.folder / "plan.json"
+
+    @cached_property
+    def _sealed(self) -> bool:
+        """False for a study that an earlier release began, whose files have no checksums."""
+        with reading(self._plan_file):
+            return not self._plan_file.exists() or is_sealed(json.loads(self._plan_file.read_bytes()))
+
+    def _read(self, file: Path, kind: type | tuple[type, ...] = STAGE_RESULT) -> Any:
+        if not isinstance(content := read_sealed(file, self._sealed), kind):
+            raise damaged(file)
+        return content
+
+    def verify(self) -> None:
+        """Reads every file, so that damage is found at once, before images are read or labs are asked."""
+        for member in range(len(self.plan().backbones)):
+            self.progress(member)
+        for file in self.folder.glob("[!.]*.json"):
+            self._read(file, list if file.stem == "events" else STAGE_RESULT)
+        for file in self.folder.glob("cohorts/[!.]*"):
+            self._read(file, list)
+        for file in self.folder.glob("head-*"):
+            read_arrays(_present(file.with_suffix(".safetensors")), self._sealed)
 
     def plan(self) -> Plan:
-        return Plan.model_validate(read_versioned(self.folder / "plan.json", FORMAT))
+        stored = self._read(_present(self._plan_file))
+        with reading(self._plan_file):
+            check_format(self._plan_file, stored["format"], FORMAT)
+            return Plan.model_validate(stored)
 
     def keep_plan(self, plan: Plan) -> None:
-        write_json(self.folder / "plan.json", plan.model_dump(mode="json"))
+        write_sealed(self._plan_file, plan.model_dump(mode="json"))
 
     def stage(self, name: str, run: Callable[[], Any]) -> Any:
-        """Runs a stage unless it is done. Its result is JSON."""
+        """Runs a stage unless it is done. Its result is a JSON object, or None."""
         file = self.folder / f"{name}.json"
         if not file.exists():
-            write_json(file, run())
-        return json.loads(file.read_bytes())
+            write_sealed(file, run())
+        return self._read(file)
 
     def has(self, stage: str) -> bool:
         return (self.folder / f"{stage}.json").exists()
@@ -58,37 +86,38 @@ class Checkpoint:
     def cohort_of(self, question: str) -> tuple[str, ...]:
         """The labs over which a secure sum was opened, if it was."""
         file = self._cohort_file(question)
-        return tuple(json.loads(file.read_bytes())) if file.exists() else ()
+        return tuple(self._read(file, list)) if file.exists() else ()
 
     def keep_cohort(self, question: str, cohort: tuple[str, ...]) -> None:
-        write_json(self._cohort_file(question), cohort)
+        write_sealed(self._cohort_file(question), cohort)
 
     def _cohort_file(self, question: str) -> Path:
         return self.folder / "cohorts" / hashlib.sha256(question.encode()).hexdigest()
 
     def kept_bytes(self) -> dict[str, dict[str, int]]:
-        return json.loads((self.folder / "bytes.json").read_bytes()) if self.has("bytes") else {}
+        return self._read(self.folder / "bytes.json", dict) if self.has("bytes") else {}
 
     def keep_bytes(self, totals: dict[str, dict[str, int]]) -> None:
-        write_json(self.folder / "bytes.json", totals)
+        write_sealed(self.folder / "bytes.json", totals)
 
     def events(self) -> list[dict[str, str]]:
         file = self.folder / "events.json"
-        return json.loads(file.read_bytes()) if file.exists() else []
+        return self._read(file, list) if file.exists() else []
 
     def record(self, event: str) -> None:
         """Tells the user now, and the report later."""
         say(event)
         entry = {"at": datetime.now(UTC).isoformat(timespec="seconds"), "event": event}
-        write_json(self.folder / "events.json", [*self.events(), entry])
+        write_sealed(self.folder / "events.json", [*self.events(), entry])
 
     def progress(self, member: int) -> Progress:
-        with safe_open(self._file(member), "numpy") as file:
+        arrays, notes = read_arrays(_present(self._file(member)), self._sealed)
+        with reading(self._file(member)):
             weights: dict[str, Any] = {which: {} for which in KEPT_WEIGHTS}
-            for name in file.offset_keys():
+            for name, array in arrays.items():
                 which, kind = name.split(".")
-                weights[which][kind] = file.get_tensor(name)
-            return Progress(**weights, **json.loads(file.metadata()["progress"]))
+                weights[which][kind] = array
+            return Progress(**weights, **json.loads(notes["progress"]))
 
     def keep_progress(self, member: int, progress: Progress) -> None:
         """Weights and history share one file, so that they can never disagree."""
@@ -96,18 +125,23 @@ class Checkpoint:
             f"{which}.{kind}": vector for which in KEPT_WEIGHTS for kind, vector in getattr(progress, which).items()
         }
         facts = json.dumps({"best_round": progress.best_round, "history": progress.history})
-        with replacing(self._file(member)) as draft:
-            safetensors.numpy.save_file(arrays, draft, {"progress": facts})
+        write_arrays(self._file(member), arrays, progress=facts)
 
     def keep_head(self, member: int, kind: str, arrays: Arrays) -> None:
-        write_atomically(self.folder / f"head-{member}-{kind}.safetensors", safetensors.numpy.save(dict(arrays)))
+        write_arrays(self.folder / f"head-{member}-{kind}.safetensors", arrays)
 
     def final(self, member: int) -> Arrays:
         """The backbone's kept weights, and the heads on it."""
         arrays = self.progress(member).best
         for file in self.folder.glob(f"head-{member}-*.safetensors"):
-            arrays |= safetensors.numpy.load_file(file)
+            arrays |= read_arrays(file, self._sealed)[0]
         return arrays
 
     def _file(self, member: int) -> Path:
         return self.folder / f"backbone-{member}.safetensors"
+
+
+def _present(file: Path) -> Path:
+    if not file.is_file():
+        raise damaged(file, "missing")
+    return file

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
+from fedsmear.faults import WRONG_SHAPE
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.messages import MESSAGE_TYPE, Reply, unpack
 
@@ -61,5 +62,5 @@ def _read(message: Message) -> tuple[Reply, Arrays]:
     try:
         text, arrays = unpack(message.content)
         return Reply.model_validate_json(text), arrays
-    except (ValueError, KeyError, TypeError):
+    except WRONG_SHAPE:
         return Reply(outcome="failed", reason="its reply could not be read"), {}

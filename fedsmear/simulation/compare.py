@@ -7,9 +7,10 @@ from typing import Any
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.errors import UserError
+from fedsmear.faults import MachineFault
 from fedsmear.progress import say
 from fedsmear.report.comparison import Arm, Marks, publish_comparison
-from fedsmear.runfolder import RunFolder, default_out
+from fedsmear.runfolder import RunFolder, default_out, repeatable
 from fedsmear.server.feasibility import check_feasible
 from fedsmear.simulation.exact import mark_test_images
 from fedsmear.simulation.run import cache_beside, check_outside_data, run_in
@@ -50,7 +51,7 @@ def compare(
     marks: dict[Arm, list[Marks | None]] = {arm: [] for arm in arms}
     for seed in dict.fromkeys(seeds):
         seeded = base.model_copy(update={"seed": seed, "out": None})
-        with closing(cache_beside(out, base)) as cache:
+        with repeatable(out), closing(cache_beside(out, base)) as cache:
             world = World(seeded, found, cache)
             for arm, words in arms.items():
                 say(f"Seed {seed}: {arm.title}")
@@ -59,12 +60,13 @@ def compare(
                     own = world.under(compose.settings(*words, base=seeded))
                     run = run_in(own, folder)
                 except UserError as error:
-                    if arm.kind not in ("alone", "without"):
+                    if arm.kind not in ("alone", "without") or isinstance(error, MachineFault):
                         raise
                     say(f"This baseline is left out. {error}")  # a small lab may be unable to train at all
                 results[arm].append(run)
                 marks[arm].append(mark_test_images(folder.path, own) if run else None)
-    return publish_comparison(out, results, marks, list(dict.fromkeys(seeds)))
+    with repeatable(out):
+        return publish_comparison(out, results, marks, list(dict.fromkeys(seeds)))
 
 
 def _arms(labs: Sequence[str], strategies: list[str], baselines: Sequence[str]) -> dict[Arm, tuple[str, ...]]:

@@ -1,6 +1,7 @@
 """The embedded runtime: a Flower grid whose nodes are threads of this process."""
 
 import json
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -16,6 +17,7 @@ from fedsmear.client.gate import Gate
 from fedsmear.machine import reuse_freed_memory, usable_cores
 from fedsmear.protocol.grid import COORDINATOR, PlainGrid, context_of
 from fedsmear.server.app import app as server_app
+from fedsmear.stopping import obey
 
 RUN_ID = 1
 FIRST_NODE = COORDINATOR + 1
@@ -33,15 +35,17 @@ class EmbeddedGrid(PlainGrid):
         self._pending: dict[str, Future[Message]] = {}
         self._threads_before = torch.get_num_threads()
         self._lanes = (workers or min(len(gates), usable_cores())) if side_by_side else 1
-        threads = (max(1, usable_cores() // self._lanes),)
-        self._pool = ThreadPoolExecutor(self._lanes, "lab", _use_threads, threads)
+        self._called_off = threading.Event()
+        lane = (max(1, usable_cores() // self._lanes), self._called_off)
+        self._pool = ThreadPoolExecutor(self._lanes, "lab", _open_lane, lane)
         # A given number of workers is a limit.
-        self._spare = self._pool if workers else ThreadPoolExecutor(self._lanes, "lab", _use_threads, threads)
+        self._spare = self._pool if workers else ThreadPoolExecutor(self._lanes, "lab", _open_lane, lane)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._called_off.set()  # after Ctrl-C or one lab's failure, others may be in mid-round
         self._pool.shutdown(cancel_futures=True)
         self._spare.shutdown(cancel_futures=True)
         torch.set_num_threads(self._threads_before)
@@ -72,6 +76,7 @@ class EmbeddedGrid(PlainGrid):
         return [self._pending.pop(key).result() for key, future in asked.items() if future.done()]
 
 
-def _use_threads(threads: int) -> None:
+def _open_lane(threads: int, called_off: threading.Event) -> None:
+    obey(called_off)
     torch.get_num_threads()  # a thread's first call resets its count, so get that over with
     torch.set_num_threads(threads)

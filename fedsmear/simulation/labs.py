@@ -13,6 +13,7 @@ from fedsmear.client.patients import Patients
 from fedsmear.client.policy import DEFAULT_CAP, Policy
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import Settings
+from fedsmear.files import make_folder
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.secure_sum import Masker
@@ -30,7 +31,7 @@ def store_of(stores: Path, lab: str) -> Path:
 
 def shared_records(stores: Path) -> tuple[Ledger, Patients]:
     """One ledger and one list of splits for all: another seed or partition deals the same patients to other labs."""
-    stores.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_folder(stores, 0o700)
     return Ledger(stores / "ledger.sqlite"), Patients(stores / "patients.sqlite")
 
 

@@ -26,9 +26,9 @@ from fedsmear.data.cache import PixelCache
 from fedsmear.errors import UserError
 from fedsmear.machine import reuse_freed_memory, usable_cores
 from fedsmear.protocol.grid import context_of
+from fedsmear.simulation.candid import gates_for
 from fedsmear.simulation.embedded import FIRST_NODE, RUN_ID, EmbeddedGrid
 from fedsmear.simulation.labs import simulated_labs
-from fedsmear.simulation.shift import tasks_of
 from fedsmear.simulation.world import World
 
 _gates: dict[bytes, list[Gate]] = {}  # in an actor, which outlives a message
@@ -68,7 +68,7 @@ class _Labs:
             if not self.stores.is_dir():
                 raise UserError(f"A Ray worker cannot see {self.stores}. Put the run on a shared file system.")
             labs = simulated_labs(self.settings, ray.get(self.holdings), self.stores, self.secrets)
-            _gates[study] = [Gate(lab, tasks_of(self.settings, number, len(labs))) for number, lab in enumerate(labs)]
+            _gates[study] = gates_for(labs, self.settings)
         return _gates[study][context.node_id - FIRST_NODE]
 
 
@@ -94,6 +94,7 @@ class RayGrid(EmbeddedGrid):
                 self._backend.build(lambda: client_app(labs))
             except ValueError as error:
                 raise UserError("Ray has no machine with that many ray.cpus and ray.gpus. Lower them.") from error
+            self._actors = list(self._backend.pool.pool) if self._backend.pool else []
             self._cleanup.callback(self._backend.terminate)
             self._cleanup = self._cleanup.pop_all()
         super().__init__(gates, workers=self._backend.num_workers)
@@ -123,5 +124,8 @@ class RayGrid(EmbeddedGrid):
         return self._backend.process_message(message, context)[0]
 
     def __exit__(self, *_: object) -> None:
+        if any(not answer.done() for answer in self._pending.values()):  # nobody waits for these any more
+            for actor in self._actors:
+                ray.kill(actor)
         super().__exit__()
         self._cleanup.close()

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedsmear.client.gate import Gate
 from fedsmear.client.lab import BoundsAtStake
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
@@ -21,15 +20,14 @@ from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.promise import describe
 from fedsmear.report.publish import publish, read_results
 from fedsmear.runfolder import RunFolder, default_out
-from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.folds import cross_validate, wants_all_folds
 from fedsmear.server.planning import Opening, open_study
 from fedsmear.simulation.allocation import TRAIN, UNUSED, VALIDATION
+from fedsmear.simulation.candid import gates_for, lab_faults
 from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.exact import exact_scores
 from fedsmear.simulation.labs import shared_records
-from fedsmear.simulation.shift import tasks_of
 from fedsmear.simulation.world import Survey, World, survey
 
 MAY_CHANGE_IN_FUSE = {"fusion", "validation", "device", "out"}
@@ -57,11 +55,13 @@ def resume(run: str | Path) -> dict[str, Any]:
     if "coordinator" in folder.facts():
         from fedsmear.server.deploy.run import resume as resume_on_real_labs
 
-        return resume_on_real_labs(folder)
+        with folder.resumable():
+            return resume_on_real_labs(folder)
     settings = compose.settings(f"config={folder.config}")
     if wants_all_folds(settings):
         return cross_validate(folder, settings, start, resume)
     with folder.locked(), closing(PixelCache(settings.image.size, folder.path)) as cache:
+        Checkpoint(folder.path).verify()
         world = World(settings, survey(settings), cache)
         check_same_data(folder, world)
         return _run(folder, world)
@@ -73,7 +73,7 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
     if "coordinator" in earlier.facts():
         raise UserError("`fuse` works on simulations. On real labs, start a study with start_from=RUN/model.")
     if not earlier.facts()["finished"]:
-        raise UserError(f"{earlier.path} is not finished. Run `fedsmear resume {earlier.path}` first.")
+        raise UserError(f"{earlier.path} is not finished. Run {earlier.resume_command} first.")
     before = compose.settings(f"config={earlier.config}", "out=null")
     if wants_all_folds(before):
         raise UserError(f"A cross-validation has no one model. Name a fold, such as {earlier.path / 'fold-1'}.")
@@ -118,10 +118,11 @@ def _start(
         world = World(settings, found, cache)
         if same_data_as:
             check_same_data(same_data_as, world)
-        _create(folder, world, opening)
-        del opening
-        with folder.locked():
-            return _run(folder, world)
+        with folder.resumable():
+            _create(folder, world, opening)
+            del opening
+            with folder.locked():
+                return _run(folder, world)
 
 
 def cache_beside(out: Path, settings: Settings) -> PixelCache:
@@ -134,6 +135,7 @@ def run_in(world: World, folder: RunFolder) -> dict[str, Any]:
         check_same_data(folder, world)
         if folder.facts()["finished"]:
             return read_results(folder.path)
+        Checkpoint(folder.path).verify()
     else:
         _create(folder, world, open_study(world.settings.study(), world.outline))
     with folder.locked():
@@ -179,20 +181,14 @@ def _grid(world: World, stores: Path) -> EmbeddedGrid:
 
         return RayGrid(world, stores)
     labs = world.labs(stores)
-    gates = [Gate(lab, tasks_of(world.settings, number, len(labs))) for number, lab in enumerate(labs)]
-    return EmbeddedGrid(gates, side_by_side=labs[0].device.type == "cpu")
+    return EmbeddedGrid(gates_for(labs, world.settings), side_by_side=labs[0].device.type == "cpu")
 
 
 def _run(folder: RunFolder, world: World) -> dict[str, Any]:
     settings = world.settings
     stores = settings.lab.stores or folder.path / "labs"
-    with _grid(world, stores) as grid:
-        try:
-            grid.run_study(folder.path)
-        except StudyFailed as failure:
-            raise StudyFailed(
-                f"{failure}\nIf training diverged, lower train.lr. The labs' files are in {stores}."
-            ) from failure
+    with _grid(world, stores) as grid, lab_faults():
+        grid.run_study(folder.path)
     if settings.privacy.epsilon is not None and settings.lab.exact_scores:
         publish(folder.path, read_results(folder.path) | {"exact": exact_scores(folder.path / "model", world)})
     folder.finish()
@@ -200,8 +196,8 @@ def _run(folder: RunFolder, world: World) -> dict[str, Any]:
 
 
 def check_same_data(folder: RunFolder, world: World) -> None:
-    facts = folder.facts()
-    if not world.inventory.has_fingerprint(facts["data"]) or facts["splits"] != world.allocation.fingerprint():
+    data, splits = (str(folder.facts().get(name)) for name in ("data", "splits"))
+    if not world.inventory.has_fingerprint(data) or splits != world.allocation.fingerprint():
         raise UserError(
             f"The images, labels or splits have changed since {folder.path} began. Restore them, or start a new run."
         )

@@ -13,6 +13,7 @@ from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store
 from fedsmear.client.tasks import TASKS
 from fedsmear.configs.schema import DataSettings
+from fedsmear.faults import DiskFull
 from fedsmear.privacy.ledger import Budget, Charge
 from fedsmear.protocol.messages import Ask, Join
 from fedsmear.protocol.outcome import attach
@@ -150,7 +151,7 @@ def test_a_full_disk_damages_nothing_and_lets_nothing_out(four_labs, tmp_path, m
         patch.setattr(sqlite3, "connect", cannot_grow)
         with pytest.raises(OSError, match="No space"):
             checkpoint.keep_progress(0, replace(checkpoint.progress(0), best_round=5))
-        with pytest.raises(sqlite3.OperationalError, match="full"):
+        with pytest.raises(DiskFull, match="ledger"):
             store.ledger.reserve(
                 Charge("b", "plan", "patient", Budget(1, 0)), ["ann", *map(str, range(999))], Budget(9, 1)
             )

@@ -17,6 +17,7 @@ from fedsmear.data.records import Record, fold
 from fedsmear.data.sources import list_either, list_for, spelt_as, ungrouped
 from fedsmear.data.splits import class_counts, hold_out, split_by_hash, split_for_fold
 from fedsmear.errors import UserError
+from fedsmear.files import make_folder
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.seeds import stream
 
@@ -31,7 +32,7 @@ def study_records(data: DataSettings, plan: Plan) -> list[Record]:
 
 def load_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan) -> Holdings:
     """The images of an approved study. Their splits are written down."""
-    store.cache.mkdir(exist_ok=True)
+    make_folder(store.cache)
     cache = PixelCache(plan.settings.image.size, store.cache)
     records = _consenting(study_records(data, plan), store, plan.private)
     inventory = take_inventory(records, plan.settings.image, cache.append)

@@ -18,7 +18,9 @@ from fedsmear.configs.base import Frozen
 from fedsmear.configs.compose import read_settings
 from fedsmear.configs.schema import DataSettings
 from fedsmear.errors import UserError
-from fedsmear.files import private_folder, read_versioned, write_atomically, write_json
+from fedsmear.faults import WRONG_SHAPE, Damaged
+from fedsmear.files import read_versioned, write_atomically, write_json
+from fedsmear.folders import filling
 from fedsmear.protocol.cards import FederationFile, LabCard, LabName
 from fedsmear.service import Service
 
@@ -57,12 +59,13 @@ class LabHome:
         return home
 
     def create(self, settings: LabSettings) -> None:
-        private_folder(self.folder)
-        self._write_keys(settings.name, secrets.token_bytes(32))
         values = settings.data.model_dump(mode="json") | settings.policy.model_dump() | {"name": settings.name}
         template = Template(Path(__file__).with_name("policy.yaml").read_text())
         text = template.substitute({key: json.dumps(value, ensure_ascii=False) for key, value in values.items()})
-        write_atomically(self.policy_file, text.encode())
+        with filling(self.folder, last=self.policy_file.name, private=True) as folder:
+            draft = LabHome(folder)
+            draft._write_keys(settings.name, secrets.token_bytes(32))
+            write_atomically(draft.policy_file, text.encode())
 
     def renew_keys(self) -> None:
         """The secret stays, so that no patient changes split."""
@@ -85,11 +88,14 @@ class LabHome:
 
     def keys(self) -> Keys:
         stored = read_versioned(self._keys_file, FORMAT)
-        node = serialization.load_pem_private_key(stored["node"].encode(), None)
+        try:
+            node = serialization.load_pem_private_key(stored["node"].encode(), None)
+            mask = X25519PrivateKey.from_private_bytes(bytes.fromhex(stored["mask"]))
+            secret = bytes.fromhex(stored["secret"])
+        except WRONG_SHAPE as error:
+            raise Damaged(f"{self._keys_file} is damaged. Restore it from a backup.") from error
         assert isinstance(node, ec.EllipticCurvePrivateKey)
-        return Keys(
-            node, X25519PrivateKey.from_private_bytes(bytes.fromhex(stored["mask"])), bytes.fromhex(stored["secret"])
-        )
+        return Keys(node, mask, secret)
 
     def settings(self) -> LabSettings:
         return read_settings(LabSettings, self.policy_file, FORMAT)

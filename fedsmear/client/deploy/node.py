@@ -27,6 +27,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from fedsmear.client.app import client_app
 from fedsmear.client.gate import Gate
 from fedsmear.errors import Refusal
+from fedsmear.faults import WRONG_SHAPE
 from fedsmear.protocol.cards import FederationFile
 from fedsmear.protocol.grid import context_of
 from fedsmear.protocol.messages import MESSAGE_TYPE
@@ -34,6 +35,10 @@ from fedsmear.protocol.objects import MEGABYTE, TooLarge, check_announced_size, 
 
 HEARTBEAT_SECONDS = 10  # the least that Flower allows; a lab counts as gone after twice that
 LinkError = httpx.HTTPError
+
+
+class UploadDropped(LinkError):
+    """The coordinator will never get this answer. Dialling again makes it see that, and ask anew."""
 
 
 class SuperNode:
@@ -103,7 +108,7 @@ class SuperNode:
         )
         try:
             message = put_together(tree.object_id, contents, megabytes)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except WRONG_SHAPE as error:
             raise Refusal("it could not read the message") from error
         return message
 
@@ -116,8 +121,8 @@ class SuperNode:
             if error.response.status_code != httpx.codes.REQUEST_ENTITY_TOO_LARGE:
                 raise
             raise Refusal("its answer is larger than the coordinator's max_message_mb") from error
-        for name in session.objects_to_push:
-            self._fleet.PushObject(
+        for name in dict.fromkeys(session.objects_to_push):  # Flower may list one twice, but takes it only once
+            pushed = self._fleet.PushObject(
                 PushObjectRequest(
                     node=self._node,
                     run_id=header.metadata.run_id,
@@ -126,10 +131,14 @@ class SuperNode:
                     object_content=objects[name].deflate(),
                 )
             )
+            if not pushed.stored:
+                raise UploadDropped("the coordinator dropped an answer whose upload had stalled or come too late")
 
 
 def explain(error: LinkError) -> str:
     """Why the coordinator cannot be reached, for the lab's staff."""
+    if isinstance(error, UploadDropped):
+        return str(error)
     if not isinstance(error, httpx.HTTPStatusError):
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return f"the coordinator's certificate is expired, or not from the authority that this lab joined ({error})"

@@ -4,11 +4,15 @@ A call is one JSON frame, followed by raw frames for a message's parts. Nothing 
 """
 
 import json
+import os
+import socket
+import tempfile
 import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
-from multiprocessing.connection import Client, Connection, Listener
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
 from typing import Any, Self
 
 from flwr.app import Message
@@ -16,12 +20,32 @@ from flwr.proto.message_pb2 import Message as MessageHeader
 from flwr.proto.message_pb2 import ObjectTree
 
 from fedsmear.errors import Refusal, UserError
+from fedsmear.faults import WRONG_SHAPE
 from fedsmear.protocol.grid import PlainGrid, failure
 from fedsmear.protocol.objects import MEGABYTE, TooLarge, put_together, take_apart
 from fedsmear.server.deploy.home import CoordinatorHome
 from fedsmear.server.deploy.switchboard import Switchboard
 
 HOLD_SECONDS = 0.2
+LONGEST_ADDRESS = 100  # bytes. A Unix socket's has room for 104 to 108
+OPEN_FILES = Path("/proc/self/fd")
+
+
+@contextmanager
+def _address(desk: Path) -> Iterator[str]:
+    """A name for the socket that is short enough, however long its folder's is. The folder still guards it."""
+    if len(os.fsencode(desk)) <= LONGEST_ADDRESS:
+        yield str(desk)
+    elif OPEN_FILES.is_dir():
+        folder = os.open(desk.parent, os.O_RDONLY)
+        try:
+            yield f"{OPEN_FILES}/{folder}/{desk.name}"
+        finally:
+            os.close(folder)
+    else:
+        with tempfile.TemporaryDirectory(dir="/tmp") as short:  # TMPDIR may be long too
+            Path(short, "home").symlink_to(desk.parent)
+            yield f"{short}/home/{desk.name}"
 
 
 def _say(line: Connection, content: Any) -> None:
@@ -37,11 +61,15 @@ class Desk:
 
     def __init__(self, home: CoordinatorHome, board: Switchboard) -> None:
         home.desk.unlink(missing_ok=True)
-        self._listener, self._board, self._one_study = Listener(str(home.desk), "AF_UNIX"), board, threading.Lock()
+        self._listener, self._board, self._one_study = socket.socket(socket.AF_UNIX), board, threading.Lock()
+        with _address(home.desk) as address:
+            self._listener.bind(address)
+        self._listener.listen()
 
     def serve(self) -> None:
         while True:
-            threading.Thread(target=self._attend, args=(self._listener.accept(),), daemon=True).start()
+            line = Connection(self._listener.accept()[0].detach())
+            threading.Thread(target=self._attend, args=(line,), daemon=True).start()
 
     def _attend(self, line: Connection) -> None:
         with line, suppress(EOFError, OSError):
@@ -90,7 +118,8 @@ class LinkDown(UserError):
 
 def _call(home: CoordinatorHome, purpose: str) -> tuple[Connection, Any]:
     try:
-        line = Client(str(home.desk), "AF_UNIX")
+        with _address(home.desk) as address:
+            line = Client(address, "AF_UNIX")
         _say(line, purpose)
         return line, _hear(line)
     except (OSError, EOFError) as error:
@@ -152,7 +181,7 @@ class LinkGrid(PlainGrid):
             reply = put_together(names[-1], contents, self._megabytes)
         except Refusal as refusal:
             return [failure(key, str(refusal))]
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except WRONG_SHAPE:
             return [failure(key, "its reply could not be read")]
         usable = reply.has_content() and reply.metadata.reply_to_message_id == key
         return [reply if usable else failure(key, "its reply could not be read")]

@@ -9,7 +9,8 @@ from pydantic import Field
 from fedsmear.configs.base import Frozen
 from fedsmear.configs.compose import read_settings
 from fedsmear.errors import UserError, some
-from fedsmear.files import private_folder, write_atomically
+from fedsmear.files import flush, make_folder, write_atomically
+from fedsmear.folders import filling
 from fedsmear.protocol.cards import Address, FederationFile, LabCard, host_and_port
 from fedsmear.server.deploy import certificates
 from fedsmear.service import Service
@@ -58,10 +59,11 @@ class CoordinatorHome:
         return home
 
     def create(self, settings: CoordinatorSettings) -> None:
-        private_folder(self.folder)
         values = {key: json.dumps(value, ensure_ascii=False) for key, value in settings}
-        write_atomically(self.settings_file, SETTINGS.format(**values).encode())
-        self.renew(authority=True)
+        with filling(self.folder, last=self.settings_file.name, private=True) as folder:
+            draft = CoordinatorHome(folder)
+            write_atomically(draft.settings_file, SETTINGS.format(**values).encode())
+            draft.renew(authority=True)
 
     def settings(self) -> CoordinatorSettings:
         return read_settings(CoordinatorSettings, self.settings_file, FORMAT)
@@ -98,8 +100,10 @@ class CoordinatorHome:
         if name not in cards:
             raise UserError(f"There is no lab {name}. The labs are: {some(list(cards), 20) or 'none'}.")
         file = f"{cards[name].fingerprint}.json"
-        (self.folder / "revoked").mkdir(exist_ok=True)
+        make_folder(self.folder / "revoked")
         (self.folder / "labs" / file).replace(self.folder / "revoked" / file)
+        flush(self.folder / "revoked")
+        flush(self.folder / "labs")
         self._publish()
 
     def federation(self) -> FederationFile:

@@ -61,7 +61,8 @@ def start(
     with folder.creating(settings.model_dump(mode="json", exclude={"out"}), coordinator=str(home.folder)) as draft:
         opening.keep(Checkpoint(draft))
     del opening
-    return resume(folder)
+    with folder.resumable():
+        return resume(folder)
 
 
 def _cross_validate(
@@ -83,7 +84,8 @@ def resume(folder: RunFolder) -> dict[str, Any]:
     home = CoordinatorHome.open(Path(folder.facts()["coordinator"]))
     settings = compose.deployed_settings(f"config={folder.config}")
     if wants_all_folds(settings):
-        return _cross_validate(home, folder, settings, folder.facts()["positive"])
+        return _cross_validate(home, folder, settings, folder.facts().get("positive"))
+    Checkpoint(folder.path).verify()
     labs = Checkpoint(folder.path).plan().labs
     quorum = settings.quorum or min(len(labs), max(SMALLEST_SUM, len(labs) // 2 + 1))
     tolerance = Tolerance(quorum, settings.deadline, settings.patience)
@@ -96,7 +98,7 @@ def resume(folder: RunFolder) -> dict[str, Any]:
             )
             app(grid, context_of(grid.run.run_id, COORDINATOR, study=study))
     except LinkDown as error:
-        raise UserError(f"{error}\nThen go on with `fedsmear resume {folder.path}`.") from error
+        raise UserError(f"{error}\nThen go on with {folder.resume_command}.") from error
     except StudyFailed as failure:
         partial = Checkpoint(folder.path).folder / "model-so-far"
         if not salvage(Checkpoint(folder.path), partial):
