@@ -14,7 +14,7 @@ DEEPEST = 50
 MOST_DIGITS = 100
 MOST_REPEATED = 100_000  # values that a YAML file's aliases stand for
 LONG_NUMBER = re.compile(rf"[-+]?(0x[\da-fA-F_]{{{MOST_DIGITS},}}|(0b)?[\d_:]{{{MOST_DIGITS + 1},}})")
-TOO_DEEP = f"it is nested more than {DEEPEST} levels deep"
+TOO_DEEP = f"it is nested too deeply, beyond {DEEPEST} levels"
 TOO_LONG = f"it holds a number of more than {MOST_DIGITS} digits"
 
 

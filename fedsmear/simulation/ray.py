@@ -94,7 +94,7 @@ class RayGrid(EmbeddedGrid):
                 self._backend.build(lambda: client_app(labs))
             except ValueError as error:
                 raise UserError("Ray has no machine with that many ray.cpus and ray.gpus. Lower them.") from error
-            self._actors = list(self._backend.pool.pool) if self._backend.pool else []
+            self._actors: list[Any] = list(self._backend.pool.pool) if self._backend.pool else []
             self._cleanup.callback(self._backend.terminate)
             self._cleanup = self._cleanup.pop_all()
         super().__init__(gates, workers=self._backend.num_workers)

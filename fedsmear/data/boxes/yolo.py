@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import yaml
-
 from fedsmear.data.boxes.parsing import Images, around, class_name, number, ordered
 from fedsmear.data.records import Corners, Marks
 from fedsmear.data.text import read_text
+from fedsmear.documents import parse_yaml
 from fedsmear.errors import UserError, some
 
 NAME_LISTS = ("classes.txt", "obj.names")
@@ -38,12 +37,7 @@ def class_names(files: Sequence[Path]) -> dict[int, str]:
 
 
 def _from_yaml(file: Path) -> dict[int, str]:
-    try:
-        tree = yaml.load(read_text(file), yaml.BaseLoader)  # every value is text, so a class may be called `no`
-    except yaml.YAMLError as error:
-        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
-    except RecursionError as error:
-        raise UserError(f"{file} is nested too deeply to be a list of classes.") from error
+    tree = parse_yaml(read_text(file), file, as_text=True)  # so that a class may be called `no`
     names = tree.get("names") if isinstance(tree, dict) else None
     pairs = names.items() if isinstance(names, dict) else enumerate(names if isinstance(names, list) else ())
     return {int(number(index, "a class number", str(file))): class_name(name, str(file)) for index, name in pairs}
