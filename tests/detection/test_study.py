@@ -136,6 +136,14 @@ def test_weights_come_only_from_a_safe_local_file(study, tmp_path):
     assert all(torch.equal(state[name], value) for name, value in safetensors.torch.load_file(ours).items())
 
 
+def test_starting_weights_are_found_under_a_prefix(tmp_path):
+    (theirs,) = starting_detectors(fedsmear.settings(*BRIEF, "seed=5"), 2)
+    weights = theirs.yolo.state_dict()
+    torch.save({"state_dict": {f"module.{name}": value for name, value in weights.items()}}, tmp_path / "w.pt")
+    ours = starting_detectors(fedsmear.settings(*BRIEF, f"detect.weights={tmp_path / 'w.pt'}"), 2)[0].yolo.state_dict()
+    assert all(torch.equal(ours[name], value) for name, value in weights.items())
+
+
 @pytest.mark.parametrize("model", ["yolov8n", "yolo11n", "yolo12n"])
 def test_other_families_train_and_find(model):
     (detector,) = starting_detectors(fedsmear.settings("preset=detect", f"detect.model={model}"), 1)
