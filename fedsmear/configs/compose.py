@@ -44,6 +44,7 @@ ONLY_FOR = {
     "classify": (
         "backbones", "pretrained", "validation", "positive", "data.positive", "data.group_by", "data.class_level",
         "image.crop", "train.balance", "train.head_lr_scale", "train.freeze_batch_norm", "augment.noise",
+        "train.rare_classes",
         "augment.erasing", "fusion.fitness", "fusion.guard", "fusion.target_sensitivity", "fusion.tta",
         "privacy.head_", "privacy.finetune_", "privacy.tree_rounds", "privacy.images_a_patient",
     ),

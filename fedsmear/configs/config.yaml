@@ -3,5 +3,7 @@ defaults:
   - preset: malaria
   - _self_
 
-# Off in the schema, so that a plan from before this setting asks for nothing new.
+# Off in the schema, so that a plan from before these settings asks for nothing new.
 drift: true
+train:
+  rare_classes: true

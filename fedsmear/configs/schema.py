@@ -22,7 +22,7 @@ from fedsmear.configs.detect import STRIDE, DetectSettings
 from fedsmear.configs.federation import RaySettings, SelectionSettings, ShiftSettings, StrategySettings
 from fedsmear.configs.heads import HeadSettings
 
-Fitness = Literal["accuracy", "f1", "roc_auc", "f1_auc"]
+Fitness = Literal["accuracy", "f1", "roc_auc", "f1_auc", "balanced_accuracy"]
 PARTITIONS = ("iid", "label", "quantity", "stain", "site")
 MOST_CANDIDATES = 10**8  # that either half of the fusion search scores. The paper's sizes give 10**5
 MIN_IMAGES, MIN_PATIENTS = 50, 5  # a real lab's default floor for one update. Some 100 images reach it
@@ -124,6 +124,11 @@ class TrainSettings(Frozen):
     mixed_precision: bool = True
     balance: Annotated[bool, ADDED] = False
     head_lr_scale: Annotated[Positive, ADDED] = 1.0
+    rare_classes: Annotated[bool, ADDED] = False
+
+    def steps_asked(self, images: int) -> int:
+        """In a round, by `local_epochs` alone."""
+        return round(images * self.local_epochs / self.batch_size)
 
     def steps_for(self, images: int) -> int:
         return -(-images // self.batch_size)

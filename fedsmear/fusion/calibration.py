@@ -15,11 +15,14 @@ def with_temperature(probabilities: np.ndarray, temperature: float | np.ndarray)
     return softmax(np.log(np.maximum(probabilities, FLOOR)) / temperature, axis=-1)
 
 
-def temperature_losses(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Summed log loss (members, temperatures) for probabilities (rows, members, classes)."""
+def temperature_losses(probabilities: np.ndarray, labels: np.ndarray, offsets: np.ndarray | float = 0) -> np.ndarray:
+    """Summed log loss (members, temperatures) for probabilities (rows, members, classes).
+
+    `offsets` put back the rarity of classes that training took out, so that the common class does not rule the fit.
+    """
     logits = np.log(np.maximum(probabilities, FLOOR))
     rows = np.arange(len(labels))
-    losses = [-log_softmax(logits / value, axis=-1)[rows, :, labels].sum(axis=0) for value in TEMPERATURES]
+    losses = [-log_softmax(logits / value + offsets, axis=-1)[rows, :, labels].sum(axis=0) for value in TEMPERATURES]
     return np.stack(losses, axis=1)
 
 

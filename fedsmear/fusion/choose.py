@@ -33,12 +33,19 @@ def largest_counts(members: int, classes: int, scored: int, settings: FusionSett
     return sizes + [(1, THRESHOLD_BINS)] * (settings.target_sensitivity is not None)
 
 
-def choose_fusion(raw: Evidence, settings: FusionSettings, seed: int) -> Fusion:
-    temperatures = best_temperatures(raw.temperature_losses())
+def choose_fusion(
+    raw: Evidence, settings: FusionSettings, seed: int, prior: tuple[float, ...] = (), scarce: bool = False
+) -> Fusion:
+    """A `prior` says that a class is rare. `scarce` says that the evidence has too few of some class to choose by."""
+    if prior and settings.fitness == "accuracy":
+        settings = settings.model_copy(update={"fitness": "balanced_accuracy"})
+    temperatures = best_temperatures(raw.temperature_losses(prior))
+    if scarce:
+        temperatures = np.ones_like(temperatures)
     evidence = raw.calibrated(temperatures)
     fusion = Fusion(fitness=settings.fitness, temperatures=temperatures.tolist(), weights=[1.0])
     chooser = _Chooser(evidence, len(temperatures), settings, seed)
-    fusion = fusion.model_copy(update=chooser.decide())
+    fusion = fusion.model_copy(update=chooser.decide(scarce))
     if settings.target_sensitivity is None:
         return fusion
     positives = evidence.counts(np.array([fusion.weights]), THRESHOLD_BINS).pooled().histogram[0, 0, 1]
@@ -52,7 +59,7 @@ class _Chooser:
         self.evidence, self.members, self.settings, self.seed = evidence, members, settings, seed
         self.landscape = cache(lambda chosen: landscape(evidence, chosen, members, settings.fitness))
 
-    def decide(self) -> dict[str, object]:
+    def decide(self, scarce: bool) -> dict[str, object]:
         alone = np.eye(self.members)
         singles = self._ranked(alone, self.evidence.counts(alone, BINS).pooled())
         if self.members == 1:
@@ -79,8 +86,10 @@ class _Chooser:
         if not self.settings.guard:
             better = max(searched, key=lambda name: candidates[name].score)
         # One lucky image gives a gain that equals its standard error, so it must not decide.
-        one_image = 1 / pair_counts.support.sum()
-        choice: Choice = "equal" if self.settings.guard and gain <= error + one_image else better
+        support = pair_counts.pooled().support
+        held = support[support > 0]
+        one_image = 1 / (len(held) * held.min() if self.settings.fitness == "balanced_accuracy" else held.sum())
+        choice: Choice = "equal" if self.settings.guard and (scarce or gain <= error + one_image) else better
         return {
             "weights": candidates[choice].weights,
             "choice": choice,

@@ -26,6 +26,9 @@ class Counts:
     def accuracy(self) -> np.ndarray:
         return np.nan_to_num(ratio(self.hits.sum(axis=-1), self.support.sum(axis=-1)))
 
+    def balanced_accuracy(self) -> np.ndarray:
+        return np.nan_to_num(defined_mean(ratio(self.hits, self.support)))
+
     def f1(self, positive: int | None) -> np.ndarray:
         by_class = ratio(2 * self.hits, self.calls + self.support)
         return np.nan_to_num(defined_mean(by_class) if positive is None else by_class[..., positive])
@@ -36,6 +39,8 @@ class Counts:
     def score(self, fitness: Fitness, positive: int | None) -> np.ndarray:
         if fitness == "accuracy":
             return self.accuracy()
+        if fitness == "balanced_accuracy":
+            return self.balanced_accuracy()
         if fitness == "f1":
             return self.f1(positive)
         return self.roc_auc() if fitness == "roc_auc" else (self.f1(positive) + self.roc_auc()) / 2

@@ -28,8 +28,8 @@ class Rows:
     def classes(self) -> int:
         return self.probabilities.shape[2]
 
-    def temperature_losses(self) -> np.ndarray:
-        return temperature_losses(self.probabilities, self.labels)
+    def temperature_losses(self, prior: tuple[float, ...] = ()) -> np.ndarray:
+        return temperature_losses(self.probabilities, self.labels, np.array(prior or 0.0))
 
     def calibrated(self, temperatures: np.ndarray) -> "Rows":
         return replace(self, probabilities=with_temperature(self.probabilities, temperatures[:, None]))

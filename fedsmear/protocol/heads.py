@@ -11,7 +11,7 @@ from fedsmear.heads.forest import boosted_classes
 from fedsmear.heads.scaler import ROW_BITS
 from fedsmear.protocol.fixed_point import Arrays, Field, Layout
 from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.requests import REAL, Request, Shapes
+from fedsmear.protocol.requests import REAL, Request, Shapes, WithPrior
 
 GRADIENT_BITS = 20  # each row's gradient is rounded to this before any sum
 VOTE_BITS = 8  # and its weight in a tree that is not boosted, so that those many histograms fit in 32 bits
@@ -108,7 +108,7 @@ class Bin(OnFeatures):
         return {}
 
 
-class WithModel(OnFeatures):
+class WithModel(OnFeatures, WithPrior):
     head: str
     shapes: Shapes
 

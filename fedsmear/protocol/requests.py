@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from fedsmear.configs.base import Frozen
+from fedsmear.configs.base import ADDED, Frozen
 from fedsmear.errors import Refusal
 from fedsmear.fusion.calibration import TEMPERATURES
 from fedsmear.fusion.choose import largest_counts
@@ -26,7 +26,9 @@ from fedsmear.strategies.compression import BITS
 REAL = 24  # fraction bits: a step of 6e-8
 VARIANCE = 44  # fraction bits. A variance is at most 1 and has few digits, but with many patients it is tiny
 MOST_IMAGES = 10**7  # in a study. With more, a small lab's part would round to nothing, and hide no other's
+LOWEST_PRIOR = -8.0  # of what is added to a logit. Far lower, and only one class would have a gradient
 Shapes = dict[str, tuple[int, ...]]
+GainIn = Literal["accuracy", "balanced_accuracy"]
 
 
 def shapes_of(arrays: Arrays) -> Shapes:
@@ -46,6 +48,13 @@ class Request(Frozen):
     keeps_cohort: ClassVar[bool] = False  # even without secure sums
     sums_by_class: ClassVar[bool] = False  # so a class below the lab's floor is left out
     tasks: ClassVar[tuple[str, ...]] = ("classify",)
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_unused_additions(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A lab knows a question by its content, so an upgrade must not change that of a stopped study's."""
+        fields = type(self).model_fields
+        unused = {name for name, own in self if ADDED in fields[name].metadata and own == fields[name].default}
+        return {name: part for name, part in dump(self).items() if name not in unused}
 
     def layout(self, plan: Plan) -> Layout:
         raise NotImplementedError
@@ -103,6 +112,25 @@ class Request(Frozen):
             raise Refusal("the model attached is malformed") from error
 
 
+class WithPrior(Request):
+    """Where a class is rare, its losses add a number to each class's logit.
+
+    All labs get the same numbers, from the summed census. A loss that used a lab's own mix would give its counts away.
+    """
+
+    prior: Annotated[tuple[Annotated[float, pydantic.Field(ge=LOWEST_PRIOR, le=0)], ...], ADDED] = ()
+
+    def check(self, plan: Plan, attached: Arrays) -> None:
+        if self.prior and not (plan.settings.train.rare_classes and len(self.prior) == len(plan.classes)):
+            raise Refusal("this question is not in the plan")
+        super().check(plan, attached)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """To add to logits (..., classes)."""
+        return np.array(self.prior or 0.0)
+
+
 class WithWeights(Request):
     """Comes with one backbone's weights."""
 
@@ -126,7 +154,7 @@ class Census(Request):
         }
 
 
-class Train(WithWeights):
+class Train(WithWeights, WithPrior):
     """One round from the weights attached. The answer is the change, times the lab's share of all images."""
 
     kind: Literal["train"] = "train"
@@ -157,7 +185,7 @@ class Train(WithWeights):
         }
 
 
-class Validate(WithWeights):
+class Validate(WithWeights, WithPrior):
     """How the weights attached do on the validation images."""
 
     kind: Literal["validate"] = "validate"
@@ -170,7 +198,7 @@ class Validate(WithWeights):
         return {"images": Field(()), "right": Field(()), "loss": Field((), REAL)}
 
 
-class Predict(WithWeights):
+class Predict(WithWeights, WithPrior):
     """The lab runs the backbone and heads attached on one split and keeps the probabilities. Nothing comes back."""
 
     kind: Literal["predict"] = "predict"
@@ -228,7 +256,7 @@ class ValidationRows(Request):
         }
 
 
-class TemperatureLosses(Request):
+class TemperatureLosses(WithPrior):
     kind: Literal["temperature_losses"] = "temperature_losses"
 
     def layout(self, plan: Plan) -> Layout:
@@ -310,9 +338,9 @@ class TestTally(OnTestImages):
             for name, shape in self.totals(plan).items()
         }
 
-    def spread(self, own_totals: bool, rival: int | None = None) -> "TestSpread":
+    def spread(self, own_totals: bool, rival: int | None = None, gain_in: GainIn = "accuracy") -> "TestSpread":
         """The second pass over the same images and models."""
-        return TestSpread(**self.model_dump(exclude={"kind"}), own_totals=own_totals, rival=rival)
+        return TestSpread(**self.model_dump(exclude={"kind"}), own_totals=own_totals, rival=rival, gain_in=gain_in)
 
 
 class TestSpread(OnTestImages):
@@ -321,6 +349,7 @@ class TestSpread(OnTestImages):
     kind: Literal["test_spread"] = "test_spread"
     own_totals: bool = False  # nothing is attached, and the lab takes its own
     rival: NonNegativeInt | None = None  # one more number, for the last model's gain over this one
+    gain_in: Annotated[GainIn, ADDED] = "accuracy"
 
     def is_planned(self, plan: Plan) -> bool:
         return super().is_planned(plan) and (self.rival or 0) < len(self.models)

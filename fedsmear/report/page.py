@@ -52,5 +52,5 @@ def render(results: Mapping[str, Any]) -> str:
         )
     template = "private.html" if results["privacy"]["differential_privacy"] else "report.html"
     return TEMPLATES.get_template(template).render(
-        {"heads": {}, **results}, cautions=wording.cautions(results), charts=draw_all(results)
+        {"heads": {}, "balance": {}, **results}, cautions=wording.cautions(results), charts=draw_all(results)
     )

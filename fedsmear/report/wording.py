@@ -87,7 +87,8 @@ def box_flaws(counts: Mapping[str, Any]) -> list[str]:
 def gain_verdict(gain: Estimate | None) -> str:
     if gain is None or gain["value"] is None:
         return ""
-    change = f"{100 * gain['value']:+.2f} points of accuracy over {gain['over']}, validation's best single model"
+    title = TITLES[gain.get("metric", "accuracy")].lower()
+    change = f"{100 * gain['value']:+.2f} points of {title} over {gain['over']}, validation's best single model"
     if gain["low"] is None:
         return f"Fusion gave {change}. There are too few test patients to tell that from noise."
     span = f"95% interval {100 * gain['low']:+.2f} to {100 * gain['high']:+.2f}"
@@ -106,6 +107,8 @@ def choice(results: Mapping[str, Any]) -> str:
         return ""
     if len(parts) == 1:
         return f"Validation chose {parts[0][1]} alone."
+    if fusion["choice"] == "equal" and results.get("balance", {}).get("scarce"):
+        return f"All {len(parts)} models have equal weights."
     if fusion["choice"] == "equal":
         return f"Validation found nothing clearly better than all {len(parts)} models at equal weights, and kept those."
     return f"Validation chose a blend: {some([f'{weight:.2f} of {name}' for weight, name in parts])}."
@@ -165,6 +168,25 @@ def noised_verdict(accuracy: Estimate) -> str:
     return f"By noised counts its balanced accuracy was about {figure(accuracy['value'])}."
 
 
+def _class_mix(results: Mapping[str, Any]) -> list[str]:
+    """What uneven classes made the study do."""
+    balance, told = results.get("balance", {}), []
+    trained = results.get("census", {}).get("overall", {}).get("train", {}).get("images", {})
+    if unseen := [name for name, count in trained.items() if not count]:
+        told.append(f"No training image is {some(unseen)}, so the model has not learnt to find it.")
+    if rare := balance.get("rare"):
+        told.append(
+            f"Few training images are {some(list(rare))}, so the study made up for that. Probabilities read as if the "
+            "classes were about equally common: see precision for how often a call is right."
+        )
+    if scarce := balance.get("scarce"):
+        told.append(
+            f"Too few validation images are {some(list(scarce))} to choose by, "
+            "so the models are the last round's, uncalibrated."
+        )
+    return told
+
+
 def cautions(results: Mapping[str, Any]) -> list[str]:
     notes, found = results["notes"], []
     if notes.get("synthetic"):
@@ -182,6 +204,7 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
     tested = (results.get("exact") or results.get("test") or {}).get("overall")
     if tested and tested["images"] and not results.get("detects"):
         found += gaps(tested["models"][FUSED], results["classes"], results["positive"])
+    found += _class_mix(results)
     if notes.get("fused_again"):
         found.append(
             "This run fused an earlier run's models again, and scored the same test patients. "

@@ -45,5 +45,10 @@ def training_classes(census: dict[str, Any]) -> list[str]:
 
 
 def training_images(census: dict[str, Any]) -> int:
-    held = census["overall"]["train"]
+    return training_size(census["overall"])
+
+
+def training_size(splits: dict[str, Any]) -> int:
+    """Of one lab, or of all."""
+    held = splits["train"]
     return int(held["fields"] if "fields" in held else sum(held["images"].values()))

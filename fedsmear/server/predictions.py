@@ -9,10 +9,16 @@ from fedsmear.server.federation import Federation
 
 
 def have_labs_predict(
-    federation: Federation, checkpoint: Checkpoint, split: Literal["validation", "test"], personal: bool = False
+    federation: Federation,
+    checkpoint: Checkpoint,
+    split: Literal["validation", "test"],
+    personal: bool = False,
+    prior: tuple[float, ...] = (),
 ) -> None:
     with progress_bar(split.capitalize(), len(federation.plan.backbones), "models") as bar:
         for member in range(len(federation.plan.backbones)):
             arrays = checkpoint.final(member)
-            federation.brief(Predict(member=member, split=split, shapes=shapes_of(arrays), personal=personal), arrays)
+            federation.brief(
+                Predict(member=member, split=split, shapes=shapes_of(arrays), personal=personal, prior=prior), arrays
+            )
             bar.update()

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from fedsmear.files import write_json
+from fedsmear.progress import say
 from fedsmear.report.publish import publish
 from fedsmear.server import detection, private
+from fedsmear.server.balance import EVEN, Balance, balance_of
 from fedsmear.server.census import take_census, training_classes, training_images
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import deliver
@@ -13,6 +15,7 @@ from fedsmear.server.drift import measure_drift
 from fedsmear.server.federation import Federation
 from fedsmear.server.heads.stage import check_census, fit_heads
 from fedsmear.server.private import detection as private_detection
+from fedsmear.server.round_length import lengthened
 from fedsmear.server.testing import run_test
 from fedsmear.server.training import train_backbones
 from fedsmear.server.validation import validate_and_fuse
@@ -49,7 +52,7 @@ def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None
 
 
 def _classification_stages(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
-    stage = checkpoint.stage
+    stage, balance = checkpoint.stage, EVEN
     if federation.plan.private:
         census = stage("census", lambda: private.take_census(federation))
         training = stage("training", lambda: private.train_backbones(federation, checkpoint, census))
@@ -59,12 +62,14 @@ def _classification_stages(federation: Federation, checkpoint: Checkpoint) -> di
     else:
         census = stage("census", lambda: take_census(federation))
         check_census(federation, census)
-        training = stage("training", lambda: train_backbones(federation, checkpoint, training_images(census)))
-        heads = stage("heads", lambda: fit_heads(federation, checkpoint, training_classes(census)))
-        fusion = stage("fusion", lambda: validate_and_fuse(federation, checkpoint))
-        test = stage("test", lambda: run_test(federation, checkpoint, fusion))
+        balance = Balance(**stage("balance", lambda: balance_of(federation.plan, census).model_dump()))
+        training = stage("training", lambda: _train(federation, checkpoint, census, balance))
+        heads = stage("heads", lambda: fit_heads(federation, checkpoint, training_classes(census), balance))
+        fusion = stage("fusion", lambda: validate_and_fuse(federation, checkpoint, balance))
+        test = stage("test", lambda: run_test(federation, checkpoint, fusion, balance))
     drift = stage("drift", lambda: measure_drift(federation, checkpoint))
-    return {"census": census, "training": training, "heads": heads, "fusion": fusion, "test": test, "drift": drift}
+    found = {"census": census, "training": training, "heads": heads, "fusion": fusion, "test": test, "drift": drift}
+    return found | {"balance": balance.model_dump()}
 
 
 def _detection_stages(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -76,10 +81,18 @@ def _detection_stages(federation: Federation, checkpoint: Checkpoint) -> dict[st
         test = stage("test", lambda: private_detection.run_test(federation, checkpoint, fusion))
     else:
         census = stage("census", lambda: take_census(federation))
-        training = stage("training", lambda: train_backbones(federation, checkpoint, training_images(census)))
+        training = stage("training", lambda: _train(federation, checkpoint, census))
         fusion = stage("fusion", lambda: detection.choose(federation, checkpoint))
         test = stage("test", lambda: detection.run_test(federation, checkpoint, fusion))
     return {"census": census, "training": training, "fusion": fusion, "test": test}
+
+
+def _train(
+    federation: Federation, checkpoint: Checkpoint, census: dict[str, Any], balance: Balance = EVEN
+) -> dict[str, Any]:
+    if federation.plan.trained and (notice := lengthened(federation.plan.settings.train, census)):
+        say(notice)
+    return train_backbones(federation, checkpoint, training_images(census), balance)
 
 
 def _keep_receipts(federation: Federation, run: Path) -> None:

@@ -7,8 +7,9 @@ import numpy as np
 from fedsmear.protocol.detection import MatchSpread, MatchTally
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.requests import TestedModel, TestSpread, TestTally
+from fedsmear.protocol.requests import GainIn, TestedModel, TestSpread, TestTally
 from fedsmear.report.metrics import EQUAL_PAIR, FUSED, accuracy_gain, summarise
+from fedsmear.server.balance import EVEN, Balance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
 from fedsmear.server.predictions import have_labs_predict
@@ -37,7 +38,9 @@ def sums_of_each(federation: Federation, request: TestTally | MatchTally) -> dic
     return {lab: own and {**own, **(variances.get(lab) or {})} for lab, own in totals.items()}
 
 
-def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, Any]) -> dict[str, Any]:
+def run_test(
+    federation: Federation, checkpoint: Checkpoint, fusion: dict[str, Any], balance: Balance = EVEN
+) -> dict[str, Any]:
     have_labs_predict(federation, checkpoint, "test")
     plan = federation.plan
     request = TestTally(temperatures=fusion["temperatures"], models=models_to_test(plan, fusion))
@@ -48,12 +51,13 @@ def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, A
 
     # The rival is the backbone that validation ranked first: picking it on test would bias the comparison.
     rival = int(np.argmax(fusion["singles"][0]["weights"])) if fusion["pairs"] else None
-    total = sums_of_all(federation, request, request.spread(False, rival)) if federation.can_sum() else None
-    gain = {"over": names[rival]} | accuracy_gain(total, rival) if total and rival is not None else None
+    metric: GainIn = "balanced_accuracy" if balance.rare else "accuracy"
+    total = sums_of_all(federation, request, request.spread(False, rival, metric)) if federation.can_sum() else None
+    gain = {"over": names[rival]} | accuracy_gain(total, rival, metric) if total and rival is not None else None
     return {
         "overall": total and scores(total, curves=True),
-        "gain": gain,
-        "personal": _personal(federation, checkpoint, request) if plan.settings.personal else None,
+        "gain": gain and gain | {"metric": metric},
+        "personal": _personal(federation, checkpoint, request, balance) if plan.settings.personal else None,
         "labs": {lab: answer and scores(answer) for lab, answer in sums_of_each(federation, request).items()},
         "subgroups": {
             column: {
@@ -65,9 +69,9 @@ def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, A
     }
 
 
-def _personal(federation: Federation, checkpoint: Checkpoint, shared: TestTally) -> dict[str, Any]:
+def _personal(federation: Federation, checkpoint: Checkpoint, shared: TestTally, balance: Balance) -> dict[str, Any]:
     """Each lab's own model on its own test patients, with the temperatures and weights chosen for the shared one."""
-    have_labs_predict(federation, checkpoint, "test", personal=True)
+    have_labs_predict(federation, checkpoint, "test", personal=True, prior=balance.prior)
     plan, request = federation.plan, shared.model_copy(update={"personal": True, "models": shared.models[-1:]})
     sums = {"": sums_of_all(federation, request)} | sums_of_each(federation, request)
     scores = {lab: own and summarise(own, [FUSED], plan.classes, plan.positive) for lab, own in sums.items()}

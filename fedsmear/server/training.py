@@ -14,6 +14,7 @@ from fedsmear.report.rounding import percent
 from fedsmear.report.tensorboard import log_round
 from fedsmear.seeds import stream
 from fedsmear.server.attendance import StudyFailed
+from fedsmear.server.balance import EVEN, Balance
 from fedsmear.server.census import census_for
 from fedsmear.server.checkpoint import Checkpoint, Progress
 from fedsmear.server.federation import Federation
@@ -21,14 +22,16 @@ from fedsmear.strategies import strategy_for
 from fedsmear.strategies.selection import select
 
 
-def train_backbones(federation: Federation, checkpoint: Checkpoint, all_images: int) -> dict[str, Any]:
+def train_backbones(
+    federation: Federation, checkpoint: Checkpoint, all_images: int, balance: Balance = EVEN
+) -> dict[str, Any]:
     plan, results = federation.plan, {}
     rounds = plan.settings.train.rounds
     with progress_bar("Training", rounds * len(plan.trained), "rounds") as bar:
         for member, backbone in enumerate(plan.trained):
             progress = checkpoint.progress(member)
             bar.n = bar.last_print_n = member * rounds + len(progress.history)
-            for latest in _rounds(federation, member, progress, all_images):
+            for latest in _rounds(federation, member, progress, all_images, balance):
                 checkpoint.keep_progress(member, progress)
                 federation.bytes_so_far()
                 if plan.settings.tensorboard:
@@ -42,34 +45,35 @@ def train_backbones(federation: Federation, checkpoint: Checkpoint, all_images: 
     return results
 
 
-def _rounds(federation: Federation, member: int, progress: Progress, all_images: int) -> Iterator[dict[str, Any]]:
+def _rounds(
+    federation: Federation, member: int, progress: Progress, all_images: int, balance: Balance
+) -> Iterator[dict[str, Any]]:
     settings = federation.plan.settings.train
     for number in range(len(progress.history) + 1, settings.rounds + 1):
         if settings.patience and number - progress.best_round > settings.patience:
             return
         latest: dict[str, Any] = {"round": number}
         if federation.plan.settings.selection.share < 1:
-            latest["labs"] = _selected(federation, member, progress)
-        request = Train(member=member, round=number, all_images=all_images)
+            latest["labs"] = _selected(federation, member, progress, balance)
+        request = Train(member=member, round=number, all_images=all_images, prior=balance.prior)
         latest["train_loss"] = _aggregate(federation, request, progress, latest.get("labs", ()))
-        latest |= _validate(federation, member, number, progress.current)
+        latest |= _validate(federation, member, number, progress.current, balance)
         # A lab's own layers fit the last round's weights, and no others.
-        if federation.plan.settings.personal in ("fedbn", "head") or all(
-            _beats(latest, earlier) for earlier in progress.history
-        ):
+        keeps_last = balance.scarce or federation.plan.settings.personal in ("fedbn", "head")
+        if keeps_last or all(_beats(latest, earlier) for earlier in progress.history):
             progress.best, progress.best_round = progress.current, number
         progress.history.append(latest)
         yield latest
 
 
-def _selected(federation: Federation, member: int, progress: Progress) -> list[str]:
+def _selected(federation: Federation, member: int, progress: Progress, balance: Balance) -> list[str]:
     plan, number = federation.plan, len(progress.history) + 1
     appeal = dict.fromkeys(federation.present(), 1.0)
     if plan.settings.selection.by == "size":
         sizes = federation.ask_parts(census_for(plan))
         appeal |= {lab: own["fields" if plan.detects else "images"][0].sum() for lab, own in sizes.items()}
     elif plan.settings.selection.by == "loss":
-        losses = federation.ask_parts(Validate(member=member, round=number), progress.current)
+        losses = federation.ask_parts(Validate(member=member, round=number, prior=balance.prior), progress.current)
         appeal |= {lab: float(own["loss"] / own["images"]) for lab, own in losses.items() if own["images"]}
     earlier = [entry["labs"] for entry in progress.history]
     rng = stream(plan.settings.seed, "selection", member, number)
@@ -101,12 +105,12 @@ def _aggregate(federation: Federation, request: Train, progress: Progress, labs:
     return float(loss)
 
 
-def _validate(federation: Federation, member: int, number: int, weights: Arrays) -> dict[str, float]:
+def _validate(federation: Federation, member: int, number: int, weights: Arrays, balance: Balance) -> dict[str, float]:
     if federation.plan.detects:
         sums = federation.ask_sum(ValidateBoxes(member=member, round=number), weights)
         loose, strict = mean_precisions(sums["matches"], sums["boxes"])
         return {"validation_map50": float(loose), "validation_map": float(strict)}
-    sums = federation.ask_sum(Validate(member=member, round=number), weights)
+    sums = federation.ask_sum(Validate(member=member, round=number, prior=balance.prior), weights)
     return {
         "validation_loss": float(sums["loss"] / sums["images"]),
         "validation_accuracy": float(sums["right"] / sums["images"]),

@@ -10,6 +10,7 @@ from fedsmear.fusion.counts import Counts
 from fedsmear.fusion.landscapes import Evidence
 from fedsmear.fusion.rows import Rows, folds_by_position
 from fedsmear.protocol.requests import BlendCounts, TemperatureLosses, ValidationRows
+from fedsmear.server.balance import EVEN, Balance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
 from fedsmear.server.predictions import have_labs_predict
@@ -30,8 +31,8 @@ class SummedEvidence:
     def positive(self) -> int | None:
         return self.federation.plan.positive
 
-    def temperature_losses(self) -> np.ndarray:
-        return self.federation.ask_sum(TemperatureLosses())["losses"]
+    def temperature_losses(self, prior: tuple[float, ...] = ()) -> np.ndarray:
+        return self.federation.ask_sum(TemperatureLosses(prior=prior))["losses"]
 
     def calibrated(self, temperatures: np.ndarray) -> "SummedEvidence":
         return replace(self, temperatures=tuple(temperatures.tolist()))
@@ -54,10 +55,10 @@ def _rows(federation: Federation) -> Rows | None:
     )
 
 
-def validate_and_fuse(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
+def validate_and_fuse(federation: Federation, checkpoint: Checkpoint, balance: Balance = EVEN) -> dict[str, Any]:
     have_labs_predict(federation, checkpoint, "validation")
     settings = federation.plan.settings
     rows = _rows(federation) if settings.validation != "counts" else None
     evidence: Evidence = rows or SummedEvidence(federation)
-    fusion = choose_fusion(evidence, settings.fusion, settings.seed)
+    fusion = choose_fusion(evidence, settings.fusion, settings.seed, balance.prior, bool(balance.scarce))
     return {"validation": "probabilities" if rows else "counts"} | fusion.model_dump(mode="json")

@@ -95,7 +95,7 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
         return replace(
             opening,
             notes=opening.notes | {"fused_again": True},
-            done={"training": results["training"], "heads": results.get("heads", {})},
+            done={stage: results.get(stage, {}) for stage in ("balance", "training", "heads")},
             heads=model.heads,
         )
 

@@ -76,3 +76,11 @@ def test_weights_that_are_not_finite_stop_the_study(smears, tmp_path):
         opening.weights[0]["parameters"][0] = np.nan
         with pytest.raises(StudyFailed, match=r"lab \d.*not finite"):
             train(opening, gates, tmp_path)
+
+
+def test_batch_norm_trains_on_batches_of_one_image(smears, tmp_path):
+    whole = ("backbones=[test_resnet]", "train.batch_size=1", "train.local_epochs=0.01", "train.rounds=1")
+    with opened_study(smears, tmp_path, *whole) as (opening, _, gates):
+        assert not opening.plan.backbones[0].freeze_batch_norm
+        trained = train(opening, gates, tmp_path).current
+    assert all(np.isfinite(own).all() and (own != opening.weights[0][kind]).any() for kind, own in trained.items())

@@ -106,5 +106,5 @@ def head_losses(work: Work, request: heads.HeadLosses, attached: Arrays) -> Arra
     return {
         "images": np.array(len(labels)),
         "right": np.array((probabilities.argmax(axis=1) == labels).sum()),
-        "losses": temperature_losses(probabilities[:, None], labels)[0],
+        "losses": temperature_losses(probabilities[:, None], labels, request.offsets)[0],
     }

@@ -42,7 +42,7 @@ def histograms(work: Work, request: Histograms, attached: Arrays) -> Arrays:
     if not request.by_gradient:
         return {"histograms": sums}
     truth = work.splits["validation"].labels
-    losses = -log_softmax(margins["validation"], axis=1)[np.arange(len(truth)), truth]
+    losses = -log_softmax(margins["validation"] + request.offsets, axis=1)[np.arange(len(truth)), truth]
     return {"histograms": sums, "validation_loss": np.array(on_grid(losses).sum())}
 
 

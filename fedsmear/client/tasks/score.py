@@ -35,7 +35,7 @@ def probabilities_of(work: Work, members: Sequence[Member], split: str) -> np.nd
 
 def predict(work: Work, request: Predict, attached: Arrays) -> Arrays:
     if request.personal:
-        attached = personalised(work, request.member, attached)
+        attached = personalised(work, request.member, attached, request.prior)
         work.store.keep(f"personal-{request.member}", attached)
     members = members_on(work.plan, request.member, work.network(request.member, attached), attached)
     for member, scores in zip(members, probabilities_of(work, members, request.split).swapaxes(0, 1), strict=True):
@@ -76,7 +76,7 @@ def validation_rows(work: Work, request: ValidationRows, attached: Arrays) -> Ar
 
 
 def temperature_losses(work: Work, request: TemperatureLosses, attached: Arrays) -> Arrays:
-    return {"losses": _shuffled_rows(work).temperature_losses()}
+    return {"losses": _shuffled_rows(work).temperature_losses(request.prior)}
 
 
 def blend_counts(work: Work, request: BlendCounts, attached: Arrays) -> Arrays:
@@ -109,4 +109,6 @@ def tally_test(work: Work, request: TestTally, attached: Arrays) -> Arrays:
 
 def spread_test(work: Work, request: TestSpread, attached: Arrays) -> Arrays:
     counts = _test_counts(work, request)
-    return released(lambda totals: spread(counts, totals, work.plan.positive, request.rival), counts, attached)
+    return released(
+        lambda totals: spread(counts, totals, work.plan.positive, request.rival, request.gain_in), counts, attached
+    )

@@ -6,6 +6,7 @@ lab with all the data does exactly what ordinary training would.
 
 import hmac
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
 
@@ -62,7 +63,7 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     progress = (first + 0.5 + np.arange(steps)) / (planned * plan.settings.train.rounds)
     rates = [schedule(done, plan.settings.train.warmup) for done in progress]
     local.loss, local.steps = _take_steps(
-        work, request.member, network, optimiser, first, rates, partial(strategy.adjust, local=local)
+        work, request.member, network, optimiser, first, rates, request.prior, partial(strategy.adjust, local=local)
     )
 
     trained, state = network.weights(), _optimiser_state(optimiser)
@@ -104,7 +105,7 @@ def _own_start(start: Arrays, state: Arrays, personal: Arrays) -> Arrays:
     return weights
 
 
-def personalised(work: Work, member: int, weights: Arrays) -> Arrays:
+def personalised(work: Work, member: int, weights: Arrays, prior: tuple[float, ...]) -> Arrays:
     """The lab's own version of the final weights."""
     settings, network = work.plan.settings, work.network(member, weights)
     state = work.state_before(f"optimiser-{member}", settings.train.rounds + 1)
@@ -114,7 +115,7 @@ def personalised(work: Work, member: int, weights: Arrays) -> Arrays:
     if images := len(work.splits["train"]):
         steps = PERSONAL_ROUNDS * steps_a_round(images, settings.train)
         rates = [PERSONAL_RATE * schedule((step + 0.5) / steps, settings.train.warmup) for step in range(steps)]
-        _take_steps(work, member, network, _optimiser(network, settings.train, state), 0, rates, lambda _: None)
+        _take_steps(work, member, network, _optimiser(network, settings.train, state), 0, rates, prior, lambda _: None)
     return network.weights()
 
 
@@ -125,6 +126,7 @@ def _take_steps(
     optimiser: torch.optim.AdamW,
     first: int,
     rates: list[float],
+    prior: tuple[float, ...],
     adjust: Callable[[list[torch.Tensor]], None],
 ) -> tuple[float, int]:
     """One step for each share of the peak rate, and more until the floor is met. Returns the mean loss and steps."""
@@ -136,7 +138,7 @@ def _take_steps(
     if isinstance(network, Detector):
         losses = _detection_losses(work, network, precision, seed, first, used)
     else:
-        losses = _classification_losses(work, network, precision, seed, first, used)
+        losses = _classification_losses(work, network, precision, seed, first, used, prior)
     total_loss, steps = torch.zeros((), device=network.device), 0
     for rate, loss in zip(_up_to_the_floor(work, rates, used), losses, strict=False):
         steps += 1
@@ -169,16 +171,40 @@ def _up_to_the_floor(work: Work, rates: list[float], used: set[int]) -> Iterator
 
 
 def _classification_losses(
-    work: Work, network: Network, precision: torch.dtype | None, seed: int | bytes, first: int, used: set[int]
+    work: Work,
+    network: Network,
+    precision: torch.dtype | None,
+    seed: int | bytes,
+    first: int,
+    used: set[int],
+    prior: tuple[float, ...],
 ) -> Iterator[torch.Tensor]:
     settings, images = work.plan.settings, work.splits["train"]
-    offsets = torch.as_tensor(_logit_offsets(work), dtype=torch.float32, device=network.device)
+    offsets = torch.as_tensor(prior or _logit_offsets(work), dtype=torch.float32, device=network.device)
     for step, batch in enumerate(batches(len(images), settings.train.batch_size, seed, first), first):
         used.update(batch.tolist())
         inputs = augment(network.standardise(images.pixels(batch)), settings.augment, stream(seed, "augment", step))
-        with torch.autocast(network.device.type, precision, enabled=precision is not None), SmallMaps():
+        with (
+            torch.autocast(network.device.type, precision, enabled=precision is not None),
+            SmallMaps(),
+            _lone_values(network),
+        ):
             logits = network(inputs)
         yield functional.cross_entropy(logits + offsets, torch.as_tensor(images.labels[batch], device=network.device))
+
+
+@contextmanager
+def _lone_values(network: Network) -> Iterator[None]:
+    """One image on a map of 1 x 1 has no variance to learn from, so there BatchNorm uses its running statistics."""
+
+    def choose(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        layer.train(inputs[0].numel() > inputs[0].shape[1])
+
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and layer.training:
+                hooks.enter_context(layer.register_forward_pre_hook(choose))
+        yield
 
 
 def _detection_losses(
@@ -210,12 +236,14 @@ def validate(work: Work, request: Validate, weights: Arrays) -> Arrays:
     return {
         "images": np.array(len(images)),
         "right": (logits.argmax(1) == labels).sum().numpy(),
-        "loss": functional.cross_entropy(logits.double(), labels, reduction="sum").numpy(),
+        "loss": functional.cross_entropy(
+            logits.double() + torch.tensor(request.offsets), labels, reduction="sum"
+        ).numpy(),
     }
 
 
 def steps_a_round(images: int, settings: TrainSettings) -> int:
-    return max(settings.min_steps, round(images * settings.local_epochs / settings.batch_size))
+    return max(settings.min_steps, settings.steps_asked(images))
 
 
 def batches(images: int, size: int, seed: int | bytes, first: int = 0) -> Iterator[np.ndarray]:

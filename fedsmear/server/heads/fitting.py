@@ -13,6 +13,7 @@ from fedsmear.protocol import heads
 from fedsmear.protocol.requests import shapes_of
 from fedsmear.seeds import stream
 from fedsmear.server.attendance import StudyFailed
+from fedsmear.server.balance import EVEN, Balance
 from fedsmear.server.federation import Federation
 
 LEAST_DEVIATION = 0.004  # below it, the variance is mostly rounding
@@ -31,9 +32,12 @@ def check_class_sizes(images: Mapping[str, float]) -> None:
 class Fitting:
     """The labs must already hold the backbone's features."""
 
-    def __init__(self, federation: Federation, member: int, held: Collection[str] = ()) -> None:
+    def __init__(
+        self, federation: Federation, member: int, held: Collection[str] = (), balance: Balance = EVEN
+    ) -> None:
         """`held` are the classes that the census found among the training images."""
         self.federation, self.member, self.plan = federation, member, federation.plan
+        self.balance = balance
         self.settings, self.width = self.plan.settings.heads, self.plan.head_inputs(member)
         moments = federation.ask_sum(heads.FeatureMoments(member=member))
         self.images = moments["images"]
@@ -57,7 +61,7 @@ class Fitting:
 
     @cached_property
     def class_weights(self) -> np.ndarray:
-        if not self.plan.settings.train.balance:
+        if not (self.plan.settings.train.balance or self.balance.rare):
             return np.ones(len(self.images))
         return self.images.sum() / np.count_nonzero(self.images) / np.maximum(self.images, 1)
 

@@ -40,6 +40,7 @@ class Grower:
             nodes=(),
             class_weights=fitting.class_weights.tolist(),
             shift=shift,
+            prior=fitting.balance.prior,
         )
         self._rng = fitting.stream(head) if head == "random_forest" else None
         self.forest = forest.with_leaves(len(outputs), as_roots=True)

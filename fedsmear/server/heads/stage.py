@@ -12,6 +12,7 @@ from fedsmear.heads.summaries import Prototypes
 from fedsmear.progress import progress_bar
 from fedsmear.protocol.heads import HeadLosses
 from fedsmear.protocol.requests import Extract, shapes_of
+from fedsmear.server.balance import EVEN, Balance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
 from fedsmear.server.heads import descent, summaries, trees
@@ -39,7 +40,9 @@ def check_census(federation: Federation, census: dict[str, Any]) -> None:
         check_class_sizes(census["overall"]["train"]["images"])
 
 
-def fit_heads(federation: Federation, checkpoint: Checkpoint, held: Collection[str] = ()) -> dict[str, Any]:
+def fit_heads(
+    federation: Federation, checkpoint: Checkpoint, held: Collection[str] = (), balance: Balance = EVEN
+) -> dict[str, Any]:
     plan, results = federation.plan, {}
     kinds = plan.settings.heads.kinds
     if not kinds:
@@ -53,7 +56,9 @@ def fit_heads(federation: Federation, checkpoint: Checkpoint, held: Collection[s
                 if fitting is None and not checkpoint.has(stage):
                     federation.brief(Extract(member=member), checkpoint.progress(member).best)
                     fitting = (
-                        NoisedFitting.begin(federation, member) if plan.private else Fitting(federation, member, held)
+                        NoisedFitting.begin(federation, member)
+                        if plan.private
+                        else Fitting(federation, member, held, balance)
                     )
                 results[f"{backbone.name}/{kind}"] = checkpoint.stage(stage, partial(_fit, fitting, kind, checkpoint))
                 bar.update()
@@ -91,10 +96,12 @@ def _fit(fitting: Any, kind: str, checkpoint: Checkpoint) -> dict[str, Any]:
 def search(fitting: Fitting, kind: str) -> tuple[Model, list[dict[str, Any]]]:
     """The model with the lowest validation loss once calibrated, and the figures of all, best first."""
     values, tried = fitting.settings.grid_of(kind), []
+    if fitting.balance.scarce:  # the simplest, since validation cannot tell which finds the rare class
+        values = values[:1]
     for value, model in zip(values, FITTERS[kind](fitting, kind, values), strict=True):
         arrays = vars(model)
         sums = fitting.federation.ask_sum(
-            HeadLosses(member=fitting.member, head=kind, shapes=shapes_of(arrays)), arrays
+            HeadLosses(member=fitting.member, head=kind, shapes=shapes_of(arrays), prior=fitting.balance.prior), arrays
         )
         images = max(float(sums["images"]), 1)
         tried.append(

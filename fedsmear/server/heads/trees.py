@@ -30,14 +30,15 @@ def gradient_trees(fitting: Fitting, kind: str, depths: list[float]) -> Iterator
 def _boost(fitting: Fitting, kind: str, rule: Rule, depth: int) -> Forest:
     """The first question of a round also brings the validation loss of the rounds before it."""
     settings, outputs = fitting.settings, boosted_classes(len(fitting.images))
+    patience = None if fitting.balance.scarce else settings.patience
     logs = np.log(np.maximum(fitting.priors, 1e-6))
     forest, losses = Forest.empty(logs - (logs[0] if len(logs) == 2 else logs.mean())), list[float]()
-    for finished in range(settings.rounds + bool(settings.patience)):
+    for finished in range(settings.rounds + bool(patience)):
         grower = Grower(fitting, kind, rule, forest, outputs)
         grower.grow(1)
         losses.append(grower.validation_loss if finished else math.inf)
         best = int(np.argmin(losses))
-        if settings.patience and (finished - best >= settings.patience or finished == settings.rounds):
+        if patience and (finished - best >= patience or finished == settings.rounds):
             return forest.first(best * len(outputs))
         forest = grower.grow(depth - 1)
     return forest
