@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedsmear.errors import UserError
-from fedsmear.faults import writing
+from fedsmear.faults import DiskFull, writing
 from fedsmear.files import DRAFTS, OPENING, check_unused, flush, half_moved, make_folder, write_atomically
 
 
@@ -41,6 +41,8 @@ def filling(folder: Path, last: str = "", private: bool = False) -> Iterator[Pat
                 make_folder(draft)
                 yield draft
                 _move_in(draft, folder, last)
+            except DiskFull as fault:
+                raise DiskFull(str(fault).replace(str(draft), str(folder))) from fault
             finally:
                 _undo(folder, draft)
                 shutil.rmtree(opening, ignore_errors=True)

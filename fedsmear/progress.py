@@ -1,12 +1,15 @@
 """Progress bars and notes, on standard error."""
 
 import sys
+from weakref import WeakSet
 
 from tqdm import tqdm
 
+_bars = WeakSet[tqdm]()
+
 
 def progress_bar(description: str, total: int, unit: str) -> tqdm:
-    return tqdm(
+    bar = tqdm(
         desc=description,
         total=total,
         unit=unit,
@@ -15,6 +18,14 @@ def progress_bar(description: str, total: int, unit: str) -> tqdm:
         smoothing=0.1,
         bar_format="{desc} {bar:20} {n_fmt}/{total_fmt} {unit}, {remaining} left{postfix}",
     )
+    _bars.add(bar)
+    return bar
+
+
+def close_bars() -> None:
+    """An error leaves a generator's bar open, to be drawn once more below the message."""
+    for bar in list(_bars):
+        bar.close()
 
 
 def say(message: str) -> None:

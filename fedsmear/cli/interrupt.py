@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from fedsmear.stopping import way_on
 
 INTERRUPTED = 130
-GRACE_SECONDS = 1.2
+GRACE_SECONDS = 1
 
 
 class Interruption:

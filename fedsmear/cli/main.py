@@ -149,9 +149,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    from fedsmear.progress import close_bars
     from fedsmear.runfolder import RunFolder
 
     module, function = arguments.handler.split(".")
     # A run that is being resumed can be resumed again while torch is still loading, too.
     with RunFolder(arguments.run.resolve()).resumable() if function == "resume" else nullcontext():
-        return getattr(import_module(f"fedsmear.cli.{module}"), function)(arguments) or 0
+        try:
+            return getattr(import_module(f"fedsmear.cli.{module}"), function)(arguments) or 0
+        finally:
+            close_bars()

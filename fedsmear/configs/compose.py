@@ -238,5 +238,6 @@ def _explain(error: ValidationError, schema: type[BaseModel]) -> str:
     reason = first["msg"].removeprefix("Value error, ")
     setting = key if isinstance(value, dict | list) else f"{key}={brief(value)}"
     if first["type"] == "less_than_equal":
-        reason = f"it can be at most {first['ctx']['le']:,}. Lower it"
+        most = f"{first['ctx']['le']:,}".removesuffix(".0")
+        reason = f"it can be at most {most}. Lower it"
     return f"{setting}: {reason}." if key else f"{reason}."

@@ -143,7 +143,7 @@ class SearchSettings(Frozen):
     population: int = Field(2000, ge=2, le=500_000)
     generations: int = Field(50, ge=1, le=100_000)
     elite: Count = 8
-    mutation: Positive = 0.5
+    mutation: float = Field(0.5, gt=0, le=1000)
 
     @model_validator(mode="after")
     def _ends(self) -> Self:

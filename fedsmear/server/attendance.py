@@ -15,7 +15,7 @@ from fedsmear.protocol.plan import Plan
 from fedsmear.server.post import Post
 
 LONGEST_PAUSE = 600  # seconds
-DIVERGED = re.compile(r"\bits \S+ are (not finite|too large to be summed)")  # as `fixed_point.check_range` says it
+DIVERGED = re.compile(r"\bits (\S+) are (not finite|too large)")  # as `fixed_point.check_range` says it
 
 
 class StudyFailed(UserError):
@@ -72,8 +72,10 @@ class Attendance:
 
     def _mend(self, reasons: str) -> str:
         """Only values that have run away point to a learning rate."""
+        if not (found := DIVERGED.search(reasons)):
+            return ""
         rate = "privacy.head_lr and privacy.finetune_lr" if self._plan.private else "train.lr"
-        return f"\nTraining has diverged. Start again, and lower {rate}." if DIVERGED.search(reasons) else ""
+        return f"\nTraining has diverged. Start again, and lower {'heads.rate' if found[1] == 'histograms' else rate}."
 
     def fails_question(self, lab: str, reason: str) -> None:
         """Each failure makes the others answer again, so a lab that keeps failing is invited ever less often."""

@@ -125,6 +125,7 @@ class RayGrid(EmbeddedGrid):
 
     def __exit__(self, *_: object) -> None:
         if any(not answer.done() for answer in self._pending.values()):  # nobody waits for these any more
+            logging.getLogger("flwr").setLevel(logging.CRITICAL)  # it would report each as a crash
             for actor in self._actors:
                 ray.kill(actor)
         super().__exit__()

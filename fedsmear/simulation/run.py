@@ -20,6 +20,7 @@ from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.promise import describe
 from fedsmear.report.publish import publish, read_results
 from fedsmear.runfolder import RunFolder, default_out
+from fedsmear.sealed import damaged
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.folds import cross_validate, wants_all_folds
 from fedsmear.server.planning import Opening, open_study
@@ -61,10 +62,17 @@ def resume(run: str | Path) -> dict[str, Any]:
     if wants_all_folds(settings):
         return cross_validate(folder, settings, start, resume)
     with folder.locked(), closing(PixelCache(settings.image.size, folder.path)) as cache:
-        Checkpoint(folder.path).verify()
+        _check_stored(folder, settings)
         world = World(settings, survey(settings), cache)
         check_same_data(folder, world)
         return _run(folder, world)
+
+
+def _check_stored(folder: RunFolder, settings: Settings) -> None:
+    """The plan decides all but how images are read, which config.yaml must still say alike."""
+    (checkpoint := Checkpoint(folder.path)).verify()
+    if settings.image != checkpoint.plan().settings.image:
+        raise damaged(folder.config, "no longer as the run began")
 
 
 def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:

@@ -95,6 +95,9 @@ def test_any_damage_to_a_checkpoint_is_refused_by_name(stopped, tmp_path):
             with pytest.raises(Damaged, match=f"{file.name} is damaged. Restore"):
                 fedsmear.resume(run)
         file.write_bytes(whole)
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("size: 24", "size: 25"))
+    with pytest.raises(Damaged, match=r"config\.yaml is no longer"):
+        fedsmear.resume(run)
     (run / "checkpoint/backbone-0.safetensors").rename(tmp_path / "away")
     with pytest.raises(Damaged, match="is missing"):
         fedsmear.resume(run)

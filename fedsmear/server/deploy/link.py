@@ -35,6 +35,7 @@ def serve(home: CoordinatorHome) -> None:
         config = uvicorn.Config(
             Porter(superlink, board),
             interface="asgi3",
+            loop="asyncio",  # uvloop would take the signal pipe by which Ctrl-C is held to its two seconds
             lifespan="off",
             ws="none",
             ssl_certfile=home.certificate,
