@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 from pydantic import ValidationError
 from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, log_loss, recall_score
 
 import fedsmear
@@ -153,3 +154,26 @@ def test_heads_find_a_class_that_validation_lacks(kind, tmp_path):
         fitting = Fitting(federation, 0, balance=Balance(rare=("1",), prior=(0, -3.3), scarce=("1",)))
         called = search(fitting, kind)[0].probabilities(fitting.scaler(features[splits == 2])).argmax(axis=1)
     assert balanced_accuracy_score(labels[splits == 2], called) > 0.78  # the best is 85.6%, and unweighted about 60
+
+
+def test_a_linear_head_is_penalised_as_if_the_common_class_were_as_small(tmp_path):
+    images = np.arange(1000)
+    splits, labels = np.array([0, 0, 0, 1, 2])[images % 5], (images % 31 == 0).astype(int)
+    features = np.random.default_rng(0).normal(size=(1000, 4)) + labels[:, None]
+    with federation_on(Table(features, labels, images, splits, images % 3), tmp_path) as federation:
+        fitting = Fitting(federation, 0, balance=Balance(rare=("1",), prior=(0, -2.7), scarce=("1",)))
+        head = search(fitting, "logistic_regression")[0]
+    inputs, truth = fitting.scaler(features[splits == 0]), labels[splits == 0]
+    # Two columns of weights under softmax are scikit-learn's one at twice the C.
+    twin = LogisticRegression(C=2 * 0.01, class_weight={0: truth.sum() / (1 - truth).sum(), 1: 1}).fit(inputs, truth)
+    assert head.probabilities(inputs) == pytest.approx(twin.predict_proba(inputs), abs=0.01)
+
+
+def test_enough_validation_images_choose_by_balanced_accuracy(tmp_path, unseen):
+    words = ["backbones=[test_resnet@2,test_resnet@4]", "train.rounds=6", "validation=counts", "personal=finetune"]
+    words += ["data.validation_share=0.4", f"data.root={write_cells(tmp_path / 'cells', 60, 60, seed=0)}"]
+    results = fedsmear.simulate(*TINY, *words, f"out={tmp_path / 'run'}")
+    assert results["balance"]["rare"] and not results["balance"]["scarce"]
+    assert results["fusion"]["fitness"] == results["test"]["gain"]["metric"] == "balanced_accuracy"
+    assert results["test"]["personal"]["overall"]["models"]["fused"]["sensitivity"]["value"] >= 0.8
+    assert (recalls(tmp_path / "run/model", unseen) >= (0.8, 0.95)).all()

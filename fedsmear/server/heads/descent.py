@@ -36,6 +36,8 @@ def descend(fitting: Fitting, kind: Any, grid: list[float]) -> Iterator[Model]:
         return (sums["loss"] + weights @ weights / (2 * c)) / fitting.images.sum(), gradient / fitting.images.sum()
 
     options = {"maxfun": fitting.settings.steps, "maxcor": REMEMBERED_STEPS, "ftol": 1e-7, "gtol": 1e-6}
+    # Else a linear head fits a rare class's few images so closely that it misses others. A hidden layer would die.
+    evidence = 1.0 if kind == "mlp" else fitting.evidence
     for c in grid:
-        flat = minimize(objective, flat, args=(c,), method="L-BFGS-B", jac=True, options=options).x
+        flat = minimize(objective, flat, args=(c * evidence,), method="L-BFGS-B", jac=True, options=options).x
         yield MODELS[kind](**fixed, **layers(flat))

@@ -66,6 +66,12 @@ class Fitting:
         return self.images.sum() / np.count_nonzero(self.images) / np.maximum(self.images, 1)
 
     @property
+    def evidence(self) -> float:
+        """The share of the images that equal classes would hold. Weights add no evidence about a rare class."""
+        held = self.images[self.images > 0]
+        return float(held.min() / held.mean()) if self.balance.rare else 1.0
+
+    @property
     def priors(self) -> np.ndarray:
         return self.images * self.class_weights / self.images.sum()
 
