@@ -83,6 +83,8 @@ def decision_scores(confusion: np.ndarray, positive: int | None) -> dict[str, np
     scores["kappa"] = ratio(right * total - chance, total**2 - chance)
     scores["mcc"] = ratio(right * total - chance, np.sqrt(np.maximum(spread, 0)))
     scores[BALANCED] = balanced_accuracy(confusion)
+    if positive is None:  # healthy images alone must not pass for a perfect sensitivity
+        scores["sensitivity"] = scores[BALANCED]
     return scores
 
 

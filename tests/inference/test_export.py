@@ -15,7 +15,7 @@ EVEN = ("fusion.tta=true", "fusion.target_sensitivity=0.9")
 
 def test_onnx_agrees_with_predict_for_a_backbone_and_every_head(smears, tmp_path, monkeypatch):
     run, out = tmp_path / "run", tmp_path / "export"
-    monkeypatch.setattr("fedsmear.fusion.choose._Chooser.decide", lambda self: {"weights": [1 / 11] * 11})
+    monkeypatch.setattr("fedsmear.fusion.choose._Chooser.decide", lambda self, scarce: {"weights": [1 / 11] * 11})
     fedsmear.simulate(*TINY, *SMALL_HEADS, *EVEN, f"data.root={smears}", f"out={run}")
     assert main(["export", str(run), "--out", str(out)]) == 0
     session = onnxruntime.InferenceSession(out / "model.onnx")

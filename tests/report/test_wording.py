@@ -32,12 +32,12 @@ def test_a_lab_with_one_class_is_named_and_not_ranked():
     assert "not known" in worst_lab(labs_with(None, None))
 
 
-def scored(infected, found, healthy=300):
+def scored(infected, found, healthy=300, positive=0):
     """A model that clears every healthy image."""
     images = np.arange(infected + healthy)
     probabilities = np.where((images < found)[:, None], [0.9, 0.1], [0.1, 0.9])[:, None]
-    counts = count_images(probabilities, [None], (images >= infected).astype(int), images % 12, 0)
-    return summarise(own_sums(counts, 0), ["fused"], ["infected", "healthy"], 0)
+    counts = count_images(probabilities, [None], (images >= infected).astype(int), images % 12, positive)
+    return summarise(own_sums(counts, positive), ["fused"], ["infected", "healthy"], positive)
 
 
 def page_of(summary):
@@ -58,6 +58,7 @@ def test_a_test_without_positives_is_not_perfect():
     assert "sensitivity cannot be measured" in page and "100" not in lead
     lines = score_lines(summary["models"]["fused"], HEADLINE)
     assert [line.split()[0] for line in lines if "100" in line] == ["Specificity"]
+    assert scored(infected=0, found=0, positive=None)["models"]["fused"]["sensitivity"]["value"] is None
 
 
 def test_three_found_of_three_is_no_certainty():
