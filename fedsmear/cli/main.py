@@ -1,6 +1,7 @@
 """The command line's shape. Nothing heavy is imported until a command runs."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -124,6 +125,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     interruption = Interruption()
     if argv is None:
         interruption.watch()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a user's names must not end a command on a plain terminal
+            sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with explained():
             return _run(_parse(argv))

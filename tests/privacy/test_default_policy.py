@@ -179,6 +179,19 @@ def test_a_study_that_is_resumed_after_a_withdrawal_stays_within_its_limits(thre
     assert not results["heads"]["test_resnet@4/knn"]["never_calls"] and not results["events"]
 
 
+@pytest.mark.parametrize("words", [(), ("privacy.epsilon=1", "privacy.head_rounds=1")])
+def test_a_withdrawal_in_mid_test_costs_no_answer(three, words):
+    study = three.joined(*words)
+    request = noised.TestCounts(temperatures=(1,), models=TALLY.models) if words else TALLY
+    study.brief(Predict(member=0, split="test"), study.weights)
+    three.type("A", "withdraw", "C3")
+    study.gates["A"] = three.gate("A")
+    with pytest.raises(Refusal, match="met an error"):  # the lab has dropped its kept scores
+        study.sum(request)
+    study.brief(Predict(member=0, split="test"), study.weights, labs="A")
+    assert study.sum(request).keys() == request.layout(study.plan).keys()
+
+
 def test_an_update_really_uses_enough_patients(three, monkeypatch):
     study, seen, pixels = three.joined("train.batch_size=10", "train.min_steps=5"), [], ImageSet.pixels
     work = study.gates["A"].lab.take_up(study.plan)
