@@ -42,7 +42,10 @@ class Floor:
         limits = {
             "train.lr": (rate, 0.1),
             "train.lr times train.head_lr_scale": (rate * train.head_lr_scale, 0.1),
-            "train.lr times train.weight_decay": (rate * train.weight_decay, 0.01),
+            "the highest rate times train.weight_decay": (
+                rate * max(1, train.head_lr_scale) * train.weight_decay,
+                0.01,
+            ),
             "strategy.mu": (plan.settings.strategy.mu, 1),
         }
         for name, (value, most) in limits.items():

@@ -27,6 +27,7 @@ from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.requests import Request
 from fedsmear.stopping import CalledOff
 
+BRIEFINGS_A_BACKBONE = 8  # of one kind. A study needs at most 6
 FAILED = Reply(outcome="failed", reason="it met an error, which is in its errors.log")
 
 
@@ -137,6 +138,9 @@ class Gate:
         view = work.answering(request, attached, cohort)
         if layout:
             work.reserve()
+        else:  # nothing comes back, but the time that a doctored model takes could be a slow answer
+            most = BRIEFINGS_A_BACKBONE * len(plan.backbones)
+            lab.store.answers.count(plan.study, request.kind, view.provenance.asked, 1, most)
 
         labs = 1 if ask.cohort is None else view.headroom()
         if isinstance(request, Noised):
@@ -148,7 +152,7 @@ class Gate:
             content = view.provenance.digest()
         if not (cohort and ask.attempt):
             return Reply(), answer
-        attempt = Attempt(ask.study, request.question(), cohort, ask.attempt, content)
+        attempt = Attempt(ask.study, request.question(), cohort, ask.attempt, content, ask.sequence)
         lab.store.attempts.begin(attempt)
         envelopes = lab.masker.mask(answer, attempt)
         return Reply(envelopes={peer: sealed.hex() for peer, sealed in envelopes.items()}), answer

@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 from scipy.special import softmax
 
+from fedsmear.configs.heads import DEEPEST
+
 LEAF = -1
 BY_NODE = ("feature", "threshold", "left", "value", "gain", "cover")
 LEAST_VOTE = 1e-3  # a pure leaf is not proof
@@ -56,6 +58,12 @@ class Forest:
         )
         if not sound:
             raise ValueError("its trees are malformed")
+        level = self.roots
+        for _ in range(DEEPEST + 1):  # a long branch would make a lab's time show whether an image goes down it
+            children = self.left[level][self.left[level] != LEAF]
+            level = np.unique([children, children + 1])
+        if len(level):
+            raise ValueError("its trees are too deep")
 
     def leaves(self, inputs: np.ndarray, root: int) -> np.ndarray:
         nodes, moving = np.full(len(inputs), root), np.arange(len(inputs))

@@ -14,7 +14,8 @@ FORMAT = 2
 TABLES = {
     "attempts": "study TEXT NOT NULL, id TEXT NOT NULL, question TEXT NOT NULL, cohort TEXT NOT NULL, "
     "state TEXT NOT NULL, PRIMARY KEY (study, id)",
-    "contents": "study TEXT NOT NULL, id TEXT NOT NULL, content TEXT NOT NULL, PRIMARY KEY (study, id)",
+    "contents": "study TEXT NOT NULL, id TEXT NOT NULL, content TEXT NOT NULL, sequence INTEGER NOT NULL, "
+    "PRIMARY KEY (study, id)",
 }
 
 
@@ -29,6 +30,14 @@ class Attempts:
             opened = "SELECT 1 FROM attempts WHERE (study, question) = (?, ?) AND state = 'opened' AND cohort != ?"
             if sql.execute(opened, (*question, cohort)).fetchone():
                 raise Refusal("this question was already summed over other labs, and two such sums give a lab away")
+            # If labs took two cohorts in different orders, some would still open the one, and some the other.
+            for other, sequence in sql.execute(
+                "SELECT cohort, MAX(sequence) FROM attempts JOIN contents USING (study, id) "
+                "WHERE (study, question) = (?, ?) AND cohort != ? GROUP BY cohort",
+                (*question, cohort),
+            ).fetchall():
+                if (attempt.sequence, set(attempt.cohort) < set(json.loads(other))) <= (sequence, False):
+                    raise Refusal("it has since been asked this question for other labs")
             sql.execute(
                 "UPDATE attempts SET state = 'abandoned' WHERE (study, question) = (?, ?) AND state = 'sent'", question
             )
@@ -39,7 +48,10 @@ class Attempts:
                 )
             except sqlite3.IntegrityError as error:
                 raise Refusal("this attempt's masks have been used") from error
-            sql.execute("INSERT INTO contents VALUES (?, ?, ?)", (attempt.study, attempt.id, attempt.content))
+            sql.execute(
+                "INSERT INTO contents VALUES (?, ?, ?, ?)",
+                (attempt.study, attempt.id, attempt.content, attempt.sequence),
+            )
 
     @contextmanager
     def opening(self, study: str, attempt_id: str) -> Iterator[Attempt]:
@@ -47,13 +59,13 @@ class Attempts:
         key = (study, attempt_id)
         with self._database.transaction() as sql:
             row = sql.execute(
-                "SELECT question, cohort, content FROM attempts JOIN contents USING (study, id) "
+                "SELECT question, cohort, content, sequence FROM attempts JOIN contents USING (study, id) "
                 "WHERE (study, id) = (?, ?) AND state != 'abandoned'",
                 key,
             ).fetchone()
             if not row:
                 raise Refusal("this attempt is unknown, or was abandoned")
-            yield Attempt(study, row[0], tuple(json.loads(row[1])), attempt_id, row[2])
+            yield Attempt(study, row[0], tuple(json.loads(row[1])), attempt_id, *row[2:])
             sql.execute("UPDATE attempts SET state = 'opened' WHERE (study, id) = (?, ?)", key)
 
     def was_opened(self, study: str, content: str) -> bool:

@@ -33,6 +33,7 @@ class Attempt:
     cohort: tuple[str, ...]
     id: str
     content: str = ""  # a digest of the plan, the request and its arrays. Labs told different things open nothing
+    sequence: int = 0  # rises with each attempt, so that all labs agree on which of two came later
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,7 @@ class Ask(Frozen):
     request: AnyRequest
     cohort: tuple[str, ...] | None
     attempt: Hex | None = None  # of a secure sum
+    sequence: int = Field(0, ge=0, lt=2**63)  # of the attempt: a later one has a greater
 
 
 class Open(Frozen):

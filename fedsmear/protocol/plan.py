@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, model_validator
 
 from fedsmear import plugins
 from fedsmear.configs.base import ADDED, Frozen
@@ -23,7 +23,7 @@ class PlannedBackbone(Frozen):
     parameters: int
     buffers: int
     features: int
-    lr: float
+    lr: PositiveFloat
     freeze_batch_norm: bool
 
     def network(self) -> Network:

@@ -74,7 +74,13 @@ class Federation:
             attempt = secrets.token_hex(16) if self.plan.secure_sums else None
             total = {name: np.zeros(field.shape, field.dtype) for name, field in layout.items()}
             envelopes = {}
-            ask = Ask(study=self.plan.study, request=request, cohort=cohort, attempt=attempt)
+            ask = Ask(
+                study=self.plan.study,
+                request=request,
+                cohort=cohort,
+                attempt=attempt,
+                sequence=time.time_ns() * bool(attempt),
+            )
             for lab, reply, answer in self._answers(ask, attached, cohort, layout):
                 envelopes[lab] = reply.envelopes
                 for name, part in answer.items():

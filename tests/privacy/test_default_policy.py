@@ -131,6 +131,7 @@ def test_a_plan_below_the_floor_is_refused_whatever_the_labs_size(three):
         ("strategy=fedprox", "strategy.mu=1e6"),
         ("train.weight_decay=100",),
         ("train.lr=10",),
+        ("train.lr=1e-9", "train.head_lr_scale=1000", "train.weight_decay=9e6"),
     ],
 )
 def test_a_plan_in_which_one_step_drowns_the_rest_is_refused(three, words):
@@ -190,6 +191,30 @@ def test_a_withdrawal_in_mid_test_costs_no_answer(three, words):
         study.sum(request)
     study.brief(Predict(member=0, split="test"), study.weights, labs="A")
     assert study.sum(request).keys() == request.layout(study.plan).keys()
+
+
+@pytest.mark.parametrize("sequences", [(0, 0), (1, 2), (2, 1)])
+def test_labs_cannot_be_given_two_cohorts_in_different_orders(four, sequences):
+    study = four.joined("privacy.epsilon=1")
+    asks = [
+        Ask(study=study.plan.study, request=noised.Census(), cohort=tuple(labs), attempt=digit * 32, sequence=sequence)
+        for labs, digit, sequence in zip(("ABCD", "ABC"), "12", sequences, strict=True)
+    ]
+    outcomes = [put(study.gates[name], ask)[0].outcome for name, own in (("A", asks), ("B", asks[::-1])) for ask in own]
+    assert outcomes.count("refused") == 1
+
+
+def test_a_lab_takes_few_models_and_no_deep_tree_that_could_be_timed(three):
+    study = three.joined("privacy.epsilon=1")
+    ask = Ask(study=study.plan.study, request=Predict(member=0, split="test"), cohort=None)
+    outcomes = [put(study.gates["A"], ask, nudged(study.weights, number))[0].outcome for number in range(9)]
+    assert outcomes == ["done"] * 8 + ["refused"]
+    chain = Forest.empty(np.zeros(2)).with_leaves(1, as_roots=True).with_leaves(42)
+    chain.left[0:40:2] = np.arange(1, 41, 2)
+    chain.check(1)
+    chain.left[40] = 41
+    with pytest.raises(ValueError, match="too deep"):
+        chain.check(1)
 
 
 def test_an_update_really_uses_enough_patients(three, monkeypatch):
