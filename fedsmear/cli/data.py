@@ -35,7 +35,10 @@ def check(arguments: Namespace) -> None:
         print(describe_joined(found["joined_ids"]))
     if splits := found["splits"]:
         parts = [f"{name} {f'{count:,}' if count else 'drawn from train'}" for name, count in splits.items()]
-        print(f"A study keeps the data's own split: {', '.join(parts)}.")
+        rest = found["images"] - sum(splits.values())
+        print(
+            f"A study keeps the data's own split: {', '.join(parts)}." + f" It splits the other {rest:,}." * bool(rest)
+        )
     if found["sites"]:
         print("Sites: " + some([f"{site} ({count:,})" for site, count in found["sites"].items()], 20) + ".")
     if copies := [f"{copy} = {kept}" for kept, copy in found["copies"]]:

@@ -9,7 +9,9 @@ from fedsmear.cli.confirm import ask, confirm
 from fedsmear.client.deploy.holdings import preview_holdings
 from fedsmear.client.deploy.home import LabHome, LabSettings
 from fedsmear.configs import compose
+from fedsmear.data.arrays import ArrayImage
 from fedsmear.data.inventory import read_owners, take_inventory
+from fedsmear.data.own_split import own_splits
 from fedsmear.data.records import value_key
 from fedsmear.data.sources import list_either
 from fedsmear.errors import UserError, some
@@ -34,9 +36,10 @@ def init(arguments: Namespace) -> None:
         LabSettings, {"name": arguments.name, "data": chosen.data, "policy": {"require_dp": dp == "required"}}
     )
     listing = list_either(settings.data)
-    if home.folder.is_relative_to(listing.root):
+    if home.folder.is_relative_to(listing.root) and not isinstance(listing.records[0].path, ArrayImage):
         raise UserError(f"{home.folder} lies in the image folder, which is never written to. Give another --home.")
     inventory = take_inventory(listing.records, chosen.image)
+    own_splits(inventory.records, inventory.groups)  # stops at a patient who is on two sides
     if settings.policy.require_dp:
         inventory.check_no_shared_images()
     home.create(settings)

@@ -23,7 +23,7 @@ def predict(arguments: Namespace) -> None:
     written = (out, *summary_files(out)) if is_detector(arguments.model) else (out,)
     _spare_inputs(written, [*arguments.images, *arguments.model.glob("*")])
     for file in written:
-        if file.exists() and not arguments.force:
+        if file.resolve().exists() and not arguments.force:
             raise UserError(f"{file} exists. Give --out another name, or add --force to replace it.")
     overlays = out.with_name(f"{out.stem}-explained") if arguments.explain == "" else arguments.explain
     options = {name: getattr(arguments, name) for name in ("device", "min_score", "patient_pattern")}
@@ -52,7 +52,7 @@ def predict(arguments: Namespace) -> None:
 
 def _spare_inputs(written: Sequence[Path], read: Sequence[Path]) -> None:
     """Not even --force replaces what is being read, under whatever name or link."""
-    for file in filter(Path.exists, written):
+    for file in filter(Path.exists, map(Path.resolve, written)):
         if any(source.exists() and source.samefile(file) for source in read):
             raise UserError(f"{file} is one of the inputs, which are never replaced. Give --out another name.")
 

@@ -60,6 +60,8 @@ def _labels(file: Path, part: str, arrays: dict[str, np.ndarray], count: int) ->
     labels = arrays.get(f"{part}_labels")
     if labels is None or labels.shape not in ((count,), (count, 1)):
         raise UserError(f"{file} needs {part}_labels with one class for each of its {count:,} {part} images.")
+    if labels.dtype.kind == "f" and np.isnan(labels).any():
+        raise UserError(f"{file}: some {part}_labels are missing (NaN). Fill them in, or remove those images.")
     return labels.astype(str).ravel().tolist()
 
 

@@ -15,7 +15,7 @@ DISEASED = frozenset(
 HEALTHY = frozenset(
     {"uninfected", "non-infected", "not infected", "negative", "neg", "healthy", "normal", "benign", "hem"}
 )
-YES_AND_NO = {("1", "0"), ("1", "-1"), ("true", "false"), ("yes", "no"), ("y", "n"), ("+", "-")}
+YES, NO = frozenset({"1", "true", "yes", "y", "+"}), frozenset({"0", "false", "no", "n", "-"})
 MAX_CLASSES = 200
 
 
@@ -30,6 +30,8 @@ def map_classes(records: Sequence[Record], class_map: Mapping[str, str | None]) 
         raise UserError("data.class_map ignores every class.")
     labels = [targets.get(value_key(record.label), record.label) for record in kept]
     usual = usual_spellings(labels)
+    if (keys := set(map(value_key, usual))) <= YES | NO and len(keys) > 2:  # one answer, such as TRUE, also written 1
+        usual = {label: str(int(value_key(label) in YES)) for label in usual}
     return [replace(record, label=usual[label]) for record, label in zip(kept, labels, strict=True)]
 
 
@@ -86,7 +88,7 @@ def positive_class(classes: Sequence[str], named: str | None, setting: str = "da
     if len(classes) > 2:
         return None
     votes = {i for i in (0, 1) if folded[i] in DISEASED or folded[1 - i] in HEALTHY}
-    votes |= {i for i in (0, 1) if (folded[i], folded[1 - i]) in YES_AND_NO}
+    votes |= {i for i in (0, 1) if folded[i] in YES and folded[1 - i] in NO | {"-1"}}
     if len(votes) != 1:
         raise UserError(f"Which class is the diseased one, {classes[0]} or {classes[1]}? Add {setting}=NAME.")
     return votes.pop()

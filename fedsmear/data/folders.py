@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedsmear.data.classes import DISEASED, HEALTHY
 from fedsmear.data.images import FORMAT_NAMES, IMAGE_SUFFIXES
-from fedsmear.data.own_split import are_split, split_folder
+from fedsmear.data.own_split import are_split, without_split
 from fedsmear.data.records import Record, fold
 from fedsmear.errors import UserError, some
 
@@ -56,8 +56,7 @@ def label_by_folder(
     own_split = own_split and are_split(name.as_posix() for name in names)
 
     def unsplit(folders: tuple[str, ...]) -> tuple[str, ...]:
-        place = split_folder(folders) if own_split else None
-        return folders if place is None else folders[:place] + folders[place + 1 :]
+        return without_split(folders) if own_split else folders
 
     written = {name.parts[:-1] for name in names}
     usable = {folders: folders if level else unsplit(folders) for folders in written}

@@ -1,12 +1,12 @@
 """A manifest: a table with a row for each image."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsmear.configs.schema import DataSettings
-from fedsmear.data.own_split import split_named
+from fedsmear.data.classes import NO, YES
+from fedsmear.data.own_split import TEST, TRAIN, is_a_split, split_named
 from fedsmear.data.records import Record, fold, tidy, value_key
 from fedsmear.data.tables import HEADER_WITHIN, Table, heading, read_table
 from fedsmear.errors import UserError, some
@@ -24,13 +24,21 @@ SURELY_AN_ID = re.compile(
 )
 # A slide or a case belongs to one patient, but a patient may have several.
 MAYBE_AN_ID = re.compile(
-    rf".*({PERSON}|pa[cz]ient|mrn).*|.*{NUMBERED}|(case|slide|sample|specimen|accession|child|record|.*name|pt|pat)"
+    rf".*({PERSON}|pa[cz]ient|mrn|proband|pseudonym|initials).*|.*({NUMBERED}|name)|pt|pat"
+    r"|(case|slide|sample|specimen|accession|subj|film|wsi|child|record|animal|mouse)(s|idx|index|label)?"
 )
-NO_ID = re.compile(r".*(age|sex|gender|weight|height|status|type|group|date|(class|label|category|site|lab|image)id)")
-MISSING = re.compile(r"|nan|#?n/a|<na>|null|#\S+[!?]")  # as tables write an empty cell, or a formula's error
-MISSING_ID = re.compile(rf"{MISSING.pattern}|na|none|unknown|-|\?")
-REMARK = re.compile(r"(?i)|`+|(grand )?(totals?|sum):?")
-ROUNDED = re.compile(r"\d[.,]\d{1,5}e\+[1-9]\d")  # a long number as a spreadsheet shows it
+NO_ID = re.compile(
+    r".*(age|sex|gender|weight|height|status|type|group|date|grid|valid|personnel)"
+    rf"|(class|label|category|species|site|lab|hospital|stain|scanner|microscope|camera|field|cell|image|file)({NUMBERED}|name)"
+)
+SPLIT_TITLES, LOOSE_SPLIT_TITLES = ("split", "datasplit"), ("set", "subset", "partition")
+SPLIT_FLAG = re.compile("is(train|training|val|valid|validation|test)")
+MOST_SPLIT_SPELLINGS = 20
+MISSING = re.compile(r"|na|nan|#?n/a|<na>|null|#\S+[!?]")  # as tables write an empty cell, or a formula's error
+MISSING_ID = re.compile(rf"{MISSING.pattern}|none|unknown|-|\?")
+TOTAL = re.compile("(?i)(grand )?totals?:?")
+REMARK = re.compile(r"(?i)|`+|\(.*\)|(grand )?(totals?|sum):?")
+ROUNDED = re.compile(r"\d([.,]\d+)?e\+[1-9]\d")  # a long number, whose last digits a spreadsheet has dropped
 
 
 @dataclass(frozen=True)
@@ -48,13 +56,9 @@ def read_manifest(file: Path, root: Path, data: DataSettings, labelled: bool = T
     table = _without_remarks(table)
     if not table.rows:
         raise UserError(f"{file} has a header but lists no image.")
-    columns = _locate(file, table, data)
-    if not labelled:
-        columns.pop("label", None)
+    columns = _locate(file, table, data, labelled)
     groups = {name: _named(file, table, "data.group_by", name) for name in data.group_by}
-    records = [
-        _record(f"{file}, row {number}", row, len(table.header), columns, groups, root) for number, row in table.rows
-    ]
+    records = [_record(f"{file}, row {number}", row, table.header, columns, groups, root) for number, row in table.rows]
     undecided = "patient" not in columns and data.patient_column is None
     return Manifest(records, _doubt(file, table, {*columns.values(), *groups.values()}) if undecided else None)
 
@@ -64,7 +68,8 @@ def _without_remarks(table: Table) -> Table:
     places = [index for index, own in enumerate(table.header) if own in (*HEADINGS["path"], *HEADINGS["label"])]
 
     def is_remark(row: list[str]) -> bool:
-        return all(REMARK.fullmatch(row[index]) for index in places if index < len(row))
+        cells = [row[index] for index in places if index < len(row)]
+        return all(REMARK.fullmatch(cell) for cell in cells) or bool(TOTAL.fullmatch(row[0]) and 0 in places)
 
     return replace(table, rows=[(number, row) for number, row in table.rows if not is_remark(row)])
 
@@ -79,31 +84,52 @@ def _named(file: Path, table: Table, setting: str, name: str) -> int:
     return table.header.index(heading(name))
 
 
-def _locate(file: Path, table: Table, data: DataSettings) -> dict[str, int]:
+def _locate(file: Path, table: Table, data: DataSettings, labelled: bool) -> dict[str, int]:
     header, found = table.header, {}
     for column, headings in HEADINGS.items():
         accepted = headings[:1] if headings[0] in header else headings
         found[column] = [index for index, own in enumerate(header) if own in accepted]
-    if data.patient_column not in (None, "none"):
+    if data.patient_pattern == "none":
+        found["patient"] = []
+    elif data.patient_column not in (None, "none"):
         found["patient"] = [_named(file, table, "data.patient_column", str(data.patient_column))]
-    elif data.patient_column is None and not found["patient"]:
-        found["patient"] = [index for index, own in enumerate(header) if SURELY_AN_ID.fullmatch(own)]
+    elif data.patient_column is None and not found["patient"]:  # not if it only says yes or no, or is blacked out
+        named = (index for index, own in enumerate(header) if SURELY_AN_ID.fullmatch(own))
+        found["patient"] = [index for index in named if len(set(_values(table, index))) > 2]
     if data.own_split:
         taken = {index for own in found.values() for index in own}
-        others = [index for index in range(len(header)) if index not in taken and _values(table, index)]
-        found["split"] = [index for index in others if header[index] in ("split", "datasplit")] or [
-            index for index in others if _holds_splits(_values(table, index))
-        ]
+        others = [index for index in range(len(header)) if index not in taken]
+        named_so = [index for index in others if header[index] in SPLIT_TITLES]
+        found["split"] = [index for index in named_so or others if _holds_splits(table, index)]
+    if not labelled:
+        found["label"] = []
     for column, own in found.items():
         if len(own) > 1:
             titles = " and ".join(table.titles[index] for index in own)
-            raise UserError(f"{file} has {len(own)} columns that could be `{column}`: {titles}. Name just one so.")
+            raise UserError(
+                f"{file} has {len(own)} columns that could be `{column}`: {titles}. Name just one so"
+                + ", or choose with data.patient_column" * (column == "patient")
+                + "."
+            )
     return {column: own[0] for column, own in found.items() if own}
 
 
-def _holds_splits(values: Sequence[str]) -> bool:
-    """Whatever the column is called. One slip among its values must be reported, and not hide the whole split."""
-    return len(set(map(split_named, set(values))) - {None}) > 1
+def _holds_splits(table: Table, column: int) -> bool:
+    """Whether a column is meant as the split. One that is, but is not understood, must be reported."""
+    title, values = table.header[column], {row[column] if column < len(row) else "" for _, row in table.rows}
+    if not 1 < len(values) <= MOST_SPLIT_SPELLINGS:
+        return False
+    named = set(map(split_named, values))
+    loosely = title in LOOSE_SPLIT_TITLES and (named != {None} or set(map(value_key, values)) <= {"0", "1", "2"})
+    return title in SPLIT_TITLES or loosely or bool(SPLIT_FLAG.fullmatch(title)) or is_a_split(named)
+
+
+def _split_in(title: str, cell: str) -> int | None:
+    """A column such as `is_test` says yes or no."""
+    if not (flag := SPLIT_FLAG.fullmatch(title)):
+        return split_named(cell)
+    yes = split_named(flag[1])
+    return yes if value_key(cell) in YES else (TEST if yes == TRAIN else TRAIN) if value_key(cell) in NO else None
 
 
 def _doubt(file: Path, table: Table, read: set[int]) -> str | None:
@@ -111,7 +137,7 @@ def _doubt(file: Path, table: Table, read: set[int]) -> str | None:
     for index, own in enumerate(table.header):
         if index not in read and MAYBE_AN_ID.fullmatch(own) and not NO_ID.fullmatch(own):
             values = _values(table, index)
-            if 2 < len(set(map(value_key, values))) < len(values) or re.match(PERSON, own):
+            if 2 < len(set(map(value_key, values))) < len(values) or (values and re.match(PERSON, own)):
                 title = table.titles[index]
                 return (
                     f"{file}: does the column `{title}` say which patient an image is from? If so, name it `patient` "
@@ -121,18 +147,19 @@ def _doubt(file: Path, table: Table, read: set[int]) -> str | None:
 
 
 def _record(
-    where: str, row: list[str], width: int, columns: dict[str, int], groups: dict[str, int], root: Path
+    where: str, row: list[str], header: list[str], columns: dict[str, int], groups: dict[str, int], root: Path
 ) -> Record:
-    if any(row[width:]):
+    if any(row[(width := len(header)) :]):
         raise UserError(f"{where} has more cells than the header. Put quotes around text with a separator in it.")
     row = row + [""] * (width - len(row))
     cells = {column: row[index] for column, index in columns.items()}
     for column in ("path", "label", "patient"):
         if column in cells and (MISSING_ID if column == "patient" else MISSING).fullmatch(fold(cells[column])):
             raise UserError(f"{where} has no {column}. Fill it in, or remove the row.")
-    if ROUNDED.fullmatch(fold(cells.get("patient", ""))):
+    if ROUNDED.fullmatch(value_key(cells.get("patient", ""))):
         raise UserError(f"{where}: a spreadsheet has rounded the id to {cells['patient']}. Export the ids as text.")
-    if "split" in cells and split_named(cells["split"]) is None:
+    split = _split_in(header[columns["split"]], cells["split"]) if "split" in cells else None
+    if "split" in cells and split is None:
         raise UserError(
             f"{where}: the split `{cells['split']}` is not train, val or test. "
             "Correct it, or split anew with data.own_split=false."
@@ -145,7 +172,7 @@ def _record(
         name=name,
         label=cells.get("label", ""),
         patient=cells.get("patient"),
-        site=cells.get("lab") or None,
+        site=None if MISSING.fullmatch(fold(cells.get("lab", ""))) else cells["lab"],
         columns={column: tidy(row[index]) or "(blank)" for column, index in groups.items()},
-        split=split_named(cells.get("split", "")),
+        split=split,
     )

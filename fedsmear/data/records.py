@@ -4,11 +4,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from fedsmear.numerals import plain_number
 
 Corners = tuple[float, float, float, float]  # left, top, right, bottom
+INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))  # what pasting leaves behind
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,9 +53,10 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFKC", tidy(text)).casefold()
 
 
+@lru_cache(65536)
 def value_key(text: str) -> str:
     """Like `fold`, and also equal for a whole number however a spreadsheet left it."""
-    return plain_number(fold(text))
+    return plain_number(fold(text.translate(INVISIBLE)))
 
 
 def usual_spellings(texts: Iterable[str]) -> dict[str, str]:

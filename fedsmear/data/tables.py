@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -29,8 +29,8 @@ class Table:
 
 
 def heading(cell: str) -> str:
-    """A title without its case, spacing and punctuation."""
-    return re.sub(r"[\W_]", "", fold(cell).replace("#", "no"))
+    """A title without its case and spacing."""
+    return re.sub(r"[\s_.-]", "", fold(cell).replace("#", "no"))
 
 
 def read_table(file: Path, is_header: IsHeader) -> Table | None:
@@ -78,7 +78,8 @@ def _read_workbook(file: Path, is_header: IsHeader) -> Table | None:
                 sheet.reset_dimensions()  # some programs state too few rows
                 rows = (["" if cell is None else str(cell) for cell in row[:MOST_COLUMNS]] for row in sheet.values)
                 if sheet.sheet_state == "visible" and (table := _under_header(rows, is_header)):
-                    tables[sheet.title] = table
+                    width = len(table.header)  # what lies beside a sheet's table is a note, and no stray separator
+                    tables[sheet.title] = replace(table, rows=[(number, row[:width]) for number, row in table.rows])
     except (zipfile.BadZipFile, KeyError, ValueError, TypeError, SyntaxError, EOFError) as error:
         raise UserError(f"{file} is damaged, has a password or is no workbook. Save it again as .xlsx.") from error
     if len(filled := [title for title, table in tables.items() if table.rows]) > 1:

@@ -100,7 +100,7 @@ def _images_in(source: Path, with_patients: bool) -> list[Record]:
     if source.is_dir():
         return [Record(path, path.relative_to(source).as_posix(), "") for path in find_files(source)[0]]
     if source.suffix.lower() in TABLE_SUFFIXES:
-        data = DataSettings(own_split=False, patient_column=None if with_patients else "none")
+        data = DataSettings(own_split=False, patient_pattern=None if with_patients else "none")
         return read_manifest(source, source.parent, data, labelled=False).records
     if source.suffix.lower() == ".npz":
         return read_arrays(source, labelled=False)

@@ -10,7 +10,7 @@ import numpy as np
 from fedsmear.client.patients import FREE
 from fedsmear.configs.schema import Settings
 from fedsmear.data.inventory import Inventory
-from fedsmear.data.own_split import completed, own_splits
+from fedsmear.data.own_split import completed, may_go_to, own_splits
 from fedsmear.data.records import Record
 from fedsmear.data.seen import write_splits
 from fedsmear.data.splits import class_counts, deal_folds, hold_out, split_by_hash, split_for_fold
@@ -100,8 +100,8 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
         return Allocation(names, lab_of[group], split_of[group])
 
     share = settings.data.validation_share_of_rest
-    for lab in range(len(names)) if own is None or VALIDATION not in own else ():
-        free = np.flatnonzero((lab_of == lab) & ~test & (fixed == FREE))
+    for lab in range(len(names)):
+        free = np.flatnonzero((lab_of == lab) & ~test & (fixed == FREE) & (own is None or may_go_to(VALIDATION, own)))
         split_of[free[hold_out(counts[free], share, stream(settings.seed, "validation", lab))]] = VALIDATION
 
     if not (split_of == VALIDATION).any() or not test.any():
@@ -140,7 +140,7 @@ def _test_groups(settings: Settings, inventory: Inventory, counts: np.ndarray, g
         return deal_folds(counts, settings.folds, stream(settings.seed, "folds")) == settings.fold
     test = np.zeros(len(counts), dtype=bool)
     for site in np.unique(sites):
-        own = (sites == site) & (given is None or given == TRAIN)
+        own = (sites == site) & (given is None or may_go_to(TEST, given))
         test[own] = hold_out(counts[own], settings.data.test_share, stream(settings.seed, "test", str(site)))
     return test
 

@@ -156,7 +156,14 @@ def test_a_missing_part_is_drawn_from_training(table, tmp_path, given_part):
 
 
 @pytest.mark.parametrize(
-    "layout", ["{split}/{label}", "{label}/{split}_set", "Oslo/{split}/{label}", "{split}/Oslo/{label}"]
+    "layout",
+    [
+        "{split}/{label}",
+        "{label}/{split}_set",
+        "cell_images_{split}/{label}",
+        "Oslo/{split}/{label}",
+        "{split}/Oslo/{label}",
+    ],
 )
 def test_split_folders_are_the_split_and_no_hospitals(tmp_path, layout):
     folders = [layout.format(split=part_of(who).title(), label=label) for _, label, who in ROWS]
@@ -177,6 +184,42 @@ def test_a_faulty_split_is_named(table, last, message):
     rows = [(*row, part_of(row[2])) for row in ROWS[:-1]] + [(*ROWS[-1], last)]
     with pytest.raises(UserError, match=message):
         check_data(table((*HEADER, "subset"), rows))
+
+
+@pytest.mark.parametrize(("title", "yes", "no"), [("is_test", "TRUE", "FALSE"), ("is_train", 0, 1)])
+def test_a_column_of_yes_and_no_is_the_split(table, title, yes, no):
+    file = table((*HEADER, title), [(*row, yes if row[2] > 9 else no) for row in ROWS])
+    assert check_data(file)["splits"] == {"train": 36, "validation": 0, "test": 12}
+
+
+def test_a_split_that_is_not_understood_is_asked_about_and_a_constant_one_is_none(table):
+    with pytest.raises(UserError, match="`1` is not train"):
+        check_data(table((*HEADER, "partition"), [(*row, row[2] % 3) for row in ROWS]))
+    assert check_data(table((*HEADER, "split"), [(*row, "external") for row in ROWS]))["splits"] is None
+
+
+def test_a_site_without_split_folders_is_split_as_usual(tmp_path):
+    folders = [f"A/{part_of(who * 2)}/{label}" if who <= 6 else f"B/{label}" for _, label, who in ROWS]
+    root = write_images(tmp_path / "data", [f"{own}/C{ROWS[n][2]}_cell_{n}.png" for n, own in enumerate(folders)])
+    splits = splits_in(root, tmp_path, "partition=site", "labs=null")
+    assert all(split in record.name for record, split in splits if record.site == "A")
+    assert {split for record, split in splits if record.site == "B"} == {"train", "validation", "test"}
+
+
+def test_a_blacked_out_column_is_no_id_and_plain_columns_raise_no_question(table):
+    header = ("path", "label", "MRN", "class_name", "scanner_id", "field_no")
+    assert check_data(table(header, [(*row[:2], "REDACTED", *[row[2]] * 3) for row in ROWS]))["patients"] is None
+
+
+@pytest.mark.parametrize("labels", [("1", "-1", "1.0", "-1.0"), ("TRUE", "FALSE", "1", "0"), ("Yes", "No", "Y", "N")])
+def test_one_answer_in_two_spellings_is_one_class(table, labels):
+    found = check_data(table(rows=[(row[0], labels[number % 4], row[2]) for number, row in enumerate(ROWS)]))
+    assert (list(found["classes"].values()), found["positive"]) == ([24, 24], "1")
+
+
+def test_long_and_pasted_ids_are_one_patient():
+    ids = ["1234567890120", "1.234567890120E+12", "1,234,567,890,120", "1234567890120\u200b"]
+    assert {record.patient for record in join_spellings([Record(None, "", "", each) for each in ids])[0]} == {ids[0]}
 
 
 def test_a_labs_own_split_never_overrides_its_ledger(table, smears, tmp_path):
@@ -231,7 +274,7 @@ def test_predict_reads_tab_separated_lists_and_never_replaces_an_input(run, tabl
     assert len(read_csv(tmp_path / "out.csv")) == 48
     (tmp_path / "link").symlink_to(tmp_path)
     before = file.read_bytes()
-    for out in (file, tmp_path / "link" / name, tmp_path / ROWS[0][0]):
+    for out in (file, tmp_path / "link" / name, tmp_path / "new" / ".." / name, tmp_path / ROWS[0][0]):
         assert main(["predict", str(run / "model"), str(file), "--out", str(out), "--force"]) == 1
         assert "one of the inputs" in capsys.readouterr().err
     assert file.read_bytes() == before and Image.open(tmp_path / ROWS[0][0]).size == (20, 20)

@@ -12,7 +12,7 @@ from fedsmear.configs.schema import DataSettings, ImageSettings
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import Inventory, read_owners, take_inventory
-from fedsmear.data.own_split import completed, own_splits
+from fedsmear.data.own_split import TRAIN, UNSAID, completed, own_splits
 from fedsmear.data.records import Record, fold
 from fedsmear.data.sources import list_either, list_for, spelt_as, ungrouped
 from fedsmear.data.splits import class_counts, hold_out, split_by_hash, split_for_fold
@@ -101,7 +101,7 @@ def _lasting_splits(inventory: Inventory, data: DataSettings, store: Store, secr
     # Under DP the hash sees to it that unused test patients stay so.
     of_group = store.patients.fixed_splits(store.ledger, owners, groups, spare_test=not private)
     free, own = of_group == FREE, own_splits(inventory.records, groups)
-    new = np.flatnonzero(free if own is None else free & (own == SPLITS.index("train")))
+    new = np.flatnonzero(free if own is None else free & np.isin(own, (TRAIN, UNSAID)))
     if private or len(new) < FEWEST_TO_STRATIFY:
         first_owners = inventory.owners()[np.unique(groups, return_index=True)[1]]
         of_group[new] = split_by_hash(secret, first_owners[new], data.validation_share, data.test_share)
@@ -112,4 +112,6 @@ def _lasting_splits(inventory: Inventory, data: DataSettings, store: Store, secr
         validation = hold_out(counts[new[~test]], data.validation_share_of_rest, rng)
         of_group[new[test]], of_group[new[~test]] = SPLITS.index("test"), validation * SPLITS.index("validation")
     # The lab's own split is only for those who have none yet.
-    return (of_group if own is None else np.where(free, completed(own, of_group), of_group))[groups]
+    if own is not None:
+        of_group = np.where(free, completed(own, np.where(of_group == FREE, TRAIN, of_group)), of_group)
+    return of_group[groups]

@@ -15,6 +15,7 @@ from fedsmear.data.boxes.voc import read_voc
 from fedsmear.data.folders import files_below, find_files
 from fedsmear.data.listing import Listing, finish_listing
 from fedsmear.data.manifest import read_manifest
+from fedsmear.data.own_split import are_split, without_split
 from fedsmear.data.records import Marks, Record, fold, usual_spellings
 from fedsmear.errors import UserError, some
 
@@ -46,7 +47,7 @@ def list_fields(data: DataSettings, by_site: bool = False) -> Listing:
         if marks.setdefault(path, own) is not own:
             raise UserError(f"{path} is labelled twice, in {marks[path].file} and {own.file}. Keep one.")
     manifest = read_manifest(data.manifest, root, data, labelled=False) if data.manifest else None
-    records = manifest.records if manifest else [_record(path, root, by_site) for path in paths]
+    records = manifest.records if manifest else _records(paths, root, by_site, data.own_split)
     by_real_path = {path.resolve(): own for path, own in marks.items()}
     records = [replace(record, marks=by_real_path.get(record.path.resolve(), Marks())) for record in records]
     unlisted = [record.path for record in records if labels.lists_images and record.marks == Marks()]
@@ -59,9 +60,16 @@ def list_fields(data: DataSettings, by_site: bool = False) -> Listing:
     )
 
 
-def _record(path: Path, root: Path, by_site: bool) -> Record:
-    name = path.relative_to(root)
-    return Record(path, name.as_posix(), "", site=name.parts[0] if by_site and len(name.parts) > 1 else None)
+def _records(paths: Sequence[Path], root: Path, by_site: bool, own_split: bool) -> list[Record]:
+    names = [path.relative_to(root) for path in paths]
+    own_split = own_split and are_split(name.as_posix() for name in names)
+
+    def site(folders: tuple[str, ...]) -> str | None:
+        return next(iter(without_split(folders) if own_split else folders), None) if by_site else None
+
+    return [
+        Record(path, name.as_posix(), "", site=site(name.parts[:-1])) for path, name in zip(paths, names, strict=True)
+    ]
 
 
 def _with_original(record: Record) -> Record:
