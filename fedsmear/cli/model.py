@@ -70,7 +70,9 @@ def evaluate(arguments: Namespace) -> None:
         print(json.dumps(scores, indent=1))
         return
     whose = (
-        f" of {scores['patients']:,} patients" if scores["patients"] else " (no patient ids: intervals resample images)"
+        f" of {scores['patients']:,} patients"
+        if scores["patients"]
+        else " (no patient ids: intervals treat images as independent)"
     )
     if "detects" in scores:
         print(f"{scores['images']:,} fields{whose}:", *box_lines(scores), *box_flaws(scores), sep="\n")
