@@ -11,6 +11,7 @@ TABLES = {
     "PRIMARY KEY (study, release, content)",
     "first_audience": "only INTEGER PRIMARY KEY CHECK (only = 1), audience TEXT NOT NULL",
 }
+TIMES = "SELECT TOTAL(times) FROM answers WHERE (study, release) = (?, ?)"
 
 
 class Answers:
@@ -21,9 +22,12 @@ class Answers:
         """Refuses an answer that would take the release past `most`. The same content again tells nothing new."""
         with self._database.transaction() as sql:
             sql.execute("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?)", (study, release, content, times))
-            query = "SELECT TOTAL(times) FROM answers WHERE (study, release) = (?, ?)"
-            if sql.execute(query, (study, release)).fetchone()[0] > most:
+            if sql.execute(TIMES, (study, release)).fetchone()[0] > most:
                 raise Refusal(f"it has answered `{release}` as often as the approved plan allows")
+
+    def times(self, study: str, release: str) -> int:
+        with self._database.transaction() as sql:
+            return int(sql.execute(TIMES, (study, release)).fetchone()[0])
 
     def first_audience(self, offer: str) -> str:
         """The labs and images, as a digest, for which the lab first gave an exact answer. That is `offer` if none."""

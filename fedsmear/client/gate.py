@@ -20,7 +20,7 @@ from fedsmear.privacy.secure_sum import Attempt
 from fedsmear.privacy.selftest import FailedSelfTest
 from fedsmear.protocol.budget import releases
 from fedsmear.protocol.disclosures import disclosures
-from fedsmear.protocol.fixed_point import Arrays, check_range, encode
+from fedsmear.protocol.fixed_point import Arrays, UnfitAnswer, check_range, encode
 from fedsmear.protocol.messages import LETTER, Ask, Close, Join, Letter, Open, Reply, Shelve, pack, unpack
 from fedsmear.protocol.noised import Noised
 from fedsmear.protocol.plan import Plan
@@ -28,6 +28,7 @@ from fedsmear.protocol.requests import Request
 from fedsmear.stopping import CalledOff
 
 BRIEFINGS_A_BACKBONE = 8  # of one kind. A study needs at most 6
+MOST_UNFIT = 2  # in a study. Each such refusal comes from this lab alone, and many would measure its counts
 FAILED = Reply(outcome="failed", reason="it met an error, which is in its errors.log")
 
 
@@ -142,7 +143,7 @@ class Gate:
             most = BRIEFINGS_A_BACKBONE * len(plan.backbones)
             lab.store.answers.count(plan.study, request.kind, view.provenance.asked, 1, most)
 
-        labs = 1 if ask.cohort is None else view.headroom()
+        labs = 1 if ask.cohort is None else view.headroom(request)
         if isinstance(request, Noised):
             answer, content = self._draw_once(view, request, attached)
             check_range(answer, layout, labs)
@@ -181,13 +182,20 @@ class Gate:
         row = disclosures(work.plan).get(request.kind)
         if row is None:
             raise Refusal("this question is not in the plan")
+        answers, study, wary = self.lab.store.answers, work.plan.study, self.lab.policy.blur
+        if wary and answers.times(study, "unfit") >= MOST_UNFIT:
+            raise Refusal("its answers were not finite, or too large, too often in this study")
         try:
             yield
+        except UnfitAnswer:
+            if wary:
+                answers.count(study, "unfit", work.provenance.digest(), 1, MOST_UNFIT)
+            raise
         finally:
             # Kept rows that are gone will be made again, and a lab that is stopped tells nothing.
             if not isinstance(sys.exception(), FileNotFoundError | KeyboardInterrupt | CalledOff):
                 release, content = request.kind + " alone" * alone, work.provenance.digest()
-                self.lab.store.answers.count(work.plan.study, release, content, request.times(), row.times)
+                answers.count(study, release, content, request.times(), row.times)
 
     def _open(self, opening: Open) -> Reply:
         envelopes = {peer: bytes.fromhex(sealed) for peer, sealed in opening.envelopes.items()}

@@ -215,12 +215,13 @@ class Work:
         purpose = ["batches", self.plan.study, backbone, self._blur and self._blur.audience]
         return hmac.digest(self.lab.secret, json.dumps(purpose).encode(), "sha256")
 
-    def headroom(self) -> int:
+    def headroom(self, request: Request) -> int:
         """How many labs' answers of this size must fit into a sum.
 
         Refusing a number as too large tells on this lab alone, so a lab that blurs keeps the limit a little secret.
         """
-        fuzzy = self.lab.policy.blur and not (self.plan.private or self.plan.settings.compression)
+        clipped = request.kind == "train" and self.plan.settings.compression  # to the public limit, so never refused
+        fuzzy = self.lab.policy.blur and not (self.plan.private or clipped)
         return math.ceil(
             len(self.plan.labs) * (self.secret_stream(self.provenance.asked).uniform(1, 8) if fuzzy else 1)
         )

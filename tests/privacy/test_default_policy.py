@@ -217,6 +217,20 @@ def test_a_lab_takes_few_models_and_no_deep_tree_that_could_be_timed(three):
         chain.check(1)
 
 
+def test_refusals_of_large_numbers_cannot_be_searched(three):
+    study, reasons = three.joined("train.rounds=8", "compression=4"), []
+    for bias in (1, 1e20, 2e20, 3e20, 2):
+        loud = study.weights | {"parameters": study.weights["parameters"].copy()}
+        loud["parameters"][-1] = bias
+        request = Validate(member=0, round=1)
+        ask = Ask(study=study.plan.study, request=request, cohort=tuple("ABC"), attempt=secrets.token_hex(16))
+        reasons.append(put(three.gate("A"), ask, loud)[0].reason)
+    assert not reasons[0] and all("too large to be summed" in reason for reason in reasons[1:3])
+    assert reasons[3] == reasons[4] and "too often" in reasons[4]
+    work = study.gates["A"].lab.take_up(study.plan)
+    assert work.answering(request, loud, tuple("ABC")).headroom(request) > 3
+
+
 def test_an_update_really_uses_enough_patients(three, monkeypatch):
     study, seen, pixels = three.joined("train.batch_size=10", "train.min_steps=5"), [], ImageSet.pixels
     work = study.gates["A"].lab.take_up(study.plan)
