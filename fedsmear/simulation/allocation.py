@@ -10,7 +10,7 @@ import numpy as np
 from fedsmear.client.patients import FREE
 from fedsmear.configs.schema import Settings
 from fedsmear.data.inventory import Inventory
-from fedsmear.data.own_split import completed, may_go_to, own_splits
+from fedsmear.data.own_split import TEST, TRAIN, VALIDATION, completed, may_go_to, own_splits
 from fedsmear.data.records import Record
 from fedsmear.data.seen import write_splits
 from fedsmear.data.splits import class_counts, deal_folds, hold_out, split_by_hash, split_for_fold
@@ -21,7 +21,7 @@ from fedsmear.simulation.labs import shared_records
 from fedsmear.simulation.partition import Groups, partition
 
 DEFAULT_LABS = 5
-TRAIN, VALIDATION, TEST, UNUSED = range(4)
+UNUSED = len(SPLITS)
 
 
 @dataclass(frozen=True)
