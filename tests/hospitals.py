@@ -33,10 +33,13 @@ CLASSES = ("Parasitized", "Uninfected")
 
 
 class Hospitals:
-    def __init__(self, folder, names="ABC", words=(), approval=False, patients=10, cells=10):
+    def __init__(self, folder, names="ABC", words=(), approval=False, patients=10, cells=10, write=None):
         self.folder, self.names = folder, tuple(names)
         for seed, name in enumerate(names):
-            write_smears(self.data(name), patients, cells, 24, seed)
+            if write:
+                write(self.data(name), seed=seed)
+            else:
+                write_smears(self.data(name), patients, cells, 24, seed)
             assert self.type(name, "init", "--name", name, "--data", self.data(name), "--dp", "optional", *words) == 0
             self.home(name)._write_keys(name, name.encode() * 32)  # a fixed secret, so that splits and blur repeat
             self.edit(name, "approval: true", f"approval: {str(approval).lower()}")
