@@ -22,11 +22,11 @@ from fedsmear.machine import usable_cores
 from fedsmear.protocol.messages import Close, pack
 from fedsmear.report.publish import read_results
 from fedsmear.server.checkpoint import Checkpoint
-from fedsmear.server.deploy.desk import LinkDown, LinkGrid, link_status
+from fedsmear.server.deploy.desk import LinkDown, SuperLinkGrid, link_status
 from fedsmear.server.deploy.home import CoordinatorHome, CoordinatorSettings
-from fedsmear.server.post import Post
+from fedsmear.server.post import Channel
 from fedsmear.simulation.synthetic import write_smears
-from fedsmear.simulation.world import World, survey
+from fedsmear.simulation.world import FederatedDataset, index_dataset
 
 
 def until(condition: Callable[[], object], seconds: float = 1800) -> None:
@@ -102,11 +102,13 @@ def stain_labs(data: Path, folder: Path) -> list[Path]:
     """A manifest for each of four labs."""
     settings = fedsmear.settings(f"data.root={data}", "labs=4", "partition=stain")
     with closing(PixelCache(settings.image.size)) as cache:
-        world = World(settings, survey(settings), cache)
+        dataset = FederatedDataset(settings, index_dataset(settings), cache)
     manifests = [folder / f"lab-{number + 1}.csv" for number in range(4)]
     for number, manifest in enumerate(manifests):
         own = [
-            record for record, lab in zip(world.inventory.records, world.allocation.labs, strict=True) if lab == number
+            record
+            for record, lab in zip(dataset.inventory.records, dataset.allocation.labs, strict=True)
+            if lab == number
         ]
         with manifest.open("w", newline="") as file:
             csv.writer(file).writerows([("path", "label"), *((record.path, record.label) for record in own)])
@@ -115,10 +117,12 @@ def stain_labs(data: Path, folder: Path) -> list[Path]:
 
 def round_trip(targets: Targets, group: Consortium) -> None:
     seconds = []
-    with LinkGrid(group.hub) as grid:
+    with SuperLinkGrid(group.hub) as grid:
         for _ in range(20):
             started = time.perf_counter()
-            replies = list(Post(grid, grid.nodes).exchange(dict.fromkeys(group.labs, pack(Close(study="0" * 16))), 60))
+            replies = list(
+                Channel(grid, grid.nodes).exchange(dict.fromkeys(group.labs, pack(Close(study="0" * 16))), 60)
+            )
             seconds.append(time.perf_counter() - started)
             assert all(reply.outcome == "done" for _, reply, _ in replies)
     print(f"An empty round trip to four labs: median {median(seconds):.2f} s")
@@ -128,7 +132,7 @@ def round_trip(targets: Targets, group: Consortium) -> None:
 def disturbed_study(targets: Targets, group: Consortium) -> None:
     def rounds(member: int) -> int:
         run = group.folder / "disturbed"
-        return len(Checkpoint(run).progress(member).history) if run.exists() else 0
+        return len(Checkpoint(run).state(member).history) if run.exists() else 0
 
     started = time.monotonic()
     assert group.run("calm").wait() == 0

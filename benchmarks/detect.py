@@ -22,7 +22,7 @@ from fedsmear.detection.matching import judged
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.randomness import KeyStream
 from fedsmear.runfolder import RunFolder
-from fedsmear.simulation.world import World, survey
+from fedsmear.simulation.world import FederatedDataset, index_dataset
 
 PRIVATE = ("privacy.epsilon=8", "privacy.unit=image", "privacy.secure_sums=false")
 
@@ -51,7 +51,7 @@ def against_pycocotools(targets: Targets, run: Path) -> None:
     bundle, ours = DetectorBundle.load(run / "model", choose_device("cpu")), fedsmear.resume(run)
     with closing(PixelCache(settings.image.size)) as cache, (run / "splits.csv").open() as file:
         tested = np.array([row["split"] == "test" for row in csv.DictReader(file)])
-        fields = World(settings, survey(settings), cache).images.subset(tested)
+        fields = FederatedDataset(settings, index_dataset(settings), cache).images.subset(tested)
         found = [bundle.combination.boxes(bundle.find(field)) for field in fields.fields()]
     scored = zip(*map(judged, found, fields.boxes), strict=True)
     for metric, theirs in zip(("map50", "map"), coco_scores(*scored, len(bundle.classes)), strict=True):

@@ -19,7 +19,7 @@ from federation import BATCH, cut_cells, drift_run
 
 from fedsmear.data.decoding import decode_all
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.drift import LIMIT, Moments, Usual, folded, lab_against_rest
+from fedsmear.models.drift import LIMIT, DriftReference, Moments, folded, lab_against_rest
 
 Patients = Sequence[np.ndarray]  # each one's features (images, features)
 CONSORTIA = {"five labs": (22,) * 5, "three small labs": (7,) * 3}  # training patients at each
@@ -43,7 +43,7 @@ def membership(targets: Targets, name: str, patients: Patients) -> None:
         drawn, answers = study(patients, sizes)
         members[number, drawn] = alone[number, drawn[: sizes[0]]] = True
         views["sum"].append(Release.of_answer(summed(answers)))
-        views["bundle"].append(Release.of_bundle(Usual.of(summed(answers))))
+        views["bundle"].append(Release.of_bundle(DriftReference.of(summed(answers))))
         views["one lab alone"].append(Release.of_answer(answers[0]))
     known = {"patient": np.array([own.mean(axis=0) for own in patients]), "image": np.array([p[0] for p in patients])}
     for view, releases in views.items():
@@ -61,7 +61,7 @@ def detection(name: str, training: Patients, unseen: Patients, foreign: Patients
     flagged, sizes = defaultdict(list), CONSORTIA[name]
     for _ in range(REPEATS):
         answers = study(training, sizes)[1]
-        usual, odd = Usual.of(summed(answers)), study(foreign, sizes[:1])[1][0]
+        usual, odd = DriftReference.of(summed(answers)), study(foreign, sizes[:1])[1][0]
         for kind, batches in (("IML batches", foreign), ("unseen NIH patients", unseen)):
             means = [(folded(own[:BATCH]).mean(axis=0), len(own[:BATCH])) for own in batches]
             flagged[kind] += [usual.score(*each) > LIMIT for each in means]

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import scale
 
 from fedsmear.client.tasks.drift import IMAGES_A_PATIENT
-from fedsmear.models.drift import Moments, Usual, folded
+from fedsmear.models.drift import DriftReference, Moments, folded
 from fedsmear.models.drift_release import noised_count, noised_moments
 
 RIDGES = (1e-3, 1e-2, 1e-1, 1)  # added to the population's variances before whitening, as shares of their mean
@@ -50,7 +50,7 @@ class Release(NamedTuple):
         return cls(mean, covariance, precision, np.concatenate([*others, [sums["patients"]]]))
 
     @classmethod
-    def of_bundle(cls, usual: Usual) -> "Release":
+    def of_bundle(cls, usual: DriftReference) -> "Release":
         """The reference in a manifest."""
         precision = np.array(usual.precision)
         return cls(np.array(usual.mean), np.linalg.inv(precision), precision, np.array([usual.between, usual.within]))

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 import fedsmear
 from fedsmear.client.gate import Gate
-from fedsmear.client.lab import Holdings, Lab
+from fedsmear.client.lab import Lab, LocalDataset
 from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store
 from fedsmear.data.imageset import ImageSet
@@ -18,10 +18,10 @@ from fedsmear.models.architecture import Architecture
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.secure_sum import Masker
 from fedsmear.protocol.plan import SPLITS, Plan, PlannedBackbone
-from fedsmear.server.attendance import Tolerance
+from fedsmear.server.attendance import FaultTolerance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
-from fedsmear.server.post import Post
+from fedsmear.server.post import Channel
 from fedsmear.simulation.embedded import EmbeddedGrid
 
 
@@ -63,13 +63,13 @@ def gates_for(table: Table, folder: Path, *overrides: str) -> tuple[Plan, list[G
             Policy(secure_sums=False, min_images=0, min_patients=0, blur=False),
             Store(folder / name),
             Masker(name, keys[name], roster),
-            lambda _, splits=splits: Holdings(splits, True),
+            lambda _, splits=splits: LocalDataset(splits, True),
             name.encode(),
             choose_device("cpu"),
         )
-        work = lab.take_up(plan)
+        context = lab.take_up(plan)
         for split in SPLITS[:2]:
-            work.keep_rows("features", 0, table.features[splits[split].rows].astype(np.float32), split)
+            context.keep_rows("features", 0, table.features[splits[split].rows].astype(np.float32), split)
         gates.append(Gate(lab))
     return plan, gates
 
@@ -79,6 +79,6 @@ def federation_on(table: Table, folder: Path, *overrides: str, grid: type = Embe
     plan, gates = gates_for(table, folder, *overrides)
     Checkpoint(folder).keep_plan(plan)
     with grid(gates) as carrier:
-        federation = Federation(Post(carrier, carrier.nodes), Checkpoint(folder), Tolerance())
+        federation = Federation(Channel(carrier, carrier.nodes), Checkpoint(folder), FaultTolerance())
         federation.grid = carrier
         yield federation

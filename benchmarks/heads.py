@@ -39,7 +39,7 @@ from fedsmear.models.pretrained import starting_network
 from fedsmear.server.heads.fitting import Fitting
 from fedsmear.server.heads.stage import FITTERS, search
 from fedsmear.simulation.allocation import allocate
-from fedsmear.simulation.world import World, survey
+from fedsmear.simulation.world import FederatedDataset, index_dataset
 
 SKEW = ("labs=5", "partition=label")
 OURS = HeadSettings()
@@ -50,18 +50,20 @@ def tables(cache: Path, words: tuple[str, ...], run: Path | None = None, folds: 
     """The features of a run's backbone, or of the pretrained one, with one split or each of several folds."""
     if not cache.exists():
         settings = fedsmear.settings(*words)
-        found = survey(settings)
+        found = index_dataset(settings)
         with closing(PixelCache(settings.image.size)) as pixels:
-            world, classes = World(settings, found, pixels), found.outline.classes
+            dataset, classes = FederatedDataset(settings, found, pixels), found.spec.classes
             if run:
                 network = Bundle.load(run / "model", choose_device("cpu")).model.backbones[0].network
             else:
                 network = starting_network(settings.backbones[0], settings, len(classes))
-            features = np.concatenate([network.embed(batch) for batch in world.images.batches(32)])
+            features = np.concatenate([network.embed(batch) for batch in dataset.images.batches(32)])
         each = [settings.model_copy(update={"folds": folds, "fold": fold + 1}) for fold in range(folds)] or [settings]
-        places = [allocate(one, world.inventory, classes) for one in each]
+        places = [allocate(one, dataset.inventory, classes) for one in each]
         places = np.array([[place.splits, place.labs] for place in places])
-        np.savez(cache, features=features, labels=world.images.labels, patients=world.images.patients, places=places)
+        np.savez(
+            cache, features=features, labels=dataset.images.labels, patients=dataset.images.patients, places=places
+        )
     with np.load(cache) as kept:
         return [Table(kept["features"], kept["labels"], kept["patients"], *place) for place in kept["places"]]
 
@@ -152,11 +154,11 @@ class Direct:
         self.plan, gates = gates_for(table, folder, *words)
         self._works, self._pool = [gate.lab.take_up(self.plan) for gate in gates], ThreadPoolExecutor(usable_cores())
 
-    def ask_sum(self, request: Any, attached: Any = None) -> dict[str, np.ndarray]:
-        answers = list(self._pool.map(lambda work: TASKS[type(request)](work, request, attached), self._works))
+    def aggregate(self, request: Any, attached: Any = None) -> dict[str, np.ndarray]:
+        answers = list(self._pool.map(lambda context: TASKS[type(request)](context, request, attached), self._works))
         return {name: np.asarray(sum(answer[name] for answer in answers), dtype=float) for name in answers[0]}
 
-    brief = ask_sum
+    brief = aggregate
 
 
 def speed(targets: Targets, table: Table, out: Path) -> None:

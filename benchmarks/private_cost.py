@@ -14,7 +14,7 @@ from common import Targets
 
 import fedsmear
 from fedsmear.client.gate import Gate
-from fedsmear.client.lab import Work
+from fedsmear.client.lab import LabContext
 from fedsmear.client.tasks.noised_gradients import network_gradient
 from fedsmear.client.tasks.train import train
 from fedsmear.data.cache import PixelCache
@@ -22,27 +22,31 @@ from fedsmear.privacy.accounting import Release
 from fedsmear.privacy.mechanism import private_sum
 from fedsmear.protocol.noised import NetworkGradient
 from fedsmear.protocol.requests import Train
-from fedsmear.server.attendance import Tolerance
+from fedsmear.server.attendance import FaultTolerance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
-from fedsmear.server.planning import Opening, open_study
-from fedsmear.server.post import Post
+from fedsmear.server.planning import InitialState, open_study
+from fedsmear.server.post import Channel
 from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.synthetic import write_smears
-from fedsmear.simulation.world import World, survey
+from fedsmear.simulation.world import FederatedDataset, index_dataset
 
 BATCH = 64
 PLAIN_STEPS = 8
 
 
 @contextmanager
-def study(data: Path, *overrides: str) -> Iterator[tuple[Opening, list[Gate], Checkpoint]]:
+def study(data: Path, *overrides: str) -> Iterator[tuple[InitialState, list[Gate], Checkpoint]]:
     settings = fedsmear.settings(f"data.root={data}", "strategy=fedavg", *overrides)
-    found = survey(settings)
-    opening = open_study(settings.study(), found.outline)
+    found = index_dataset(settings)
+    opening = open_study(settings.study(), found.spec)
     with tempfile.TemporaryDirectory() as folder, closing(PixelCache(settings.image.size)) as cache:
         opening.keep(Checkpoint(Path(folder)))
-        yield opening, [Gate(lab) for lab in World(settings, found, cache).labs(Path(folder))], Checkpoint(Path(folder))
+        yield (
+            opening,
+            [Gate(lab) for lab in FederatedDataset(settings, found, cache).labs(Path(folder))],
+            Checkpoint(Path(folder)),
+        )
 
 
 def side_by_side(*jobs: Callable[[], object], repeats: int = 5) -> list[float]:
@@ -68,17 +72,17 @@ def private_step(targets: Targets, data: Path, backbone: str, unit: str) -> None
     )
     steps = (f"train.batch_size={BATCH}", f"train.min_steps={PLAIN_STEPS}", "train.local_epochs=0.01")
     with study(data, *words, *steps) as (opening, (gate,), _), EmbeddedGrid([gate]):
-        work, weights = gate.lab.take_up(opening.plan), opening.weights[0]
-        images = work.splits["train"]
-        one_batch = Work(
-            work.lab, work.plan, {"train": images.subset(np.argsort(images.owners, kind="stable")[:BATCH])}
+        context, weights = gate.lab.take_up(opening.plan), opening.weights[0]
+        images = context.splits["train"]
+        one_batch = LabContext(
+            context.lab, context.plan, {"train": images.subset(np.argsort(images.owners, kind="stable")[:BATCH])}
         )
 
         def private() -> None:
             query = network_gradient(one_batch, NetworkGradient(member=0, round=1), weights)
-            private_sum(query, Release("finetune", (), 1, 1, noise=1), len(weights["parameters"]))
+            private_sum(query, Release("finetune", (), 1, 1, noise_multiplier=1), len(weights["parameters"]))
 
-        plain, noised = side_by_side(partial(train, work, Train(member=0, round=1, all_images=1), weights), private)
+        plain, noised = side_by_side(partial(train, context, Train(member=0, round=1, all_images=1), weights), private)
     print(f"{backbone}, {BATCH} images: plain {plain / PLAIN_STEPS:.2f} s, private by {unit} {noised:.2f} s")
     targets.at_most(f"private step over plain, {backbone}, by {unit}", noised * PLAIN_STEPS / plain, 4)
 
@@ -93,8 +97,10 @@ def secure_sum(targets: Targets, data: Path) -> None:
     ):
 
         def rounds(grid: EmbeddedGrid, checkpoint: Checkpoint) -> Callable[[], object]:
-            federation, numbers = Federation(Post(grid, grid.nodes), checkpoint, Tolerance()), count(1)
-            return lambda: federation.ask_sum(Train(member=0, round=next(numbers), all_images=700), opening.weights[0])
+            federation, numbers = Federation(Channel(grid, grid.nodes), checkpoint, FaultTolerance()), count(1)
+            return lambda: federation.aggregate(
+                Train(member=0, round=next(numbers), all_images=700), opening.weights[0]
+            )
 
         plain, secure = side_by_side(rounds(plain_grid, plain_checkpoint), rounds(grid, checkpoint))
     print(f"A ResNet-18 round: plain {plain:.2f} s, secure {secure:.2f} s")

@@ -1,10 +1,10 @@
 from contextlib import contextmanager
 
-from fedsmear.protocol.messages import LETTER, Reply, unpack
-from fedsmear.server.attendance import Tolerance
+from fedsmear.protocol.messages import INSTRUCTION, Reply, unpack
+from fedsmear.server.attendance import FaultTolerance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
-from fedsmear.server.post import Post
+from fedsmear.server.post import Channel
 from fedsmear.simulation.embedded import EmbeddedGrid
 
 
@@ -24,12 +24,12 @@ class FlakyGrid(EmbeddedGrid):
             keys.append(str(next(self._ids)))
             message.metadata.__dict__["_message_id"] = keys[-1]
             lab = next(name for name, node in self.nodes.items() if node == message.metadata.dst_node_id)
-            letter = LETTER.validate_json(unpack(message.content)[0])
-            fault = self.faults.get((lab, letter.step))
+            instruction = INSTRUCTION.validate_json(unpack(message.content)[0])
+            fault = self.faults.get((lab, instruction.step))
             if fault != "dies":
                 reply = self._deliver(message)
                 text, arrays = unpack(reply.content)
-                self.carried.append((lab, letter, Reply.model_validate_json(text), arrays))
+                self.carried.append((lab, instruction, Reply.model_validate_json(text), arrays))
                 self.contents.append(message.content)
                 if fault != "late":
                     self._ready[keys[-1]] = reply
@@ -42,5 +42,5 @@ class FlakyGrid(EmbeddedGrid):
 @contextmanager
 def flaky_federation(gates, folder, faults, patience=0.5, retry=60):
     with FlakyGrid(gates, faults) as grid:
-        tolerance = Tolerance(quorum=3, deadline=0.2, patience=patience, retry=retry)
-        yield Federation(Post(grid, grid.nodes), Checkpoint(folder), tolerance), grid
+        tolerance = FaultTolerance(quorum=3, deadline=0.2, patience=patience, retry=retry)
+        yield Federation(Channel(grid, grid.nodes), Checkpoint(folder), tolerance), grid

@@ -10,13 +10,13 @@ import fedsmear
 from fedsmear.client.gate import Gate
 from fedsmear.data.cache import PixelCache
 from fedsmear.protocol.messages import Reply, pack, unpack
-from fedsmear.server.attendance import Tolerance
+from fedsmear.server.attendance import FaultTolerance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
 from fedsmear.server.planning import open_study
-from fedsmear.server.post import Post
+from fedsmear.server.post import Channel
 from fedsmear.simulation.embedded import EmbeddedGrid
-from fedsmear.simulation.world import World, survey
+from fedsmear.simulation.world import FederatedDataset, index_dataset
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 TINY = (
@@ -77,23 +77,23 @@ def noisy_models(seed, rows=2000, members=2, classes=2):
 def opened_study(root, folder, *overrides, base=TINY):
     """The parts of a simulation, before anything is asked: (opening, world, gates)."""
     settings = fedsmear.settings(*base, f"data.root={root}", *overrides)
-    found = survey(settings)
-    opening = open_study(settings.study(), found.outline)
+    found = index_dataset(settings)
+    opening = open_study(settings.study(), found.spec)
     with closing(PixelCache(settings.image.size)) as cache:
-        world = World(settings, found, cache)
+        dataset = FederatedDataset(settings, found, cache)
         opening.keep(Checkpoint(folder))
-        yield opening, world, [Gate(lab) for lab in world.labs(folder / "labs")]
+        yield opening, dataset, [Gate(lab) for lab in dataset.labs(folder / "labs")]
 
 
 @contextmanager
 def federation_of(gates, folder):
     with EmbeddedGrid(gates) as grid:
-        yield Federation(Post(grid, grid.nodes), Checkpoint(folder), Tolerance())
+        yield Federation(Channel(grid, grid.nodes), Checkpoint(folder), FaultTolerance())
 
 
-def put(gate, letter, arrays=None):
+def put(gate, instruction, arrays=None):
     """One letter straight to a gate: (reply, arrays)."""
-    text, answer = unpack(gate.handle(pack(letter, arrays)))
+    text, answer = unpack(gate.handle(pack(instruction, arrays)))
     return Reply.model_validate_json(text), answer
 
 

@@ -15,20 +15,20 @@ from fedsmear.errors import Refusal
 from fedsmear.privacy.secure_sum import unmask
 from fedsmear.protocol.cards import FederationFile
 from fedsmear.protocol.fixed_point import decode
-from fedsmear.protocol.messages import Ask, Join, Open
+from fedsmear.protocol.messages import Ask, Join, Unmask
 from fedsmear.report.publish import read_results
-from fedsmear.server.attendance import Tolerance
+from fedsmear.server.attendance import FaultTolerance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
-from fedsmear.server.planning import Outline, open_study
-from fedsmear.server.post import Post
+from fedsmear.server.planning import StudySpec, open_study
+from fedsmear.server.post import Channel
 from fedsmear.server.study import run_study
 from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.synthetic import write_smears
 from tests.helpers import TINY, put
 
 STUDY = [word for word in TINY if not word.startswith("labs=")]
-REAL = Tolerance(quorum=3, retry=0.01)
+REAL = FaultTolerance(quorum=3, retry=0.01)
 CLASSES = ("Parasitized", "Uninfected")
 
 
@@ -65,8 +65,8 @@ class Hospitals:
         return Gate(lab_of(self.home(name)))
 
     def opening(self, *words, labs=None, classes=CLASSES):
-        outline = Outline(tuple(labs or self.names), classes, 0, {}, secure_sums=True)
-        return open_study(deployed_settings(*STUDY, *words).study(), outline)
+        spec = StudySpec(tuple(labs or self.names), classes, 0, {}, secure_sums=True)
+        return open_study(deployed_settings(*STUDY, *words).study(), spec)
 
     def joined(self, *words, labs=None):
         """A study whose coordinator may send each lab anything."""
@@ -82,7 +82,7 @@ class Hospitals:
         run = self.folder / f"run-{opening.plan.study}"
         opening.keep(Checkpoint(run))
         with EmbeddedGrid([self.gate(name) for name in opening.plan.labs]) as grid:
-            yield Federation(Post(grid, grid.nodes), Checkpoint(run), REAL), grid, run
+            yield Federation(Channel(grid, grid.nodes), Checkpoint(run), REAL), grid, run
 
     def run(self, *words, labs=None):
         with self.federation(self.opening(*words, labs=labs)) as (_, grid, run):
@@ -90,7 +90,7 @@ class Hospitals:
 
     @staticmethod
     def carry_on(grid, run):
-        run_study(Federation(Post(grid, grid.nodes), Checkpoint(run), REAL), Checkpoint(run), run)
+        run_study(Federation(Channel(grid, grid.nodes), Checkpoint(run), REAL), Checkpoint(run), run)
         return read_results(run)
 
     @classmethod
@@ -113,7 +113,7 @@ class Coordinator:
     def held(self, name, split):
         return self.gates[name].lab.load(self.plan).splits[split]
 
-    def brief(self, request, attached, labs=None):
+    def broadcast(self, request, attached, labs=None):
         for name in labs or self.gates:
             reply, _ = put(self.gates[name], Ask(study=self.plan.study, request=request, cohort=None), attached)
             assert reply.outcome == "done", reply.reason
@@ -132,12 +132,12 @@ class Coordinator:
                 total[field] += part
         for name in cohort:
             envelopes = {peer: own[name] for peer, own in sealed.items() if peer != name}
-            seeds |= self._put(name, Open(study=self.plan.study, attempt=attempt, envelopes=envelopes))[0].seeds
+            seeds |= self._put(name, Unmask(study=self.plan.study, attempt=attempt, envelopes=envelopes))[0].seeds
         unmask(total, map(bytes.fromhex, seeds.values()))
         return decode(total, layout)
 
-    def _put(self, name, letter, arrays=None):
-        reply, answer = put(self.gates[name], letter, arrays)
+    def _put(self, name, instruction, arrays=None):
+        reply, answer = put(self.gates[name], instruction, arrays)
         if reply.outcome != "done":
             assert not answer and not reply.seeds
             raise Refusal(reply.reason)

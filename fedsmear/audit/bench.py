@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedsmear.client.gate import Gate
-from fedsmear.client.lab import Holdings, Lab, Splits
+from fedsmear.client.lab import Lab, LocalDataset, Splits
 from fedsmear.client.tasks.train import steps_a_round
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
@@ -22,13 +22,13 @@ from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device, inference_batch
 from fedsmear.models.members import predict_each
 from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.messages import Letter, Reply, pack, unpack
+from fedsmear.protocol.messages import Instruction, Reply, pack, unpack
 from fedsmear.protocol.plan import SPLITS, Plan
-from fedsmear.server.attendance import Tolerance
+from fedsmear.server.attendance import FaultTolerance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
-from fedsmear.server.planning import Opening, Outline, open_study
-from fedsmear.server.post import Post
+from fedsmear.server.planning import InitialState, StudySpec, open_study
+from fedsmear.server.post import Channel
 from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.labs import simulated_labs, uses_secure_sums
 
@@ -58,9 +58,9 @@ class LabRefused(UserError):
             raise cls(f"The audit's own lab did not answer, because {reply.reason}.")
 
 
-def put(gate: Gate, letter: Letter, attached: Arrays | None = None) -> tuple[Reply, Arrays]:
+def put(gate: Gate, instruction: Instruction, attached: Arrays | None = None) -> tuple[Reply, Arrays]:
     """One letter to a gate, and what that puts on the wire."""
-    text, answer = unpack(gate.handle(pack(letter, attached)))
+    text, answer = unpack(gate.handle(pack(instruction, attached)))
     return Reply.model_validate_json(text), answer
 
 
@@ -94,27 +94,27 @@ class Bench:
             self, settings=compose.settings(*FRESH_LABS, *words, base=self.settings.model_copy(update=parts))
         )
 
-    def outline(self, labs: int) -> Outline:
+    def spec(self, labs: int) -> StudySpec:
         names = tuple(f"lab {number + 1}" for number in range(labs))
-        return Outline(names, self.classes, self.positive, {}, uses_secure_sums(self.settings))
+        return StudySpec(names, self.classes, self.positive, {}, uses_secure_sums(self.settings))
 
-    def opening(self, labs: int) -> Opening:
-        return open_study(self.settings.study(), self.outline(labs))
+    def initial(self, labs: int) -> InitialState:
+        return open_study(self.settings.study(), self.spec(labs))
 
     def labs(self, plan: Plan, held: Sequence[Splits], stores: Path) -> list[Lab]:
-        holdings = {name: Holdings(own, True) for name, own in zip(plan.labs, held, strict=True)}
-        return simulated_labs(self.settings, holdings, stores)
+        dataset = {name: LocalDataset(own, True) for name, own in zip(plan.labs, held, strict=True)}
+        return simulated_labs(self.settings, dataset, stores)
 
     @contextmanager
-    def gates(self, opening: Opening, held: Sequence[Splits], **options: Any) -> Iterator[tuple[list[Gate], Path]]:
+    def gates(self, initial: InitialState, held: Sequence[Splits], **options: Any) -> Iterator[tuple[list[Gate], Path]]:
         with tempfile.TemporaryDirectory(dir=self.scratch) as name, redirect_stderr(io.StringIO()):
             folder = Path(name)
-            opening.keep(Checkpoint(folder))
-            yield [Gate(lab, **options) for lab in self.labs(opening.plan, held, folder / "labs")], folder
+            initial.keep(Checkpoint(folder))
+            yield [Gate(lab, **options) for lab in self.labs(initial.plan, held, folder / "labs")], folder
 
     @contextmanager
-    def federation(self, opening: Opening, held: Sequence[Splits]) -> Iterator[tuple[Federation, Checkpoint]]:
-        with self.gates(opening, held) as (gates, folder), self.coordinator(gates, folder) as both:
+    def federation(self, initial: InitialState, held: Sequence[Splits]) -> Iterator[tuple[Federation, Checkpoint]]:
+        with self.gates(initial, held) as (gates, folder), self.coordinator(gates, folder) as both:
             yield both
 
     @contextmanager
@@ -122,12 +122,12 @@ class Bench:
         self, gates: list[Gate], folder: Path, kind: type[Federation] = Federation
     ) -> Iterator[tuple[Federation, Checkpoint]]:
         with self._grid(gates) as grid:
-            yield kind(Post(grid, grid.nodes), Checkpoint(folder), Tolerance()), Checkpoint(folder)
+            yield kind(Channel(grid, grid.nodes), Checkpoint(folder), FaultTolerance()), Checkpoint(folder)
 
     def train(self, held: Sequence[Splits]) -> Bundle:
         """The run's recipe on its first backbone, with fewer rounds if that is all the effort allows."""
         bench = self._affordable([len(own["train"]) for own in held])
-        with bench.gates(bench.opening(len(held)), held) as (gates, folder), self._grid(gates) as grid:
+        with bench.gates(bench.initial(len(held)), held) as (gates, folder), self._grid(gates) as grid:
             grid.run_study(folder)
             return Bundle.load(folder / "model", choose_device(self.settings.device))
 

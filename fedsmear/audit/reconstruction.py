@@ -16,7 +16,7 @@ from fedsmear.configs.schema import AugmentSettings, PrivacySettings, TrainSetti
 from fedsmear.data.imageset import ImageSet
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.network import RELATIVE_GAIN, Network
-from fedsmear.protocol import noised
+from fedsmear.protocol.noised import NetworkGradient
 from fedsmear.protocol.requests import Train
 from fedsmear.seeds import stream
 from fedsmear.server.planning import open_study
@@ -75,21 +75,19 @@ def reconstruct(bundle: Bundle, population: Population, bench: Bench) -> dict[st
 
 def _from_update(bench: Bench, trap: Trap, held: list[Any]) -> np.ndarray:
     """Adam's first step is g / (|g| + epsilon), which can be undone while g is that small."""
-    opening = open_study(bench.settings.study(), bench.outline(len(held)), [trap.network])
-    with bench.federation(opening, held) as (federation, _):
+    initial = open_study(bench.settings.study(), bench.spec(len(held)), [trap.network])
+    with bench.federation(initial, held) as (federation, _):
         request = Train(member=0, round=1, all_images=sum(len(own["train"]) for own in held))
-        change = federation.ask_sum(request, opening.weights[0])["parameters"]
-    rate = opening.plan.backbones[0].lr * schedule(0.5, ONE_STEP.warmup)
+        change = federation.aggregate(request, initial.weights[0])["parameters"]
+    rate = initial.plan.backbones[0].lr * schedule(0.5, ONE_STEP.warmup)
     steps = np.clip(-trap.first_layer(change) / rate, -0.999, 0.999)
     return ADAM_EPSILON * steps / (1 - np.abs(steps))
 
 
 def _from_private_gradient(bench: Bench, trap: Trap, held: list[Any]) -> np.ndarray:
-    opening = open_study(bench.settings.study(), bench.outline(len(held)), [trap.network])
-    with bench.federation(opening, held) as (federation, _):
-        return trap.first_layer(
-            federation.ask_sum(noised.NetworkGradient(member=0, round=2), opening.weights[0])["sums"]
-        )
+    initial = open_study(bench.settings.study(), bench.spec(len(held)), [trap.network])
+    with bench.federation(initial, held) as (federation, _):
+        return trap.first_layer(federation.aggregate(NetworkGradient(member=0, round=2), initial.weights[0])["sums"])
 
 
 def _distance(image: np.ndarray, original: np.ndarray) -> float:

@@ -34,7 +34,7 @@ from fedsmear.runfolder import RunFolder
 from fedsmear.server.folds import wants_all_folds
 from fedsmear.simulation.labs import store_of
 from fedsmear.simulation.run import check_same_data
-from fedsmear.simulation.world import World, survey
+from fedsmear.simulation.world import FederatedDataset, index_dataset
 
 ON_IMAGES = {
     "black_box": black_box,
@@ -97,24 +97,28 @@ def _receipts(folder: RunFolder) -> dict[str, Any]:
 
 
 def _population(folder: RunFolder, settings: Settings, pixels: PixelCache) -> Population:
-    world = World(settings, survey(settings), pixels)
-    check_same_data(folder, world)
-    return Population(world.images, _splits_used(folder, world), world.allocation.labs, world.inventory.has_patients)
+    dataset = FederatedDataset(settings, index_dataset(settings), pixels)
+    check_same_data(folder, dataset)
+    return Population(
+        dataset.images, _splits_used(folder, dataset), dataset.allocation.labs, dataset.inventory.has_patients
+    )
 
 
 def _on_images(name: str, bundle: Bundle, population: Callable[[], Population], bench: Bench) -> Any:
     return ON_IMAGES[name](bundle, population(), bench)
 
 
-def _splits_used(folder: RunFolder, world: World) -> np.ndarray:
+def _splits_used(folder: RunFolder, dataset: FederatedDataset) -> np.ndarray:
     """Patients who were left out for want of budget are no members."""
-    stores, splits = world.settings.lab.stores, world.allocation.splits
-    if not (stores and world.settings.privacy.skip_spent):
+    stores, splits = dataset.settings.lab.stores, dataset.allocation.splits
+    if not (stores and dataset.settings.privacy.skip_spent):
         return splits
     if not (stores / "ledger.sqlite").is_file():
         raise UserError(f"The ledger in {stores} is gone, and only it says which patients took part. Restore it.")
     study = _receipts(folder)["study"]
-    return np.where(np.isin(world.images.owners, list(Ledger(stores / "ledger.sqlite").patients_of(study))), splits, -1)
+    return np.where(
+        np.isin(dataset.images.owners, list(Ledger(stores / "ledger.sqlite").patients_of(study))), splits, -1
+    )
 
 
 def _accounts(folder: RunFolder, settings: Settings) -> dict[str, Any]:
@@ -143,7 +147,7 @@ def _white_box(bench: Bench) -> dict[str, Any]:
             "claimed": epsilon if unit == privacy.unit else None,
         }
         | white_box.white_box(bench.changed(f"privacy.epsilon={epsilon}"), unit, network)
-        for network in white_box.experiments(bench.opening(1).plan)
+        for network in white_box.experiments(bench.initial(1).plan)
         for epsilon, unit in trials
     ]
     return {"bounds": bounds, "noise_repeats": white_box.noise_repeats(bench)}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsmear.audit.bench import Bench
-from fedsmear.client.deploy.holdings import load_holdings
+from fedsmear.client.deploy.holdings import load_dataset
 from fedsmear.client.lab import Splits
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import DataSettings, Settings
@@ -20,7 +20,7 @@ from fedsmear.data.records import fold
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.planning import open_study
 from fedsmear.simulation.synthetic import write_fields, write_smears
-from fedsmear.simulation.world import World, survey
+from fedsmear.simulation.world import FederatedDataset, index_dataset
 
 PATIENTS, REMOVALS = 60, 4
 SMALL: dict[str, Any] = {"labs": 2, "backbones": "resnet10t@2", "pretrained": False, "detect": {"width": 0.125}}
@@ -69,7 +69,7 @@ class _MadeUpLabs:
             privacy=run.privacy.model_copy(update={"secure_sums": False}),
             data=DataSettings(root=self._root, patient_pattern="^[CP][0-9]+" if has_patients else "none", **shares),
         )
-        self._plan = open_study(self._settings.study(), survey(self._settings).outline).plan
+        self._plan = open_study(self._settings.study(), index_dataset(self._settings).spec).plan
 
     def faults(self) -> Iterator[str]:
         makers: dict[str, Callable[[], list[Splits]]] = {"a simulation": self._simulated, "a real lab": self._real}
@@ -91,12 +91,12 @@ class _MadeUpLabs:
     def _simulated(self) -> list[Splits]:
         """What each lab's tasks are given."""
         with closing(PixelCache(self._settings.image.size, self._folder)) as cache:
-            world = World(self._settings, survey(self._settings), cache)
-            return [lab.take_up(self._plan).splits for lab in world.labs(self._new_folder())]
+            dataset = FederatedDataset(self._settings, index_dataset(self._settings), cache)
+            return [lab.take_up(self._plan).splits for lab in dataset.labs(self._new_folder())]
 
     def _real(self) -> list[Splits]:
         """At a lab that remembers no earlier split, since memory would hide a split that depends on others."""
-        return [load_holdings(self._settings.data, Store(self._new_folder()), self._secret, self._plan).splits]
+        return [load_dataset(self._settings.data, Store(self._new_folder()), self._secret, self._plan).splits]
 
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._folder))

@@ -29,12 +29,12 @@ def attack_validation(bundle: Bundle, population: Population, bench: Bench) -> d
     if not len(held) or not len(others):
         raise NotTested("the validation or test split is empty")
     bench, dealt = bench.changed(privacy=PrivacySettings()), population.dealt(validation=held)
-    opening = open_from_bundle(bench.settings.study(), bench.outline(len(dealt)), bundle, evaluate_only=True)
-    opening = replace(opening, plan=opening.plan.model_copy(update={"task": "train"}))
+    initial = open_from_bundle(bench.settings.study(), bench.spec(len(dealt)), bundle, evaluate_only=True)
+    initial = replace(initial, plan=initial.plan.model_copy(update={"task": "train"}))
     temperatures = np.array([member.temperature for member in bundle.model.members])
-    with bench.federation(opening, dealt) as (federation, checkpoint):
+    with bench.federation(initial, dealt) as (federation, checkpoint):
         have_labs_predict(federation, checkpoint, "validation")
-        sent = np.concatenate([own["probabilities"] for own in federation.ask_each(ValidationRows()).values() if own])
+        sent = np.concatenate([own["probabilities"] for own in federation.collect(ValidationRows()).values() if own])
         counts = SummedEvidence(federation).calibrated(temperatures).counts(np.eye(len(temperatures)), BINS)
 
     members, others = (own[:: -(-len(own) // CANDIDATES)] for own in (held, others))

@@ -9,18 +9,19 @@ import numpy as np
 from fedsmear.audit.bench import Bench, LabRefused, only, put
 from fedsmear.audit.bound import bound_from
 from fedsmear.client.gate import Gate
-from fedsmear.client.lab import Splits, Work
+from fedsmear.client.lab import LabContext, Splits
 from fedsmear.client.tasks import NOISED_TASKS
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
 from fedsmear.privacy.mechanism import Query
-from fedsmear.protocol import noised, noised_heads
 from fedsmear.protocol.budget import releases
 from fedsmear.protocol.detection import DetectorGradient
 from fedsmear.protocol.fixed_point import Arrays, decode
-from fedsmear.protocol.messages import Ask, Join, Letter
+from fedsmear.protocol.messages import Ask, Instruction, Join
+from fedsmear.protocol.noised import HeadGradient, NetworkGradient
+from fedsmear.protocol.noised_heads import LogisticGradient, NoisedMoments
 from fedsmear.protocol.plan import Plan
-from fedsmear.server.planning import Opening
+from fedsmear.server.planning import InitialState
 
 CANARIES = 2000
 MOST_LABS = 32
@@ -36,16 +37,16 @@ class Spikes:
     places: np.ndarray
     height: float
 
-    def lengths(self) -> np.ndarray:
+    def norms(self) -> np.ndarray:
         return np.full(len(self.places), self.height)
 
     def add_to(self, total: np.ndarray, factors: np.ndarray) -> None:
         np.add.at(total, self.places, self.height * factors)
 
 
-def _spike_gradient(work: Work, request: Any, attached: Arrays) -> Query:
+def _spike_gradient(context: LabContext, request: Any, attached: Arrays) -> Query:
     """Stands for backpropagation alone. What a unit is, sampling, clipping and noise are the lab's own."""
-    query, rows = NOISED_TASKS[type(request)](work, request, attached), work.splits["train"].rows
+    query, rows = NOISED_TASKS[type(request)](context, request, attached), context.splits["train"].rows
     places = rows if query.units == len(rows) else np.unique(rows)
     return replace(query, per_unit=lambda sampled: [Spikes(places[sampled], LOUDNESS * query.clip)])
 
@@ -56,8 +57,8 @@ def _holdings(included: np.ndarray, images: int, cache: PixelCache) -> Splits:
     return only(train=ImageSet(cache, places, np.zeros_like(places), places, places.astype(str)))
 
 
-def _put(gate: Gate, letter: Letter, attached: Arrays | None = None) -> Arrays:
-    reply, answer = put(gate, letter, attached)
+def _put(gate: Gate, instruction: Instruction, attached: Arrays | None = None) -> Arrays:
+    reply, answer = put(gate, instruction, attached)
     LabRefused.check(reply)
     return answer
 
@@ -67,45 +68,45 @@ def _ask(gate: Gate, plan: Plan, request: Any, attached: Arrays | None) -> np.nd
     return decode(answer, request.layout(plan))["sums"]
 
 
-def _linear_evidence(gate: Gate, opening: Opening, width: int) -> Iterator[np.ndarray]:
+def _linear_evidence(gate: Gate, initial: InitialState, width: int) -> Iterator[np.ndarray]:
     """The real tasks run on planted features. With a head of zeros, a canary's gradient lies in its own column."""
-    plan, work = opening.plan, gate.lab.take_up(opening.plan)
-    planned, places, classes = releases(plan), work.splits["train"].rows, len(plan.classes)
+    plan, context = initial.plan, gate.lab.take_up(initial.plan)
+    planned, places, classes = releases(plan), context.splits["train"].rows, len(plan.classes)
     error = 1 / classes - np.eye(classes)[0]
     for member, backbone in enumerate(plan.backbones):
         features = np.zeros((len(places), backbone.features), np.float32)
         features[np.arange(len(places)), places] = LOUDNESS * max(1, plan.settings.privacy.clip)
         for what in ("features", "inputs"):
-            work.keep_rows(what, member, features)
-        for kind in (noised.HeadGradient, noised_heads.LogisticGradient):
+            context.keep_rows(what, member, features)
+        for kind in (HeadGradient, LogisticGradient):
             for number in range(plan.settings.privacy.head_rounds if kind.release in planned else 0):
                 request = kind(member=member, round=number + 1)
                 sums = _ask(gate, plan, request, {"head": np.zeros(request.shape(plan))})
-                yield error @ sums[:, :width] / np.linalg.norm(error) / planned[kind.release].noise ** 2
+                yield error @ sums[:, :width] / np.linalg.norm(error) / planned[kind.release].noise_multiplier ** 2
         if "moments" in planned:
-            moments = noised_heads.Moments(member=member)
+            moments = NoisedMoments(member=member)
             scale = moments.scale(plan)[[1, -1]]
             both = _ask(gate, plan, moments, None)[0, 1:].reshape(2, -1)[:, :width]
-            yield scale @ both / max(1, np.linalg.norm(scale)) / planned["moments"].noise ** 2
+            yield scale @ both / max(1, np.linalg.norm(scale)) / planned["moments"].noise_multiplier ** 2
 
 
-def _network_evidence(gate: Gate, opening: Opening, width: int) -> Iterator[np.ndarray]:
-    plan, release = opening.plan, releases(opening.plan)["finetune"]
-    kind = DetectorGradient if plan.detects else noised.NetworkGradient
+def _network_evidence(gate: Gate, initial: InitialState, width: int) -> Iterator[np.ndarray]:
+    plan, release = initial.plan, releases(initial.plan)["finetune"]
+    kind = DetectorGradient if plan.detects else NetworkGradient
     for number in kind(member=0, round=1).rounds(plan):
-        sums = _ask(gate, plan, kind(member=0, round=number), opening.weights[0])[:width]
-        if_sampled = np.log(release.sample_rate) + (sums - 0.5) / release.noise**2
+        sums = _ask(gate, plan, kind(member=0, round=number), initial.weights[0])[:width]
+        if_sampled = np.log(release.sample_rate) + (sums - 0.5) / release.noise_multiplier**2
         yield np.logaddexp(np.log(max(1 - release.sample_rate, 1e-300)), if_sampled)
 
 
-def _evidence(bench: Bench, opening: Opening, included: np.ndarray, images: int, network: bool) -> np.ndarray:
+def _evidence(bench: Bench, initial: InitialState, included: np.ndarray, images: int, network: bool) -> np.ndarray:
     """For each lab and canary, the log of how much likelier the answers are with it than without."""
-    tasks = NOISED_TASKS | dict.fromkeys((noised.NetworkGradient, DetectorGradient), _spike_gradient)
+    tasks = NOISED_TASKS | dict.fromkeys((NetworkGradient, DetectorGradient), _spike_gradient)
     cache, found = PixelCache(1), []
-    with bench.gates(opening, [_holdings(own, images, cache) for own in included], noised_tasks=tasks) as (gates, _):
+    with bench.gates(initial, [_holdings(own, images, cache) for own in included], noised_tasks=tasks) as (gates, _):
         for gate in gates:
-            _put(gate, Join(plan=opening.plan))
-            found.append(sum((_network_evidence if network else _linear_evidence)(gate, opening, included.shape[1])))
+            _put(gate, Join(plan=initial.plan))
+            found.append(sum((_network_evidence if network else _linear_evidence)(gate, initial, included.shape[1])))
     return np.array(found)
 
 
@@ -117,18 +118,18 @@ def experiments(plan: Plan) -> list[bool]:
 
 def white_box(bench: Bench, unit: str, network: bool) -> dict[str, Any]:
     """A head has few coordinates, so its canaries are spread over many labs, each with its own noise."""
-    plan, canaries = bench.opening(1).plan, max(200, round(bench.effort * CANARIES))
+    plan, canaries = bench.initial(1).plan, max(200, round(bench.effort * CANARIES))
     width = min(canaries, plan.backbones[0].parameters if network else min(each.features for each in plan.backbones))
     labs = min(MOST_LABS, -(-canaries // width))
     included = np.random.default_rng().random((labs, width)) < 0.5  # not from the run's seed, which a bug might share
-    scores = _evidence(bench, bench.opening(labs), included, IMAGES_A_PATIENT if unit == "patient" else 1, network)
+    scores = _evidence(bench, bench.initial(labs), included, IMAGES_A_PATIENT if unit == "patient" else 1, network)
     return bound_from(scores.ravel(), included.ravel(), plan.settings.privacy.delta)
 
 
 def noise_repeats(bench: Bench) -> bool:
     """The same study, with the same seed and data, twice. True noise never gives the same answers."""
     brief = bench.changed("detect.private_rounds=2" if bench.settings.detects else "privacy.head_rounds=2")
-    opening, included = brief.opening(1), np.ones((1, 8), dtype=bool)
-    network = experiments(opening.plan)[0]
-    first, second = (_evidence(brief, opening, included, 1, network) for _ in range(2))
+    initial, included = brief.initial(1), np.ones((1, 8), dtype=bool)
+    network = experiments(initial.plan)[0]
+    first, second = (_evidence(brief, initial, included, 1, network) for _ in range(2))
     return np.array_equal(first, second)

@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 
 from fedsmear.cli.confirm import ask, confirm
-from fedsmear.client.deploy.holdings import preview_holdings
+from fedsmear.client.deploy.holdings import preview_dataset
 from fedsmear.client.deploy.home import LabHome, LabSettings
 from fedsmear.configs import compose
 from fedsmear.data.arrays import ArrayImage
@@ -61,7 +61,7 @@ def _warn_if_too_small(home: LabHome) -> None:
         patients = len({record.patient or record.name for record in records})
         if policy.require_dp or (len(records) > 10 * policy.min_images and patients > 10 * policy.min_patients):
             return  # a large lab need not read its images again
-        training = preview_holdings(settings.data, home.store(), home.keys().secret).splits["train"]
+        training = preview_dataset(settings.data, home.store(), home.keys().secret).splits["train"]
     except UserError as error:
         print(f"Its data needs mending: {error}")
         return

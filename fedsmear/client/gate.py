@@ -10,18 +10,18 @@ from contextlib import contextmanager, nullcontext
 from flwr.app import RecordDict
 
 from fedsmear import __version__
-from fedsmear.client.lab import Lab, Work
+from fedsmear.client.lab import Lab, LabContext
 from fedsmear.client.log_entry import entry_for
 from fedsmear.client.tasks import NOISED_TASKS, TASKS, NoisedTasks, Tasks
 from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.faults import DiskFull, as_fault
 from fedsmear.privacy.mechanism import private_sum
-from fedsmear.privacy.secure_sum import Attempt
+from fedsmear.privacy.secure_sum import SecAggRound
 from fedsmear.privacy.selftest import FailedSelfTest
 from fedsmear.protocol.budget import releases
 from fedsmear.protocol.disclosures import disclosures
 from fedsmear.protocol.fixed_point import Arrays, UnfitAnswer, check_range, encode
-from fedsmear.protocol.messages import LETTER, Ask, Close, Join, Letter, Open, Reply, Shelve, pack, unpack
+from fedsmear.protocol.messages import INSTRUCTION, Ask, Close, Instruction, Join, Reply, Shelve, Unmask, pack, unpack
 from fedsmear.protocol.noised import Noised
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.requests import Request
@@ -38,16 +38,16 @@ class Gate:
     def __init__(self, lab: Lab, tasks: Tasks = TASKS, noised_tasks: NoisedTasks = NOISED_TASKS) -> None:
         """Other tasks are for a simulation's poisoned lab, and for an audit's made-up gradients."""
         self.lab, self._tasks, self._noised_tasks = lab, tasks, noised_tasks
-        self._work: Work | None = None
+        self._context: LabContext | None = None
 
     def handle(self, content: RecordDict) -> RecordDict:
-        letter = None
+        instruction = None
         try:
-            letter, attached = _read(content)
-            reply, answer = self._reply_to(letter, attached)
+            instruction, attached = _read(content)
+            reply, answer = self._reply_to(instruction, attached)
         except Exception as error:
             reply, answer = self._notice_of(error), {}
-        return self._release(letter, reply, answer)
+        return self._release(instruction, reply, answer)
 
     def turn_down(self, refusal: Refusal) -> RecordDict:
         """For a message that never got as far as the gate."""
@@ -68,11 +68,11 @@ class Gate:
             )
         return FAILED
 
-    def _release(self, letter: Letter | None, reply: Reply, answer: Arrays) -> RecordDict:
+    def _release(self, instruction: Instruction | None, reply: Reply, answer: Arrays) -> RecordDict:
         """What is not in the log does not leave."""
         try:
             receipt = self.lab.store.releases.add(
-                entry_for(letter, reply, answer, self._work.plan if self._work else None)
+                entry_for(instruction, reply, answer, self._context.plan if self._context else None)
             )
         except OSError as error:
             return pack(self._unlogged(error))
@@ -81,20 +81,20 @@ class Gate:
     def _unlogged(self, error: OSError) -> Reply:
         return Reply(outcome="failed", reason="it cannot write its release log; its disk may be full")
 
-    def _reply_to(self, letter: Letter, attached: Arrays) -> tuple[Reply, Arrays]:
-        match letter:
+    def _reply_to(self, instruction: Instruction, attached: Arrays) -> tuple[Reply, Arrays]:
+        match instruction:
             case Join():
-                return self._join(letter.plan, letter.mask_keys), {}
+                return self._join(instruction.plan, instruction.mask_keys), {}
             case Ask():
-                return self._answer(letter, attached)
-            case Open():
-                return self._open(letter), {}
+                return self._answer(instruction, attached)
+            case Unmask():
+                return self._open(instruction), {}
             case Shelve():
                 if self.lab.approver:
-                    self.lab.approver.shelve(letter.study)
+                    self.lab.approver.shelve(instruction.study)
                 return Reply(), {}
             case Close():
-                self._close(letter.study)
+                self._close(instruction.study)
                 return Reply(), {}
 
     def _close(self, study: str) -> None:
@@ -102,7 +102,7 @@ class Gate:
         if (plan := store.plan()) and self.lab.approver:
             self.lab.approver.retire(plan)
         store.drop()
-        self._work = None
+        self._context = None
 
     def _join(self, plan: Plan, mask_keys: dict[str, str]) -> Reply:
         """Joining costs nothing, so one lab's refusal does not spend the others' budgets."""
@@ -115,19 +115,19 @@ class Gate:
         store.keep_plan(plan)
         return Reply(min_cohort=policy.min_cohort, answers_alone=policy.answers_alone)
 
-    def _take_up(self, plan: Plan) -> Work:
-        work = self._work
-        if work is None or work.plan != plan:
-            self._work = work = None  # frees the earlier study's pixels first
-            self._work = work = self.lab.take_up(plan)
-        return work
+    def _take_up(self, plan: Plan) -> LabContext:
+        context = self._context
+        if context is None or context.plan != plan:
+            self._context = context = None  # frees the earlier study's pixels first
+            self._context = context = self.lab.take_up(plan)
+        return context
 
     def _answer(self, ask: Ask, attached: Arrays) -> tuple[Reply, Arrays]:
         lab, request = self.lab, ask.request
         plan = lab.store.study(ask.study).plan()
         if plan is None:
             raise Refusal("it has not joined this study")
-        work = self._take_up(plan)
+        context = self._take_up(plan)
         request.check(plan, attached)
         layout = request.layout(plan)
         if layout and plan.private != isinstance(request, Noised):
@@ -136,9 +136,9 @@ class Gate:
         if layout and alone and not (request.may_stand_alone and lab.policy.answers_alone):
             return Reply(outcome="withheld"), {}
         cohort = self._cohort(ask, plan)
-        view = work.answering(request, attached, cohort)
+        view = context.answering(request, attached, cohort)
         if layout:
-            work.reserve()
+            context.reserve()
         else:  # nothing comes back, but the time that a doctored model takes could be a slow answer
             most = BRIEFINGS_A_BACKBONE * len(plan.backbones)
             lab.store.answers.count(plan.study, request.kind, view.provenance.asked, 1, most)
@@ -153,7 +153,7 @@ class Gate:
             content = view.provenance.digest()
         if not (cohort and ask.attempt):
             return Reply(), answer
-        attempt = Attempt(ask.study, request.question(), cohort, ask.attempt, content, ask.sequence)
+        attempt = SecAggRound(ask.study, request.question(), cohort, ask.attempt, content, ask.sequence)
         lab.store.attempts.begin(attempt)
         envelopes = lab.masker.mask(answer, attempt)
         return Reply(envelopes={peer: sealed.hex() for peer, sealed in envelopes.items()}), answer
@@ -177,38 +177,38 @@ class Gate:
         return cohort
 
     @contextmanager
-    def _counted(self, work: Work, request: Request, alone: bool) -> Iterator[None]:
+    def _counted(self, context: LabContext, request: Request, alone: bool) -> Iterator[None]:
         """Holds an exact answer to its row of the approval page. A failure may depend on the data, so it counts too."""
-        row = disclosures(work.plan).get(request.kind)
+        row = disclosures(context.plan).get(request.kind)
         if row is None:
             raise Refusal("this question is not in the plan")
-        answers, study, wary = self.lab.store.answers, work.plan.study, self.lab.policy.blur
+        answers, study, wary = self.lab.store.answers, context.plan.study, self.lab.policy.blur
         if wary and answers.times(study, "unfit") >= MOST_UNFIT:
             raise Refusal("its answers were not finite, or too large, too often in this study")
         try:
             yield
         except UnfitAnswer:
             if wary:
-                answers.count(study, "unfit", work.provenance.digest(), 1, MOST_UNFIT)
+                answers.count(study, "unfit", context.provenance.digest(), 1, MOST_UNFIT)
             raise
         finally:
             # Kept rows that are gone will be made again, and a lab that is stopped tells nothing.
             if not isinstance(sys.exception(), FileNotFoundError | KeyboardInterrupt | CalledOff):
-                release, content = request.kind + " alone" * alone, work.provenance.digest()
+                release, content = request.kind + " alone" * alone, context.provenance.digest()
                 answers.count(study, release, content, request.times(), row.times)
 
-    def _open(self, opening: Open) -> Reply:
+    def _open(self, opening: Unmask) -> Reply:
         envelopes = {peer: bytes.fromhex(sealed) for peer, sealed in opening.envelopes.items()}
         with self.lab.store.attempts.opening(opening.study, opening.attempt) as attempt:
             seeds = self.lab.masker.open(envelopes, attempt)
         return Reply(seeds={peer: seed.hex() for peer, seed in seeds.items()})
 
-    def _draw_once(self, work: Work, request: Noised, attached: Arrays) -> tuple[Arrays, str]:
+    def _draw_once(self, context: LabContext, request: Noised, attached: Arrays) -> tuple[Arrays, str]:
         """The noised answer, and the provenance of the request that it was drawn for.
 
         A draw is on disk and in the ledger before it leaves, so a replay can never get fresh noise.
         """
-        plan, ledger, task = work.plan, self.lab.store.ledger, self._noised_tasks[type(request)]
+        plan, ledger, task = context.plan, self.lab.store.ledger, self._noised_tasks[type(request)]
         release, number = releases(plan).get(request.release), request.number(plan)
         if release is None or number >= release.count:
             raise Refusal("this question is not in the plan")
@@ -217,30 +217,30 @@ class Gate:
         if kept_as is None:
             name, shape = f"draws/{release.name}/{number}-{secrets.token_hex(8)}", request.shape(plan)
             try:
-                sums = private_sum(task(work, request, attached), release, math.prod(shape)).reshape(shape)
+                sums = private_sum(task(context, request, attached), release, math.prod(shape)).reshape(shape)
                 answer = encode({"sums": sums}, request.layout(plan), cohort=1)
             except (FileNotFoundError, FailedSelfTest):  # neither has seen an image
                 raise
             except Exception:  # the failure will be told, so it must not be had twice
                 ledger.drawn(plan.study, draw, name)
                 raise
-            work.store.keep(name, answer)
+            context.store.keep(name, answer)
             kept_as = ledger.drawn(plan.study, draw, name)
             if release.name == "finetune":
-                work.store.forget_draws(release.name, before=number - 1)
-        if not work.store.has(str(kept_as)):
+                context.store.forget_draws(release.name, before=number - 1)
+        if not context.store.has(str(kept_as)):
             raise Refusal("it has already answered this question, and no longer holds the answer")
-        if not (origin := work.store.origin(str(kept_as))):  # kept without a stamp, so see what it would read
-            task(work, request, attached)
-        return work.store.load(str(kept_as)), origin or work.provenance.digest()
+        if not (origin := context.store.origin(str(kept_as))):  # kept without a stamp, so see what it would read
+            task(context, request, attached)
+        return context.store.load(str(kept_as)), origin or context.provenance.digest()
 
 
-def _read(content: RecordDict) -> tuple[Letter, Arrays]:
+def _read(content: RecordDict) -> tuple[Instruction, Arrays]:
     try:
         text, attached = unpack(content)
         # Before the rest, whose shape another version may have changed.
         if json.loads(text).get("version", __version__) != __version__:
             raise Refusal(f"it runs fedsmear {__version__}, which is not the coordinator's version")
-        return LETTER.validate_json(text), attached
+        return INSTRUCTION.validate_json(text), attached
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Refusal("this is not a request that fedsmear knows") from error

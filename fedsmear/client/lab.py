@@ -41,7 +41,7 @@ _workbench = threading.local()
 
 
 @dataclass(frozen=True)
-class Holdings:
+class LocalDataset:
     """A lab's images for one study."""
 
     splits: Splits
@@ -49,7 +49,7 @@ class Holdings:
 
 
 class Approver(Protocol):
-    def check(self, plan: Plan, vet: Callable[[Holdings], int]) -> None:
+    def check(self, plan: Plan, vet: Callable[[LocalDataset], int]) -> None:
         """Raises a Refusal unless the lab may load its images. `vet` says how many patients would lose their bound."""
 
     def confirm(self, plan: Plan, losing_bounds: int) -> None:
@@ -66,7 +66,7 @@ class Lab:
     policy: Policy
     store: Store
     masker: Masker
-    load: Callable[[Plan], Holdings]
+    load: Callable[[Plan], LocalDataset]
     secret: bytes  # behind batches, shuffles and blurring, which the coordinator must not know
     device: torch.device
     approver: Approver | None = None
@@ -79,7 +79,7 @@ class Lab:
     def name(self) -> str:
         return self.masker.name
 
-    def take_up(self, plan: Plan) -> "Work":
+    def take_up(self, plan: Plan) -> "LabContext":
         """Refuses a study that the policy or the ledger does not allow."""
         self.policy.check(plan)
         if self.name not in plan.labs:
@@ -89,34 +89,34 @@ class Lab:
         if plan.detects and not yolo.is_installed():
             raise Refusal("it has not installed fedsmear's detect extra")
         if self.approver:
-            self.approver.check(plan, lambda holdings: self._vetted(plan, holdings).losing_bounds())
+            self.approver.check(plan, lambda dataset: self._vetted(plan, dataset).losing_bounds())
         if plan.private:
             _check_declared_sizes(plan)
-        work = self._vetted(plan, self.load(plan))
+        context = self._vetted(plan, self.load(plan))
         # Not before approval: the coordinator could count the lab's patients by trying numbers of folds.
-        if work.floor and len(work.patients) < GROUP_PATIENTS * (plan.settings.folds or 0):
+        if context.floor and len(context.patients) < GROUP_PATIENTS * (plan.settings.folds or 0):
             raise Refusal("it has too few patients for so many folds")
         if self.approver:
-            self.approver.confirm(plan, work.losing_bounds())
-        elif not self.gives_up_bounds and (count := work.losing_bounds()):
+            self.approver.confirm(plan, context.losing_bounds())
+        elif not self.gives_up_bounds and (count := context.losing_bounds()):
             raise BoundsAtStake(f"{count:,} patients would lose the bound that private studies have kept for them")
-        return work
+        return context
 
-    def _vetted(self, plan: Plan, holdings: Holdings) -> "Work":
+    def _vetted(self, plan: Plan, dataset: LocalDataset) -> "LabContext":
         privacy, ledger, folds = plan.settings.privacy, self.store.ledger, plan.settings.folds or 0
-        if plan.private and privacy.unit == "patient" and not holdings.has_patient_ids:
+        if plan.private and privacy.unit == "patient" and not dataset.has_patient_ids:
             raise Refusal("it has no patient ids, so it cannot protect patients")
-        work = Work(self, plan, holdings.splits, holdings.has_patient_ids)
-        if plan.task == "train" and work.floor and (shortfall := self.policy.shortfall(work.splits["train"])):
+        context = LabContext(self, plan, dataset.splits, dataset.has_patient_ids)
+        if plan.task == "train" and context.floor and (shortfall := self.policy.shortfall(context.splits["train"])):
             raise Refusal("it has too few images or patients for its policy's floor") from UserError(shortfall)
         if plan.private and privacy.skip_spent:
-            able = list(ledger.affording(work.charge, work.patients, self.policy.cap, work.owners))
-            work.splits = {name: split.subset(np.isin(split.owners, able)) for name, split in work.splits.items()}
-        charge = work.charge
+            able = list(ledger.affording(context.charge, context.patients, self.policy.cap, context.owners))
+            context.splits = {name: split.subset(np.isin(split.owners, able)) for name, split in context.splits.items()}
+        charge = context.charge
         if charge.cost and folds and plan.settings.fold == 1:  # else budget could go on half the folds
             charge = replace(charge, cost=Budget(*(folds * part for part in astuple(charge.cost))))
-        ledger.check(charge, work.patients, self.policy.cap, work.owners)
-        return work
+        ledger.check(charge, context.patients, self.policy.cap, context.owners)
+        return context
 
 
 class BoundsAtStake(Refusal):
@@ -139,7 +139,7 @@ def _build(architecture: Architecture | DetectorArchitecture) -> Network | Detec
 
 
 @dataclass
-class Work:
+class LabContext:
     """All that a task may use. The gate hands each task a view of its own, from `answering`."""
 
     lab: Lab
@@ -148,14 +148,14 @@ class Work:
     has_patient_ids: bool = True
     self_tested: set[int] = field(default_factory=set)
     provenance: Provenance = field(default_factory=Provenance)
-    _whole: "Work | None" = None  # of which this is a view
+    _whole: "LabContext | None" = None  # of which this is a view
     _blur: Blur | None = None
     _positions: Mapping[str, np.ndarray] = field(default_factory=dict)
     _reserved: bool = False
     _memory: dict[Any, dict[Any, Any]] = field(default_factory=dict)
     _views: dict[tuple[str, ...], tuple[Blur | None, dict[str, np.ndarray]]] = field(default_factory=dict)
 
-    def answering(self, request: Request, attached: Arrays, cohort: tuple[str, ...]) -> "Work":
+    def answering(self, request: Request, attached: Arrays, cohort: tuple[str, ...]) -> "LabContext":
         """The view for one request. An exact answer sees only the images that blurring and the floor leave."""
         blur, positions = None, dict[str, np.ndarray]()
         if request.layout(self.plan) and not self.plan.private:

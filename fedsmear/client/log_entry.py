@@ -5,12 +5,12 @@ from typing import Any
 
 from fedsmear.protocol.budget import releases
 from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.messages import Ask, Letter, Reply
+from fedsmear.protocol.messages import Ask, Instruction, Reply
 from fedsmear.protocol.noised import Noised
 from fedsmear.protocol.plan import Plan
 
 
-def entry_for(letter: Letter | None, reply: Reply, answer: Arrays, plan: Plan | None) -> dict[str, Any]:
+def entry_for(instruction: Instruction | None, reply: Reply, answer: Arrays, plan: Plan | None) -> dict[str, Any]:
     parts: list[Any] = [
         reply.model_dump_json().encode(),
         *(answer[name].reshape(-1).view("u1").data for name in sorted(answer)),
@@ -19,8 +19,12 @@ def entry_for(letter: Letter | None, reply: Reply, answer: Arrays, plan: Plan | 
     for part in parts:
         digest.update(part)
     entry: dict[str, Any] = {
-        "study": letter.study if letter else None,
-        "kind": letter.request.kind if isinstance(letter, Ask) else letter.step if letter else "unread",
+        "study": instruction.study if instruction else None,
+        "kind": instruction.request.kind
+        if isinstance(instruction, Ask)
+        else instruction.step
+        if instruction
+        else "unread",
         "outcome": reply.outcome,
         "reason": reply.reason,
         "bytes": sum(len(part) for part in parts),
@@ -29,10 +33,10 @@ def entry_for(letter: Letter | None, reply: Reply, answer: Arrays, plan: Plan | 
         "masked": bool(reply.envelopes),
         "epsilon": None,
     }
-    if answer and plan and isinstance(letter, Ask) and isinstance(letter.request, Noised):
-        request = letter.request
+    if answer and plan and isinstance(instruction, Ask) and isinstance(instruction.request, Noised):
+        request = instruction.request
         entry |= plan.settings.privacy.model_dump(include={"epsilon", "delta", "unit"})
         release = releases(plan)[request.release]
         entry["draw"] = {"release": release.name, "number": request.number(plan), "splits": list(release.splits)}
-        entry["draw"] |= {"noise": release.noise, "sample_rate": release.sample_rate}
+        entry["draw"] |= {"noise": release.noise_multiplier, "sample_rate": release.sample_rate}
     return entry

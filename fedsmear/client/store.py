@@ -16,7 +16,7 @@ from fedsmear.client.provenance import Provenance
 from fedsmear.client.releases import ReleaseLog
 from fedsmear.errors import Refusal, UserError
 from fedsmear.files import make_folder, write_atomically
-from fedsmear.privacy.attempts import Attempts
+from fedsmear.privacy.attempts import SecAggRounds
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.protocol.plan import Plan
 from fedsmear.sealed import read_arrays, reading, write_arrays
@@ -27,7 +27,7 @@ class Store:
         make_folder(folder, 0o700)
         self.cache, self.errors, self.personal = folder / "cache", folder / "errors.log", folder / "personal"
         self.ledger = ledger or Ledger(folder / "ledger.sqlite")
-        self.attempts = Attempts(folder / "attempts.sqlite")
+        self.attempts = SecAggRounds(folder / "attempts.sqlite")
         self.answers = Answers(folder / "answers.sqlite")
         self.releases = ReleaseLog(folder / "releases.sqlite")
         self.patients = Patients(folder / "patients.sqlite")

@@ -178,7 +178,7 @@ def _parse_class_map(text: str) -> dict[str, str | None]:
 
 
 def _hydra_override(word: str) -> Override:
-    depths = itertools.accumulate((letter in "[{(") - (letter in "]})") for letter in word)
+    depths = itertools.accumulate((character in "[{(") - (character in "]})") for character in word)
     if max(depths, default=0) > MOST_BRACKETS or word.partition("=")[0].count(".") > MOST_BRACKETS:
         raise UserError(f"{brief(word, 60)} is nested more deeply than any setting. See `fedsmear settings`.")
     if re.search(rf"[\d_]{{{MOST_DIGITS + 1}}}", word):

@@ -40,7 +40,7 @@ class KernelMachine:
 
     def probabilities(self, inputs: np.ndarray) -> np.ndarray:
         # Margins of 1 are doubled to bring them within reach of the temperatures.
-        return Linear(2 * self.weights).probabilities(lifted(inputs, self.waves))
+        return Linear(2 * self.weights).probabilities(fourier_features(inputs, self.waves))
 
     @property
     def parameters(self) -> int:
@@ -51,13 +51,13 @@ def _affine(inputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return inputs @ weights[:-1] + weights[-1]
 
 
-def random_waves(width: int, count: int, rng: np.random.Generator) -> np.ndarray:
+def fourier_basis(width: int, count: int, rng: np.random.Generator) -> np.ndarray:
     """For the kernel exp(-|x - y|^2 / width), by Rahimi and Recht's random Fourier features."""
     frequencies = rng.normal(0, np.sqrt(2 / width), (width, count))
     return np.vstack([frequencies, rng.uniform(0, 2 * np.pi, count)]).astype(np.float32)
 
 
-def lifted(inputs: np.ndarray, waves: np.ndarray) -> np.ndarray:
+def fourier_features(inputs: np.ndarray, waves: np.ndarray) -> np.ndarray:
     return np.cos(_affine(inputs, waves)) * np.float32(np.sqrt(2 / waves.shape[1]))
 
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedsmear.heads.fitted import Fitted
-from fedsmear.models.members import Backbone, Blend, Head
+from fedsmear.models.members import Backbone, Ensemble, Head
 from fedsmear.models.network import Network
 
 
 @torch.enable_grad()
-def heat_map(member: Blend | Backbone | Head, pixels: np.ndarray, target: int) -> np.ndarray:
+def heat_map(member: Ensemble | Backbone | Head, pixels: np.ndarray, target: int) -> np.ndarray:
     """From 0 to 1, at the size of `pixels`, and 0 where nothing speaks for `target`. A blend mixes its members'."""
-    if isinstance(member, Blend):
+    if isinstance(member, Ensemble):
         parts = zip(member.weights, member.members, strict=True)
         return np.sum([weight * heat_map(part, pixels, target) for weight, part in parts if weight], axis=0)
     network = (member.backbone if isinstance(member, Head) else member).network

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from fedsmear.fusion.histograms import FLOOR
 from fedsmear.heads import dense, forest, summaries
 from fedsmear.heads.fitted import Fitted, Model
-from fedsmear.models.members import Backbone, Blend, Head
+from fedsmear.models.members import Backbone, Ensemble, Head
 
 
 class FusedGraph(nn.Module):
-    def __init__(self, blend: Blend) -> None:
+    def __init__(self, blend: Ensemble) -> None:
         super().__init__()
         self._parts = [(weight, member) for weight, member in zip(blend.weights, blend.members, strict=True) if weight]
-        self._backbones = Blend("", [member for _, member in self._parts], ()).backbones
+        self._backbones = Ensemble("", [member for _, member in self._parts], ()).backbones
         self.networks = nn.ModuleList(backbone.network for backbone in self._backbones)
         self.heads = nn.ModuleList(
             _HeadGraph(each.fitted) if isinstance(each, Head) else nn.Identity() for _, each in self._parts

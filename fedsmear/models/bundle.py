@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from fedsmear.configs.schema import ImageSettings
-from fedsmear.models.drift import Usual
+from fedsmear.models.drift import DriftReference
 from fedsmear.models.manifest import damaged, opened_manifest, write_manifest
-from fedsmear.models.members import Blend, Shared
+from fedsmear.models.members import Ensemble, Shared
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,11 @@ class Bundle:
     classes: tuple[str, ...]
     positive: int | None
     image: ImageSettings
-    model: Blend
+    model: Ensemble
     threshold: float | None
     privacy: dict[str, Any]
     synthetic: bool = False
-    usual: Usual | None = None
+    usual: DriftReference | None = None
     folder: Path | None = None  # that it was loaded from
 
     @property
@@ -63,10 +63,10 @@ class Bundle:
                 classes=classes,
                 positive=None if manifest["positive"] is None else classes.index(manifest["positive"]),
                 image=ImageSettings.model_validate(manifest["preprocessing"]),
-                model=Blend.load(folder, manifest["model"], device, {}),
+                model=Ensemble.load(folder, manifest["model"], device, {}),
                 threshold=manifest["threshold"],
                 privacy=manifest["privacy"],
                 synthetic=manifest["synthetic"],
-                usual=Usual.model_validate(manifest["drift"]) if manifest.get("drift") else None,
+                usual=DriftReference.model_validate(manifest["drift"]) if manifest.get("drift") else None,
                 folder=folder,
             )

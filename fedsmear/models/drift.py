@@ -50,7 +50,7 @@ def _precision(low_rank: np.ndarray, isotropic: float) -> np.ndarray:
     return np.asarray(axes / (variances.clip(min=0) + isotropic + 1e-6) @ axes.T)
 
 
-class Usual(Frozen):
+class DriftReference(Frozen):
     """A bundle's drift reference: the training patients' mean features, and how far from it an ordinary one lies.
 
     Distances are Mahalanobis's: otherwise the one direction that tells sick from well would drown all others.

@@ -132,7 +132,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Blend:
+class Ensemble:
     name: str
     members: Sequence[Backbone | Head]
     weights: Sequence[float]

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 from scipy.optimize import brentq
 from scipy.special import log_ndtr, ndtr
@@ -23,7 +24,11 @@ class Release:
     count: int
     share: float  # of its splits' budget, in mu squared
     sample_rate: float = 1.0
-    noise: float = math.inf  # the standard deviation that each lab adds
+    noise_multiplier: float = math.inf  # the standard deviation that each lab adds, over the clipping norm
+
+    def stored(self) -> dict[str, Any]:
+        """The release under the keys of metrics.json and audit.json."""
+        return {name.removesuffix("_multiplier"): value for name, value in vars(self).items()}
 
 
 def gaussian_delta(mu: float, epsilon: float) -> float:
@@ -43,8 +48,12 @@ def epsilon_of(releases: Sequence[Release], delta: float) -> float:
 
 def _composed(releases: Sequence[Release], delta: float) -> float:
     # Unsampled Gaussian releases are together exactly one Gaussian release (Dong, Roth and Su 2022).
-    mu = math.sqrt(sum(release.count / release.noise**2 for release in releases if release.sample_rate == 1))
-    sampled = [(release.noise, release.sample_rate, release.count) for release in releases if release.sample_rate < 1]
+    mu = math.sqrt(sum(release.count / release.noise_multiplier**2 for release in releases if release.sample_rate == 1))
+    sampled = [
+        (release.noise_multiplier, release.sample_rate, release.count)
+        for release in releases
+        if release.sample_rate < 1
+    ]
     if not sampled:
         if not mu or gaussian_delta(mu, 0) <= delta:
             return 0.0
@@ -61,16 +70,21 @@ def _composed(releases: Sequence[Release], delta: float) -> float:
 def with_noise(releases: tuple[Release, ...], epsilon: float, delta: float) -> tuple[Release, ...]:
     """The least noise for which the releases together have this epsilon."""
     mu = gaussian_mu(epsilon, delta)
-    unsampled = tuple(replace(release, noise=math.sqrt(release.count / release.share) / mu) for release in releases)
+    unsampled = tuple(
+        replace(release, noise_multiplier=math.sqrt(release.count / release.share) / mu) for release in releases
+    )
 
     def scaled(factor: float) -> tuple[Release, ...]:
-        return tuple(replace(each, noise=each.noise * factor) if each.sample_rate < 1 else each for each in unsampled)
+        return tuple(
+            replace(each, noise_multiplier=each.noise_multiplier * factor) if each.sample_rate < 1 else each
+            for each in unsampled
+        )
 
     if all(release.sample_rate == 1 for release in releases):
         return unsampled
     # Sampling never weakens a release, so a factor of 1 is safe. Below a noise of 0.5 the accountant is unreliable.
     sampled_splits = {split for release in releases if release.sample_rate < 1 for split in release.splits}
-    unsafe, safe = min(1, 0.5 / min(each.noise for each in unsampled if each.sample_rate < 1)), 1.0
+    unsafe, safe = min(1, 0.5 / min(each.noise_multiplier for each in unsampled if each.sample_rate < 1)), 1.0
     while safe > 1.005 * unsafe:
         middle = math.sqrt(safe * unsafe)
         touched = [[each for each in scaled(middle) if split in each.splits] for split in sampled_splits]

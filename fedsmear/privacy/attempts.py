@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedsmear.database import Database
 from fedsmear.errors import Refusal
-from fedsmear.privacy.secure_sum import Attempt
+from fedsmear.privacy.secure_sum import SecAggRound
 
 FORMAT = 2
 TABLES = {
@@ -19,11 +19,11 @@ TABLES = {
 }
 
 
-class Attempts:
+class SecAggRounds:
     def __init__(self, file: Path) -> None:
         self._database = Database(file, FORMAT, TABLES)
 
-    def begin(self, attempt: Attempt) -> None:
+    def begin(self, attempt: SecAggRound) -> None:
         """Earlier attempts at the question that are still unopened are abandoned for good."""
         question, cohort = (attempt.study, attempt.question), json.dumps(attempt.cohort)
         with self._database.transaction() as sql:
@@ -54,7 +54,7 @@ class Attempts:
             )
 
     @contextmanager
-    def opening(self, study: str, attempt_id: str) -> Iterator[Attempt]:
+    def opening(self, study: str, attempt_id: str) -> Iterator[SecAggRound]:
         """The attempt, which counts as opened unless the block raises."""
         key = (study, attempt_id)
         with self._database.transaction() as sql:
@@ -65,7 +65,7 @@ class Attempts:
             ).fetchone()
             if not row:
                 raise Refusal("this attempt is unknown, or was abandoned")
-            yield Attempt(study, row[0], tuple(json.loads(row[1])), attempt_id, *row[2:])
+            yield SecAggRound(study, row[0], tuple(json.loads(row[1])), attempt_id, *row[2:])
             sql.execute("UPDATE attempts SET state = 'opened' WHERE (study, id) = (?, ?)", key)
 
     def was_opened(self, study: str, content: str) -> bool:

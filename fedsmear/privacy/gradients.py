@@ -132,7 +132,7 @@ class ImageGradients:
         self._layers = list(zip(calls, torch.autograd.grad(loss.sum(), [call.output for call in calls]), strict=True))
 
     @torch.no_grad()
-    def lengths(self) -> np.ndarray:
+    def norms(self) -> np.ndarray:
         squares = [call.weight_squares(backprop, self._count) for call, backprop in self._layers]
         squares += [call.rounding_allowance(backprop, self._count) for call, backprop in self._layers]
         squares += [
@@ -168,7 +168,7 @@ class PatientGradient:
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         self._parts = [(places[id(each)], gradient) for each, gradient in zip(parameters, gradients, strict=True)]
 
-    def lengths(self) -> np.ndarray:
+    def norms(self) -> np.ndarray:
         squares = torch.stack([gradient.square().sum() for _, gradient in self._parts])
         return squares.cpu().double().sum().sqrt().numpy()[None]
 

@@ -16,7 +16,7 @@ ROUNDING_MARGIN = 1.001
 class Contributions(Protocol):
     """What several units add, each a vector that depends on that unit alone. They need not exist in memory."""
 
-    def lengths(self) -> np.ndarray: ...
+    def norms(self) -> np.ndarray: ...
 
     def add_to(self, total: np.ndarray, factors: np.ndarray) -> None:
         """Adds each vector times its factor. One with a factor of 0 adds nothing, even if it is not finite."""
@@ -26,7 +26,7 @@ class Contributions(Protocol):
 class Vectors:
     rows: np.ndarray  # (units, size)
 
-    def lengths(self) -> np.ndarray:
+    def norms(self) -> np.ndarray:
         return np.linalg.norm(self.rows.astype(np.float64), axis=1)
 
     def add_to(self, total: np.ndarray, factors: np.ndarray) -> None:
@@ -44,8 +44,8 @@ def clipped_sum(contributions: Iterable[Contributions], clip: float, size: int) 
     """In units of `clip`, so one unit more or less moves the sum by at most 1."""
     total = np.zeros(size)
     for batch in contributions:
-        lengths = batch.lengths()
-        batch.add_to(total, np.where(np.isfinite(lengths), 1 / np.maximum(lengths * ROUNDING_MARGIN, clip), 0))
+        norms = batch.norms()
+        batch.add_to(total, np.where(np.isfinite(norms), 1 / np.maximum(norms * ROUNDING_MARGIN, clip), 0))
     return total
 
 
@@ -54,5 +54,5 @@ def private_sum(query: Query, release: Release, size: int) -> np.ndarray:
     randomness = KeyStream()
     sampled = np.flatnonzero(randomness.uniform(query.units) < release.sample_rate)
     total = clipped_sum(query.per_unit(sampled), query.clip, size)
-    randomness.add_gaussian(total, release.noise)
+    randomness.add_gaussian(total, release.noise_multiplier)
     return total

@@ -25,7 +25,7 @@ Integers = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Attempt:
+class SecAggRound:
     """One try at one sum. Every key is derived from all of this."""
 
     study: str
@@ -42,7 +42,7 @@ class Masker:
     key: X25519PrivateKey
     roster: Mapping[str, bytes]  # the public keys that this lab has pinned, its own among them
 
-    def mask(self, answer: Integers, attempt: Attempt) -> dict[str, bytes]:
+    def mask(self, answer: Integers, attempt: SecAggRound) -> dict[str, bytes]:
         """Masks `answer` in place. Returns an envelope for each peer."""
         seed, envelopes = os.urandom(KEY_BYTES), {}
         _apply(answer, seed, np.add)
@@ -54,7 +54,7 @@ class Masker:
             envelopes[peer] = nonce + sealer.encrypt(nonce, seed, None)
         return envelopes
 
-    def open(self, envelopes: Mapping[str, bytes], attempt: Attempt) -> dict[str, bytes]:
+    def open(self, envelopes: Mapping[str, bytes], attempt: SecAggRound) -> dict[str, bytes]:
         """The peers' seeds. Never its own: a lab that was left behind cannot unmask itself."""
         if set(envelopes) != set(self._peers(attempt)):
             raise Refusal("it was not shown a reply from every lab of the cohort")
@@ -70,10 +70,10 @@ class Masker:
                 "an envelope does not fit: the labs were told different things, or should compare fingerprints"
             ) from error
 
-    def _peers(self, attempt: Attempt) -> list[str]:
+    def _peers(self, attempt: SecAggRound) -> list[str]:
         return [lab for lab in attempt.cohort if lab != self.name]
 
-    def _derive(self, peer: str, attempt: Attempt, *purpose: str) -> bytes:
+    def _derive(self, peer: str, attempt: SecAggRound, *purpose: str) -> bytes:
         shared = self.key.exchange(X25519PublicKey.from_public_bytes(self.roster[peer]))
         context = ["fedsmear secure sum 2", *astuple(attempt), *purpose]
         return HKDF(SHA256(), KEY_BYTES, salt=None, info=json.dumps(context).encode()).derive(shared)

@@ -17,15 +17,15 @@ class FailedSelfTest(Refusal):
 def self_test(contributions: Callable[[np.ndarray], Iterable[Contributions]], by_loop: Sequence[np.ndarray]) -> None:
     """`contributions` takes unit numbers. `by_loop` has each unit's gradient from plain autograd, on its own."""
     size, everyone = len(by_loop[0]), np.arange(len(by_loop))
-    lengths = np.array([np.linalg.norm(gradient) for gradient in by_loop])
-    if not (np.isfinite(lengths).all() and lengths.all()):
+    norms = np.array([np.linalg.norm(gradient) for gradient in by_loop])
+    if not (np.isfinite(norms).all() and norms.all()):
         raise FailedSelfTest("the privacy self-test failed: this model gives no usable gradient")
-    clip = lengths.min() / 2
+    clip = norms.min() / 2
 
     def clipped(units: np.ndarray) -> np.ndarray:
         return clipped_sum(contributions(units), clip, size)
 
-    expected = [gradient / length for gradient, length in zip(by_loop, lengths, strict=True)]
+    expected = [gradient / length for gradient, length in zip(by_loop, norms, strict=True)]
     alone, together, without_first = clipped(everyone[:1]), clipped(everyone), clipped(everyone[1:])
     checks = {
         "a gradient differs from the one that a loop gives": np.linalg.norm(alone - expected[0]) <= TOLERANCE,

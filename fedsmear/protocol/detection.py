@@ -11,8 +11,8 @@ from fedsmear.detection.network import Detector
 from fedsmear.detection.roles import roles_of
 from fedsmear.heads.fitted import under
 from fedsmear.models.architecture import DetectorArchitecture
-from fedsmear.protocol import noised
 from fedsmear.protocol.fixed_point import Arrays, Field, Layout
+from fedsmear.protocol.noised import NetworkGradient, Noised
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.protocol.promise import model_guarantee
 from fedsmear.protocol.requests import VARIANCE, Request, Shapes, WithWeights
@@ -159,7 +159,7 @@ class DeliverDetector(WithModels):
         return DetectorBundle(plan.classes, networks, self.models[0], roles, model_guarantee(plan), self.synthetic)
 
 
-class NoisedFieldCensus(OnFields, noised.Noised):
+class NoisedFieldCensus(OnFields, Noised):
     """A unit adds 1 to its split."""
 
     kind: Literal["noised_field_census"] = "noised_field_census"
@@ -169,14 +169,14 @@ class NoisedFieldCensus(OnFields, noised.Noised):
         return (len(SPLITS), 1)
 
 
-class DetectorGradient(OnFields, noised.NetworkGradient):
+class DetectorGradient(OnFields, NetworkGradient):
     kind: Literal["detector_gradient"] = "detector_gradient"  # type: ignore[assignment]
 
     def rounds(self, plan: Plan) -> list[int]:
         return list(range(1, plan.settings.detect.private_rounds + 1))
 
 
-class NoisedMatches(WithModels, noised.Noised):
+class NoisedMatches(WithModels, Noised):
     """For each class, a unit adds its right, found and labelled test boxes, scaled to one length."""
 
     kind: Literal["noised_matches"] = "noised_matches"

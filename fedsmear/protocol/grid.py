@@ -16,7 +16,7 @@ def context_of(run_id: int, node: int, **run_config: str) -> Context:
     return Context(run_id, node, node_config={}, state=RecordDict(), run_config=dict(run_config))
 
 
-class PlainGrid(Grid):
+class BaseGrid(Grid):
     """A subclass fills in `nodes`, and pushes and pulls messages."""
 
     def __init__(self, run_id: int, nodes: dict[str, int]) -> None:

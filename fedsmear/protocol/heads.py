@@ -164,7 +164,7 @@ class Histograms(WithModel):
         return histograms | ({"validation_loss": Field((), ROW_BITS)} if self.by_gradient else {})
 
 
-class Lift(OnFeatures):
+class FourierFeatures(OnFeatures):
     """The lab works out the SVM's random features with the waves attached. Nothing comes back."""
 
     kind: Literal["lift"] = "lift"

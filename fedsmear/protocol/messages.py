@@ -8,60 +8,110 @@ from pydantic import Field, TypeAdapter
 
 from fedsmear import __version__
 from fedsmear.configs.base import Frozen
-from fedsmear.protocol import detection, heads, noised, noised_heads, requests
+from fedsmear.protocol.detection import (
+    DeliverDetector,
+    DetectorGradient,
+    FieldCensus,
+    FindBoxes,
+    MatchCounts,
+    MatchSpread,
+    MatchTally,
+    NoisedFieldCensus,
+    NoisedMatches,
+    ValidateBoxes,
+)
 from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.heads import (
+    Bin,
+    CellPatients,
+    CellSums,
+    ClassMoments,
+    FeatureMoments,
+    FeatureProducts,
+    FineCounts,
+    FourierFeatures,
+    HeadLosses,
+    Histograms,
+    LossGradient,
+    Prepare,
+)
+from fedsmear.protocol.noised import (
+    HeadGradient,
+    NetworkGradient,
+    NoisedAccuracy,
+    NoisedBlends,
+    NoisedCensus,
+    NoisedPositives,
+    NoisedReliability,
+    NoisedTestCounts,
+)
+from fedsmear.protocol.noised_heads import LeafSums, LogisticGradient, NoisedMoments
 from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.requests import (
+    BlendCounts,
+    Census,
+    Deliver,
+    DriftMoments,
+    Extract,
+    Predict,
+    TemperatureLosses,
+    TestSpread,
+    TestTally,
+    Train,
+    Validate,
+    ValidationRows,
+)
 
 MESSAGE_TYPE = "query"
 DTYPES = {"<f4", "<f8", "<i2", "<i4", "<i8", "|u1"}
 StudyId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2}){16,64}$")]
 AnyRequest = Annotated[
-    requests.Census
-    | requests.Train
-    | requests.Validate
-    | requests.Predict
-    | requests.Extract
-    | requests.DriftMoments
-    | requests.ValidationRows
-    | requests.TemperatureLosses
-    | requests.BlendCounts
-    | requests.TestTally
-    | requests.TestSpread
-    | requests.Deliver
-    | heads.FeatureMoments
-    | heads.FeatureProducts
-    | heads.Prepare
-    | heads.ClassMoments
-    | heads.FineCounts
-    | heads.Bin
-    | heads.Histograms
-    | heads.Lift
-    | heads.LossGradient
-    | heads.CellPatients
-    | heads.CellSums
-    | heads.HeadLosses
-    | detection.FieldCensus
-    | detection.ValidateBoxes
-    | detection.FindBoxes
-    | detection.MatchCounts
-    | detection.MatchTally
-    | detection.MatchSpread
-    | detection.DeliverDetector
-    | detection.NoisedFieldCensus
-    | detection.DetectorGradient
-    | detection.NoisedMatches
-    | noised_heads.Moments
-    | noised_heads.LogisticGradient
-    | noised_heads.LeafSums
-    | noised.Census
-    | noised.HeadGradient
-    | noised.NetworkGradient
-    | noised.Accuracy
-    | noised.Reliability
-    | noised.Blends
-    | noised.Positives
-    | noised.TestCounts,
+    Census
+    | Train
+    | Validate
+    | Predict
+    | Extract
+    | DriftMoments
+    | ValidationRows
+    | TemperatureLosses
+    | BlendCounts
+    | TestTally
+    | TestSpread
+    | Deliver
+    | FeatureMoments
+    | FeatureProducts
+    | Prepare
+    | ClassMoments
+    | FineCounts
+    | Bin
+    | Histograms
+    | FourierFeatures
+    | LossGradient
+    | CellPatients
+    | CellSums
+    | HeadLosses
+    | FieldCensus
+    | ValidateBoxes
+    | FindBoxes
+    | MatchCounts
+    | MatchTally
+    | MatchSpread
+    | DeliverDetector
+    | NoisedFieldCensus
+    | DetectorGradient
+    | NoisedMatches
+    | NoisedMoments
+    | LogisticGradient
+    | LeafSums
+    | NoisedCensus
+    | HeadGradient
+    | NetworkGradient
+    | NoisedAccuracy
+    | NoisedReliability
+    | NoisedBlends
+    | NoisedPositives
+    | NoisedTestCounts,
     Field(discriminator="kind"),
 ]
 
@@ -88,7 +138,7 @@ class Ask(Frozen):
     sequence: int = Field(0, ge=0, lt=2**63)  # of the attempt: a later one has a greater
 
 
-class Open(Frozen):
+class Unmask(Frozen):
     """Every reply of an attempt has arrived. These are the envelopes that the peers sealed for this lab."""
 
     step: Literal["open"] = "open"
@@ -121,16 +171,16 @@ class Reply(Frozen):
     seeds: dict[str, Hex] = {}  # by owner
 
 
-Letter = Join | Ask | Open | Shelve | Close
-LETTER: TypeAdapter[Letter] = TypeAdapter(Annotated[Letter, Field(discriminator="step")])
+Instruction = Join | Ask | Unmask | Shelve | Close
+INSTRUCTION: TypeAdapter[Instruction] = TypeAdapter(Annotated[Instruction, Field(discriminator="step")])
 
 
-def pack(letter: Letter | Reply, arrays: Arrays | None = None) -> RecordDict:
+def pack(instruction: Instruction | Reply, arrays: Arrays | None = None) -> RecordDict:
     packed = {
         name: Array(dtype=array.dtype.str, shape=array.shape, stype="raw", data=array.tobytes())
         for name, array in (arrays or {}).items()
     }
-    return RecordDict({"letter": ConfigRecord({"json": letter.model_dump_json()}), "arrays": ArrayRecord(packed)})
+    return RecordDict({"letter": ConfigRecord({"json": instruction.model_dump_json()}), "arrays": ArrayRecord(packed)})
 
 
 def unpack(content: RecordDict) -> tuple[str, dict[str, np.ndarray]]:

@@ -14,7 +14,7 @@ from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.protocol.requests import Request, TestedModel, WithWeights
 
 GRID_BITS = 12  # noised sums are rounded to 1/4096 of one unit's greatest influence
-BINS = 16  # every bin gets its own noise, so there are few
+NOISED_BINS = 16  # every bin gets its own noise, so there are few
 POSITIVE_BINS = 64
 BLEND_POINTS = 10
 # How a unit's length of 1 is divided in the test round: 0.8 squared and 0.6 squared.
@@ -40,7 +40,7 @@ class Noised(Request):
         return {"sums": Field(self.shape(plan), GRID_BITS, self.bits)}
 
 
-class Census(Noised):
+class NoisedCensus(Noised):
     """A unit adds its class mix, which sums to 1, to the row of its split."""
 
     kind: Literal["noised_census"] = "noised_census"
@@ -97,7 +97,7 @@ class NetworkGradient(ByRound):
         return (plan.backbones[self.member].parameters,)
 
 
-class Accuracy(ByRound):
+class NoisedAccuracy(ByRound):
     """A unit adds the shares of its validation images that the weights attached get wrong and right."""
 
     kind: Literal["noised_accuracy"] = "noised_accuracy"
@@ -110,17 +110,17 @@ class Accuracy(ByRound):
         return (2,)
 
 
-class Reliability(Noised):
+class NoisedReliability(Noised):
     """For each member, wrong and right validation images by confidence."""
 
     kind: Literal["noised_reliability"] = "noised_reliability"
     release: ClassVar[str] = "reliability"
 
     def shape(self, plan: Plan) -> tuple[int, ...]:
-        return (len(plan.members), 2, BINS)
+        return (len(plan.members), 2, NOISED_BINS)
 
 
-class Blends(Noised):
+class NoisedBlends(Noised):
     """For each of `blend_grid`, how much more a unit gets right than with equal weights."""
 
     kind: Literal["noised_blends"] = "noised_blends"
@@ -131,7 +131,7 @@ class Blends(Noised):
         return (len(blend_grid(plan)),)
 
 
-class Positives(Noised):
+class NoisedPositives(Noised):
     """The fused scores of diseased validation images."""
 
     kind: Literal["noised_positives"] = "noised_positives"
@@ -143,7 +143,7 @@ class Positives(Noised):
         return (POSITIVE_BINS,)
 
 
-class TestCounts(Noised):
+class NoisedTestCounts(Noised):
     """For each model, its confusion matrix and then its score histograms, flattened."""
 
     kind: Literal["noised_test"] = "noised_test"
@@ -154,7 +154,7 @@ class TestCounts(Noised):
 
     def shape(self, plan: Plan) -> tuple[int, ...]:
         classes = len(plan.classes)
-        return (len(self.models), classes**2 + len(scored_classes(classes, plan.positive)) * 2 * BINS)
+        return (len(self.models), classes**2 + len(scored_classes(classes, plan.positive)) * 2 * NOISED_BINS)
 
     def scale(self, plan: Plan) -> np.ndarray:
         """What a count is multiplied by, so that all of one unit's counts have a length of at most 1."""

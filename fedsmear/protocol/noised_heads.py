@@ -17,7 +17,7 @@ LEAF_CLIP = 0.25
 HESSIAN_WEIGHT = 2.0  # a hessian is at most a quarter, and a gradient at most one
 
 
-class Moments(Noised):
+class NoisedMoments(Noised):
     """In the row of its class, an image adds 1, its features at unit length, and their squares."""
 
     kind: Literal["noised_moments"] = "noised_moments"

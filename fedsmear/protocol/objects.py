@@ -31,7 +31,7 @@ class TooLarge(Refusal):
         super().__init__(f"a message is larger than the limit of {megabytes} MB (max_message_mb)")
 
 
-def take_apart(message: Message) -> tuple[MessageHeader, ObjectTree, dict[str, InflatableObject]]:
+def serialize(message: Message) -> tuple[MessageHeader, ObjectTree, dict[str, InflatableObject]]:
     """Also gives the message its id, which is its hash."""
     with no_object_id_recompute():
         message.metadata.__dict__["_message_id"] = message.object_id
@@ -52,7 +52,7 @@ def check_announced_size(tree: ObjectTree, megabytes: int) -> None:
         raise TooLarge(megabytes)
 
 
-def put_together(message_id: str, contents: dict[str, bytes], megabytes: int) -> Message:
+def deserialize(message_id: str, contents: dict[str, bytes], megabytes: int) -> Message:
     """Empties `contents` as it goes, to hold less memory."""
     if _full_size(contents) > megabytes * MEGABYTE:
         raise TooLarge(megabytes)

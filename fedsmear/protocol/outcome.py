@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fedsmear.heads.fitted import prefixed, under
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.members import Backbone, Blend, Head
+from fedsmear.models.members import Backbone, Ensemble, Head
 from fedsmear.models.network import Network
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import Plan
@@ -36,7 +36,7 @@ def bundle_of(plan: Plan, result: Deliver, attached: Arrays) -> Bundle:
         plan.classes,
         plan.positive,
         plan.settings.image,
-        Blend(FUSED, calibrated, result.weights),
+        Ensemble(FUSED, calibrated, result.weights),
         result.threshold,
         model_guarantee(plan),
         result.synthetic,

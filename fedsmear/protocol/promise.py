@@ -1,7 +1,6 @@
 """A private study's plan and promise, in numbers and in words."""
 
 import math
-from dataclasses import asdict
 from typing import Any
 
 from fedsmear.protocol.budget import MEANINGS, releases
@@ -19,7 +18,7 @@ NO_GUARANTEE = {
 
 def summed_noise(plan: Plan, release: str) -> float:
     """The standard deviation of a sum to which every lab added its noise."""
-    return releases(plan)[release].noise * math.sqrt(len(plan.labs))
+    return releases(plan)[release].noise_multiplier * math.sqrt(len(plan.labs))
 
 
 def _validates(plan: Plan) -> bool:
@@ -73,38 +72,38 @@ def guarantee(plan: Plan) -> dict[str, Any]:
         "excludes": "Which lab a patient attends, the class names, how long a lab takes, a lab's refusals and "
         "faults, other studies (a patient at two labs spends at "
         "both), settings that were tuned on the same data, and a simulation's exact scores and split lists.",
-        "releases": [asdict(release) | {"meaning": MEANINGS[name]} for name, release in releases(plan).items()],
+        "releases": [release.stored() | {"meaning": MEANINGS[name]} for name, release in releases(plan).items()],
         "units_needed_to_choose": units_needed_to_choose(plan) if _validates(plan) else None,
     }
 
 
 def model_guarantee(plan: Plan) -> dict[str, Any]:
     """A model that began as an earlier one also carries whatever that one reveals."""
-    promise = guarantee(plan)
+    stated = guarantee(plan)
     if plan.started_from is None:
-        return promise
+        return stated
     if plan.task == "evaluate":
         return {"differential_privacy": None, "statement": plan.started_from}
     earlier = f" That is for this study alone. It started from an earlier model, which says: {plan.started_from}"
-    return promise | {"statement": promise["statement"] + earlier}
+    return stated | {"statement": stated["statement"] + earlier}
 
 
 def describe(plan: Plan) -> str:
     """Shown before anything is spent."""
-    promise, unit = guarantee(plan), plan.settings.privacy.unit
+    stated, unit = guarantee(plan), plan.settings.privacy.unit
     lines = [
-        f"Privacy plan. {promise['statement']}",
+        f"Privacy plan. {stated['statement']}",
         f"  {'release':<46}{'split':<12}{'times':>6}{'sampled':>9}{'noise':>8}",
     ]
     for name, release in releases(plan).items():
         split = "each" if len(release.splits) > 1 else release.splits[0]
         lines.append(
             f"  {MEANINGS[name]:<46}{split:<12}{release.count:>6}"
-            f"{percent(release.sample_rate, 0):>9}{release.noise:>8.2f}"
+            f"{percent(release.sample_rate, 0):>9}{release.noise_multiplier:>8.2f}"
         )
     lines.append(f"Each lab adds that noise, as a standard deviation, to sums that one {unit} moves by at most 1.")
     if folds := plan.settings.folds:
-        lines.append(f"This is one of {folds} folds. Together they cost epsilon {folds * promise['epsilon']:g}.")
+        lines.append(f"This is one of {folds} folds. Together they cost epsilon {folds * stated['epsilon']:g}.")
     if not _validates(plan):
         return "\n".join(lines)
     lines += [

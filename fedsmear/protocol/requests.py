@@ -15,7 +15,7 @@ from fedsmear.fusion.choose import largest_counts
 from fedsmear.fusion.counts import FOLDS
 from fedsmear.fusion.histograms import scored_classes
 from fedsmear.heads.fitted import Fitted, under
-from fedsmear.models.drift import SHAPES, Usual
+from fedsmear.models.drift import SHAPES, DriftReference
 from fedsmear.protocol.fixed_point import ANY_LENGTH, Arrays, Field, Layout
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.report.metrics import SPREAD
@@ -371,7 +371,7 @@ class Deliver(Request):
     weights: tuple[float, ...]
     threshold: float | None
     synthetic: bool
-    usual: Usual | None = None
+    usual: DriftReference | None = None
     shapes: Shapes = {}  # of the heads
 
     def check_attached(self, plan: Plan, attached: Arrays) -> None:

@@ -6,10 +6,10 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedsmear.server.attendance import Tolerance
+from fedsmear.server.attendance import FaultTolerance
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
-from fedsmear.server.post import Post
+from fedsmear.server.post import Channel
 from fedsmear.server.study import run_study
 
 app = ServerApp()
@@ -21,5 +21,5 @@ def main(grid: Grid, context: Context) -> None:
     run = Path(config["run"])
     checkpoint = Checkpoint(run)
     if not checkpoint.has("published"):  # else labs may already have closed the study
-        post = Post(grid, config["nodes"], config.get("mask_keys"))
-        run_study(Federation(post, checkpoint, Tolerance(**config.get("tolerance", {}))), checkpoint, run)
+        channel = Channel(grid, config["nodes"], config.get("mask_keys"))
+        run_study(Federation(channel, checkpoint, FaultTolerance(**config.get("tolerance", {}))), checkpoint, run)

@@ -12,7 +12,7 @@ from flwr.app import RecordDict
 from fedsmear.errors import UserError
 from fedsmear.protocol.messages import Join, Reply, pack
 from fedsmear.protocol.plan import Plan
-from fedsmear.server.post import Post
+from fedsmear.server.post import Channel
 
 LONGEST_PAUSE = 600  # seconds
 DIVERGED = re.compile(r"\bits (\S+) are (not finite|too large)")  # as `fixed_point.check_range` says it
@@ -23,7 +23,7 @@ class StudyFailed(UserError):
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class FaultTolerance:
     """By default none: in a simulation, a lab that fails is a fault to mend."""
 
     quorum: int | None = None
@@ -32,9 +32,9 @@ class Tolerance:
     retry: float = 2  # seconds between invitations to a lab that is out
 
 
-class Attendance:
-    def __init__(self, post: Post, plan: Plan, tolerance: Tolerance, record: Callable[[str], None]) -> None:
-        self._post, self._plan, self._tolerance, self._record = post, plan, tolerance, record
+class ClientManager:
+    def __init__(self, channel: Channel, plan: Plan, tolerance: FaultTolerance, record: Callable[[str], None]) -> None:
+        self._channel, self._plan, self._tolerance, self._record = channel, plan, tolerance, record
         self.absent: dict[str, str] = {}  # with the reason
         self.terms: dict[str, Reply] = {}  # what each lab said on joining
         self.briefing: list[RecordDict] = []  # what a lab that comes back must catch up on
@@ -43,7 +43,7 @@ class Attendance:
         self._refusing: set[str] = set()
         self._invited: dict[str, str] = {}
         self._invite_at: dict[str, float] = {}
-        self._invitation = pack(Join(plan=plan, mask_keys=post.mask_keys))
+        self._invitation = pack(Join(plan=plan, mask_keys=channel.mask_keys))
         self.call_roll()
 
     @property
@@ -52,7 +52,7 @@ class Attendance:
 
     def call_roll(self) -> None:
         """Also brings `terms` up to date, for a lab may change its policy at any time."""
-        for lab, reply, _ in self._post.exchange(
+        for lab, reply, _ in self._channel.exchange(
             dict.fromkeys(self.present, self._invitation), self._tolerance.deadline
         ):
             self._note(lab, reply)
@@ -107,7 +107,7 @@ class Attendance:
                 if len(choice) >= size:
                     return tuple(choice)
             needed = f"all of {', '.join(exactly)}, who began this sum" if exactly else f"{size} labs"
-            if time.monotonic() - since > self._tolerance.patience or not set(exactly) <= self._post.nodes.keys():
+            if time.monotonic() - since > self._tolerance.patience or not set(exactly) <= self._channel.nodes.keys():
                 raise self.failure(f"The study needs {needed}, and waited in vain.")
             if not told:
                 self._record(f"Waiting, because the study needs {needed}.")
@@ -128,16 +128,16 @@ class Attendance:
                 self._refusing.add(lab)
 
     def _take_back(self) -> None:
-        due = [lab for lab in self.absent if time.monotonic() >= self._invite_at[lab] and lab in self._post.nodes]
+        due = [lab for lab in self.absent if time.monotonic() >= self._invite_at[lab] and lab in self._channel.nodes]
         if due:
             self._invited = {key: lab for key, lab in self._invited.items() if lab not in due}
-            self._invited |= self._post.send(dict.fromkeys(due, self._invitation), self._tolerance.deadline)
+            self._invited |= self._channel.send(dict.fromkeys(due, self._invitation), self._tolerance.deadline)
             self._invite_at |= dict.fromkeys(due, time.monotonic() + self._tolerance.deadline)
-        for lab, joined, _ in list(self._post.arrived(self._invited)):
+        for lab, joined, _ in list(self._channel.arrived(self._invited)):
             caught_up = (
                 reply
-                for letter in (self.briefing if joined.outcome == "done" else ())
-                for _, reply, _ in self._post.exchange({lab: letter}, self._tolerance.deadline)
+                for instruction in (self.briefing if joined.outcome == "done" else ())
+                for _, reply, _ in self._channel.exchange({lab: instruction}, self._tolerance.deadline)
             )
             if failed := next((reply for reply in caught_up if reply.outcome != "done"), None):
                 self.fails_question(lab, failed.reason)

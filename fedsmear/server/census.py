@@ -27,7 +27,7 @@ def take_census(federation: Federation) -> dict[str, Any]:
             for row, split in enumerate(SPLITS)
         }
 
-    total = federation.ask_sum(request)
+    total = federation.aggregate(request)
     if empty := [split for split, patients in zip(SPLITS, total["patients"], strict=True) if not patients]:
         raise StudyFailed(
             f"No lab has a patient in the {empty[0]} split. Patients keep their split for good, and anyone who was "
@@ -36,7 +36,7 @@ def take_census(federation: Federation) -> dict[str, Any]:
     return {
         "split_by": "image" if total["labs_without_ids"] else "patient",
         "overall": by_split(total),
-        "labs": {lab: answer and by_split(answer) for lab, answer in federation.ask_each(request).items()},
+        "labs": {lab: answer and by_split(answer) for lab, answer in federation.collect(request).items()},
     }
 
 

@@ -21,7 +21,7 @@ STAGE_RESULT = (dict, type(None))
 
 
 @dataclass
-class Progress:
+class TrainingState:
     """One backbone's training."""
 
     current: Weights
@@ -56,7 +56,7 @@ class Checkpoint:
     def verify(self) -> None:
         """Reads every file, so that damage is found at once, before images are read or labs are asked."""
         for member in range(len(self.plan().backbones)):
-            self.progress(member)
+            self.state(member)
         for file in self.folder.glob("[!.]*.json"):
             self._read(file, list if file.stem == "events" else STAGE_RESULT)
         for file in self.folder.glob("cohorts/[!.]*"):
@@ -110,21 +110,19 @@ class Checkpoint:
         entry = {"at": datetime.now(UTC).isoformat(timespec="seconds"), "event": event}
         write_sealed(self.folder / "events.json", [*self.events(), entry])
 
-    def progress(self, member: int) -> Progress:
+    def state(self, member: int) -> TrainingState:
         arrays, notes = read_arrays(_present(self._file(member)), self._sealed)
         with reading(self._file(member)):
             weights: dict[str, Any] = {which: {} for which in KEPT_WEIGHTS}
             for name, array in arrays.items():
                 which, kind = name.split(".")
                 weights[which][kind] = array
-            return Progress(**weights, **json.loads(notes["progress"]))
+            return TrainingState(**weights, **json.loads(notes["progress"]))
 
-    def keep_progress(self, member: int, progress: Progress) -> None:
+    def keep_state(self, member: int, state: TrainingState) -> None:
         """Weights and history share one file, so that they can never disagree."""
-        arrays = {
-            f"{which}.{kind}": vector for which in KEPT_WEIGHTS for kind, vector in getattr(progress, which).items()
-        }
-        facts = json.dumps({"best_round": progress.best_round, "history": progress.history})
+        arrays = {f"{which}.{kind}": vector for which in KEPT_WEIGHTS for kind, vector in getattr(state, which).items()}
+        facts = json.dumps({"best_round": state.best_round, "history": state.history})
         write_arrays(self._file(member), arrays, progress=facts)
 
     def keep_head(self, member: int, kind: str, arrays: Arrays) -> None:
@@ -132,7 +130,7 @@ class Checkpoint:
 
     def final(self, member: int) -> Arrays:
         """The backbone's kept weights, and the heads on it."""
-        arrays = self.progress(member).best
+        arrays = self.state(member).best
         for file in self.folder.glob(f"head-{member}-*.safetensors"):
             arrays |= read_arrays(file, self._sealed)[0]
         return arrays

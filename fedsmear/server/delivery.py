@@ -28,7 +28,7 @@ def deliver(
     plan = federation.plan
     request, weights, bundle = (_detector if plan.detects else _classifier)(plan, checkpoint, fusion, synthetic)
     bundle.save(folder)
-    reached = federation.brief(request, weights)
+    reached = federation.broadcast(request, weights)
     if not reached:
         raise StudyFailed(f"The model is in {folder}, but no lab could take it. Resume to try again.")
     for lab in sorted(set(plan.labs) - set(reached)):
@@ -55,7 +55,7 @@ def salvage(checkpoint: Checkpoint, folder: Path) -> bool:
     plan = checkpoint.plan()
     plan = plan.model_copy(update={"settings": plan.settings.model_copy(update={"heads": HeadSettings()})})
     members = len(plan.members)
-    trained = checkpoint.progress(0).best_round > 0
+    trained = checkpoint.state(0).best_round > 0
     equal = {"temperatures": (1,) * members, "weights": (1 / members,) * members, "threshold": None, "usual": None}
     if trained:
         parcel = (

@@ -22,15 +22,15 @@ WEIGHTS = np.linspace(0, 1, 21)  # the public grid behind the search
 
 
 def weights_of(checkpoint: Checkpoint, source: Source) -> Arrays:
-    progress = checkpoint.progress(member_of(source))
-    return progress.current if source == "last" else progress.best
+    state = checkpoint.state(member_of(source))
+    return state.current if source == "last" else state.best
 
 
 def have_labs_find(
     federation: Federation, checkpoint: Checkpoint, models: Iterable[Combination], split: Literal["validation", "test"]
 ) -> None:
     for source in sorted({source for model in models for source in model.sources}):
-        federation.brief(
+        federation.broadcast(
             FindBoxes(member=member_of(source), source=source, split=split), weights_of(checkpoint, source)
         )
 
@@ -58,7 +58,7 @@ def choose(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
     plain = len(models)
     models += [Combination(method="weighted", weight=weight, thresholds=usual) for weight in WEIGHTS]
     have_labs_find(federation, checkpoint, models, "validation")
-    sums = federation.ask_sum(MatchCounts(models=tuple(models)))
+    sums = federation.aggregate(MatchCounts(models=tuple(models)))
     loose, strict = mean_precisions(sums["matches"], sums["boxes"])
     fitness = ((loose + strict) / 2).round(6)
 

@@ -11,22 +11,22 @@ from fedsmear.privacy.secure_sum import unmask
 from fedsmear.progress import say
 from fedsmear.protocol.detection import FieldCensus
 from fedsmear.protocol.fixed_point import Arrays, Layout, decode
-from fedsmear.protocol.messages import AnyRequest, Ask, Close, Open, Reply, Shelve, pack
+from fedsmear.protocol.messages import AnyRequest, Ask, Close, Reply, Shelve, Unmask, pack
 from fedsmear.protocol.requests import Census
-from fedsmear.server.attendance import Attendance, StudyFailed, Tolerance
+from fedsmear.server.attendance import ClientManager, FaultTolerance, StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.opened_sums import OpenedSum
-from fedsmear.server.post import Post
+from fedsmear.server.post import Channel
 
 MOST_TRIES = 4  # of one question, at a lab that the study cannot do without
 FAREWELL_SECONDS = 1.5
 
 
 class Federation:
-    def __init__(self, post: Post, checkpoint: Checkpoint, tolerance: Tolerance) -> None:
-        self.plan, self.receipts = checkpoint.plan(), post.receipts
-        self._post, self._checkpoint, self._tolerance = post, checkpoint, tolerance
-        self._attendance = Attendance(post, self.plan, tolerance, self._tell)
+    def __init__(self, channel: Channel, checkpoint: Checkpoint, tolerance: FaultTolerance) -> None:
+        self.plan, self.receipts = checkpoint.plan(), channel.receipts
+        self._channel, self._checkpoint, self._tolerance = channel, checkpoint, tolerance
+        self._clients = ClientManager(channel, self.plan, tolerance, self._tell)
         self._bytes_before = {lab: Counter(own) for lab, own in checkpoint.kept_bytes().items()}
         self.traffic = Counter[str](sums=0, sent=0, received=0)  # so far, with the bytes of one lab's arrays
 
@@ -36,10 +36,10 @@ class Federation:
 
     def begin(self) -> None:
         try:
-            self._checkpoint.stage("begun", self._attendance.wait_for_all)
+            self._checkpoint.stage("begun", self._clients.wait_for_all)
         except (StudyFailed, KeyboardInterrupt):  # so that nobody is asked to approve it until it is resumed
-            letters = dict.fromkeys(self._attendance.waiting, pack(Shelve(study=self.plan.study)))
-            list(self._post.exchange(letters, min(FAREWELL_SECONDS, self._tolerance.deadline)))
+            instructions = dict.fromkeys(self._clients.waiting, pack(Shelve(study=self.plan.study)))
+            list(self._channel.exchange(instructions, min(FAREWELL_SECONDS, self._tolerance.deadline)))
             raise
 
     @property
@@ -48,12 +48,12 @@ class Federation:
         return self._tolerance.quorum is not None
 
     def present(self) -> tuple[str, ...]:
-        return self._attendance.cohort(time.monotonic())
+        return self._clients.cohort(time.monotonic())
 
     def can_sum(self) -> bool:
-        return len(self.plan.labs) >= self._attendance.smallest_sum()
+        return len(self.plan.labs) >= self._clients.smallest_sum()
 
-    def ask_sum(
+    def aggregate(
         self, request: AnyRequest, attached: Arrays | None = None, among: Collection[str] = ()
     ) -> dict[str, np.ndarray]:
         """The sum of the labs' answers."""
@@ -69,7 +69,7 @@ class Federation:
         layout, failed = request.layout(self.plan), Counter[str]()
         while max(failed.values(), default=0) < MOST_TRIES:
             earlier = self._checkpoint.cohort_of(request.question())
-            cohort = self._attendance.cohort(time.monotonic(), failed, exactly=earlier)
+            cohort = self._clients.cohort(time.monotonic(), failed, exactly=earlier)
             cohort = cohort if earlier else self.narrowed(cohort, among, 1)
             attempt = secrets.token_hex(16) if self.plan.secure_sums else None
             total = {name: np.zeros(field.shape, field.dtype) for name, field in layout.items()}
@@ -94,14 +94,14 @@ class Federation:
                     unmask(total, self._seeds(attempt, envelopes))
                 return total
             failed.update(set(cohort) - set(envelopes))
-        raise self._attendance.failure(f"The study cannot go on: `{request.kind}` failed {MOST_TRIES} times.")
+        raise self._clients.failure(f"The study cannot go on: `{request.kind}` failed {MOST_TRIES} times.")
 
     def narrowed(self, cohort: tuple[str, ...], among: Collection[str], fewest: int) -> tuple[str, ...]:
         """If too few of the selected labs are there, all take part."""
         chosen = tuple(lab for lab in cohort if lab in among)
-        return chosen if len(chosen) >= max(fewest, self._attendance.smallest_sum()) else cohort
+        return chosen if len(chosen) >= max(fewest, self._clients.smallest_sum()) else cohort
 
-    def ask_parts(
+    def collect_parts(
         self, request: AnyRequest, attached: Arrays | None = None, among: Collection[str] = (), fewest: int = 1
     ) -> dict[str, Arrays]:
         """The parts of a sum, which the coordinator sees anyway where labs have accepted sums without masks."""
@@ -114,75 +114,77 @@ class Federation:
 
     def bytes_so_far(self) -> dict[str, dict[str, int]]:
         """Sent and received by each lab. They are kept, so that a resumed study counts on from there."""
-        totals = {lab: dict(self._bytes_before.get(lab, Counter()) + self._post.bytes[lab]) for lab in self.plan.labs}
+        totals = {
+            lab: dict(self._bytes_before.get(lab, Counter()) + self._channel.bytes[lab]) for lab in self.plan.labs
+        }
         self._checkpoint.keep_bytes(totals)
         return totals
 
-    def ask_each(
+    def collect(
         self, request: AnyRequest, attached: Arrays | None = None, needs_all: bool = False
     ) -> dict[str, Arrays | None]:
         """Each lab's own answer, or None where it is withheld or the lab is out.
 
         A sum, less the answers of all who give theirs, must still hide each lab that does not. Else nobody is asked.
         """
-        layout, attendance = request.layout(self.plan), self._attendance
+        layout, clients = request.layout(self.plan), self._clients
         nothing: dict[str, Arrays | None] = dict.fromkeys(self.plan.labs)
-        attendance.call_roll()
-        willing = tuple(lab for lab in attendance.present if attendance.terms[lab].answers_alone)
+        clients.call_roll()
+        willing = tuple(lab for lab in clients.present if clients.terms[lab].answers_alone)
         summed = self._checkpoint.cohort_of(request.question()) or (() if self.plan.secure_sums else self.plan.labs)
-        hiding = [attendance.terms.get(lab, Reply()).min_cohort for lab in summed if lab not in willing]
+        hiding = [clients.terms.get(lab, Reply()).min_cohort for lab in summed if lab not in willing]
         if len(hiding) < max(hiding, default=0) or (needs_all and len(willing) < len(self.plan.labs)):
             return nothing
         ask = Ask(study=self.plan.study, request=request, cohort=None)
         answers = {lab: decode(answer, layout) for lab, _, answer in self._answers(ask, attached, willing, layout)}
         return nothing | answers if len(answers) == len(willing) else nothing
 
-    def brief(self, request: AnyRequest, attached: Arrays) -> list[str]:
+    def broadcast(self, request: AnyRequest, attached: Arrays) -> list[str]:
         """Has labs keep something, and returns those that did. A lab that rejoins is briefed first."""
         ask = Ask(study=self.plan.study, request=request, cohort=None)
         reached = [lab for lab, _, _ in self._answers(ask, attached, self.present(), {})]
         if self.has_real_labs:
-            self._attendance.briefing.append(pack(ask, attached))
+            self._clients.briefing.append(pack(ask, attached))
         return reached
 
     def close(self) -> None:
-        letters = dict.fromkeys(self._attendance.present, pack(Close(study=self.plan.study)))
-        list(self._post.exchange(letters, self._tolerance.deadline))
+        instructions = dict.fromkeys(self._clients.present, pack(Close(study=self.plan.study)))
+        list(self._channel.exchange(instructions, self._tolerance.deadline))
 
     def _answers(
         self, ask: Ask, attached: Arrays | None, labs: tuple[str, ...], layout: Layout
     ) -> Iterator[tuple[str, Reply, Arrays]]:
         """The usable answers, as they arrive. A lab that gives none is left out."""
-        letters = dict.fromkeys(labs, pack(ask, attached))
-        for lab, reply, answer in self._post.exchange(letters, self._tolerance.deadline):
+        instructions = dict.fromkeys(labs, pack(ask, attached))
+        for lab, reply, answer in self._channel.exchange(instructions, self._tolerance.deadline):
             if reply.outcome != "done":
-                self._attendance.fails_question(lab, reply.reason or "it withheld its answer")
+                self._clients.fails_question(lab, reply.reason or "it withheld its answer")
             elif not _fits(answer, layout) or (ask.attempt and reply.envelopes.keys() != set(labs) - {lab}):
-                self._attendance.fails_question(lab, "its answer has the wrong shape")
+                self._clients.fails_question(lab, "its answer has the wrong shape")
             else:
-                del self._attendance.failures[lab]
+                del self._clients.failures[lab]
                 yield lab, reply, answer
 
     def _seeds(self, attempt: str, envelopes: Mapping[str, Mapping[str, str]]) -> list[bytes]:
         """Any two labs can open all the seeds between them, so a lab that dies now does not spoil the sum."""
         seeds: dict[str, str] = {}
-        letters = {}
+        instructions = {}
         for lab in envelopes:
             sealed = {peer: own[lab] for peer, own in envelopes.items() if peer != lab}
-            letters[lab] = pack(Open(study=self.plan.study, attempt=attempt, envelopes=sealed))
+            instructions[lab] = pack(Unmask(study=self.plan.study, attempt=attempt, envelopes=sealed))
         for _ in range(MOST_TRIES):
-            for lab, reply, _ in self._post.exchange(letters, self._tolerance.deadline):
+            for lab, reply, _ in self._channel.exchange(instructions, self._tolerance.deadline):
                 if reply.outcome == "refused":  # two labs' keys differ, so their masks have not cancelled
                     raise StudyFailed(f"The sum cannot be trusted. {lab} says: {reply.reason}.")
                 if reply.outcome != "done":
-                    self._attendance.fails_question(lab, reply.reason)
+                    self._clients.fails_question(lab, reply.reason)
                 for owner, seed in reply.seeds.items():
                     if seeds.setdefault(owner, seed) != seed:
                         raise StudyFailed(f"The sum cannot be trusted: the labs disagree about {owner}'s mask.")
             if seeds.keys() >= envelopes.keys():
                 return [bytes.fromhex(seeds[lab]) for lab in envelopes]
-            self._attendance.cohort(time.monotonic(), exactly=tuple(envelopes))
-        raise self._attendance.failure("The study cannot go on: the labs did not open a sum.")
+            self._clients.cohort(time.monotonic(), exactly=tuple(envelopes))
+        raise self._clients.failure("The study cannot go on: the labs did not open a sum.")
 
 
 def _size(arrays: Arrays) -> int:

@@ -23,7 +23,7 @@ from fedsmear.models.pretrained import centre_features, starting_network
 from fedsmear.models.weights import Weights
 from fedsmear.progress import say
 from fedsmear.protocol.plan import Plan, PlannedBackbone
-from fedsmear.server.checkpoint import Checkpoint, Progress
+from fedsmear.server.checkpoint import Checkpoint, TrainingState
 from fedsmear.server.detection import shipping
 from fedsmear.server.feasibility import check_feasible
 
@@ -32,7 +32,7 @@ CUT_LR, WHOLE_LR = 2e-3, 3e-4
 
 
 @dataclass(frozen=True)
-class Outline:
+class StudySpec:
     """What a plan needs besides the settings."""
 
     labs: tuple[str, ...]
@@ -43,7 +43,7 @@ class Outline:
 
 
 @dataclass(frozen=True)
-class Opening:
+class InitialState:
     """All that a new run starts from."""
 
     plan: Plan
@@ -55,7 +55,7 @@ class Opening:
 
     def keep(self, checkpoint: Checkpoint) -> None:
         for member, weights in enumerate(self.weights):
-            checkpoint.keep_progress(member, Progress(self.last or weights, weights))
+            checkpoint.keep_state(member, TrainingState(self.last or weights, weights))
         for head in self.heads:
             member = [backbone.name for backbone in self.plan.backbones].index(head.backbone.name)
             checkpoint.keep_head(member, head.fitted.kind, head.fitted.arrays())
@@ -64,20 +64,20 @@ class Opening:
         checkpoint.keep_plan(self.plan)
 
 
-def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Network] | None = None) -> Opening:
+def open_study(settings: StudySettings, spec: StudySpec, networks: Sequence[Network] | None = None) -> InitialState:
     """`networks` replace the backbones' usual starting points."""
     if settings.detects:
-        opening = _open_detection(settings, outline, starting_detectors(settings, len(outline.classes)))
-        return replace(opening, plan=opening.plan.model_copy(update={"started_from": _origin(settings.detect.weights)}))
-    check_feasible(settings, len(outline.labs), outline.secure_sums)
-    if settings.fusion.target_sensitivity is not None and outline.positive is None:
+        initial = _open_detection(settings, spec, starting_detectors(settings, len(spec.classes)))
+        return replace(initial, plan=initial.plan.model_copy(update={"started_from": _origin(settings.detect.weights)}))
+    check_feasible(settings, len(spec.labs), spec.secure_sums)
+    if settings.fusion.target_sensitivity is not None and spec.positive is None:
         raise UserError("fusion.target_sensitivity needs exactly two classes. Drop it, or merge classes.")
     private = settings.privacy.epsilon is not None
-    if private and outline.subgroups:
+    if private and spec.subgroups:
         raise UserError("Scores by column have no private mechanism. Drop data.group_by.")
     planned, weights, stand_ins = [], [], []
     for member, backbone in enumerate(settings.backbones):
-        network = networks[member] if networks else starting_network(backbone, settings, len(outline.classes))
+        network = networks[member] if networks else starting_network(backbone, settings, len(spec.classes))
         if private and not networks:
             centre_features(network)
         weights.append(network.weights())
@@ -105,11 +105,11 @@ def open_study(settings: StudySettings, outline: Outline, networks: Sequence[Net
     without_paths = tuple(backbone.model_copy(update={"weights": None}) for backbone in settings.backbones)
     plan = Plan(
         study=secrets.token_hex(8),
-        **vars(outline),
+        **vars(spec),
         backbones=tuple(planned),
         settings=settings.model_copy(update={"backbones": without_paths}),
     )
-    return Opening(plan, weights, {"stand_ins": stand_ins})
+    return InitialState(plan, weights, {"stand_ins": stand_ins})
 
 
 def _origin(weights: Path | None) -> str | None:
@@ -120,9 +120,9 @@ def _origin(weights: Path | None) -> str | None:
         return str(manifest["privacy"]["statement"])
 
 
-def _open_detection(settings: StudySettings, outline: Outline, detectors: Sequence[Detector]) -> Opening:
-    check_feasible(settings, len(outline.labs), outline.secure_sums)
-    say(describe_roles(outline.classes, roles_of(outline.classes, settings.detect)))
+def _open_detection(settings: StudySettings, spec: StudySpec, detectors: Sequence[Detector]) -> InitialState:
+    check_feasible(settings, len(spec.labs), spec.secure_sums)
+    say(describe_roles(spec.classes, roles_of(spec.classes, settings.detect)))
     weights = [detector.weights() for detector in detectors]
     planned = [
         PlannedBackbone(
@@ -141,36 +141,36 @@ def _open_detection(settings: StudySettings, outline: Outline, detectors: Sequen
     }
     plan = Plan(
         study=secrets.token_hex(8),
-        **vars(outline),
+        **vars(spec),
         backbones=tuple(planned),
         settings=settings.model_copy(update=without_paths),
     )
-    return Opening(plan, weights, {})
+    return InitialState(plan, weights, {})
 
 
 def open_from_detector(
-    settings: StudySettings, outline: Outline, bundle: DetectorBundle, evaluate_only: bool
-) -> Opening:
+    settings: StudySettings, spec: StudySpec, bundle: DetectorBundle, evaluate_only: bool
+) -> InitialState:
     first, *others = bundle.networks.values()
     roles = {role: tuple(bundle.classes[index] for index in own) for role, own in bundle.roles}
     model = {"model": first.architecture.backbone} | first.architecture.model_dump(include={"depth", "width"})
     changes = {"task": "detect", "image": bundle.image, "detect": settings.detect.model_copy(update=roles | model)}
-    opening = _open_detection(settings.model_copy(update=changes), outline, [first])
-    opening = _continuing(opening, bundle, evaluate_only)
+    initial = _open_detection(settings.model_copy(update=changes), spec, [first])
+    initial = _continuing(initial, bundle, evaluate_only)
     if not evaluate_only:
-        return opening
+        return initial
     combination = bundle.combination if others else bundle.combination.model_copy(update={"method": "best"})
     done = {"census": {}, "training": {}, "fusion": shipping(combination)}
-    return replace(opening, done=done, last=others[0].weights() if others else None)
+    return replace(initial, done=done, last=others[0].weights() if others else None)
 
 
-def _continuing(opening: Opening, bundle: Bundle | DetectorBundle, evaluate_only: bool) -> Opening:
+def _continuing(initial: InitialState, bundle: Bundle | DetectorBundle, evaluate_only: bool) -> InitialState:
     origin = {"started_from": bundle.privacy["statement"], "task": "evaluate" if evaluate_only else "train"}
-    notes = opening.notes | {"synthetic": bundle.synthetic and evaluate_only}
-    return replace(opening, plan=opening.plan.model_copy(update=origin), notes=notes)
+    notes = initial.notes | {"synthetic": bundle.synthetic and evaluate_only}
+    return replace(initial, plan=initial.plan.model_copy(update=origin), notes=notes)
 
 
-def open_from_bundle(settings: StudySettings, outline: Outline, bundle: Bundle, evaluate_only: bool) -> Opening:
+def open_from_bundle(settings: StudySettings, spec: StudySpec, bundle: Bundle, evaluate_only: bool) -> InitialState:
     """The bundle decides the backbones and their preprocessing."""
     members, heads = bundle.model.backbones, bundle.model.heads
     changes: dict[str, Any] = {
@@ -183,14 +183,14 @@ def open_from_bundle(settings: StudySettings, outline: Outline, bundle: Bundle, 
         changes["fusion"] = FusionSettings(tta=members[0].tta)
         kinds = tuple(head.fitted.kind for head in heads)
         changes["heads"] = HeadSettings(kinds=kinds, frozen=len(heads) == len(bundle.model.members))
-    opening = open_study(settings.model_copy(update=changes), outline, [member.network for member in members])
-    opening = _continuing(opening, bundle, evaluate_only)
+    initial = open_study(settings.model_copy(update=changes), spec, [member.network for member in members])
+    initial = _continuing(initial, bundle, evaluate_only)
     if not evaluate_only:
-        return opening
+        return initial
     temperatures = [member.temperature for member in bundle.model.members]
     fusion = Fusion(
         fitness="accuracy", temperatures=temperatures, weights=list(bundle.model.weights), threshold=bundle.threshold
     )
     done: dict[str, Any] = {"census": {}, "training": {}, "heads": {}, "fusion": fusion.model_dump(mode="json")}
     done["drift"] = {"usual": bundle.usual and bundle.usual.model_dump(mode="json"), "labs": {}}
-    return replace(opening, done=done, heads=heads)
+    return replace(initial, done=done, heads=heads)

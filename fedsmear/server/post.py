@@ -16,19 +16,19 @@ POLL_SECONDS = 0.001
 Received = tuple[str, Reply, Arrays]
 
 
-class Post:
+class Channel:
     def __init__(self, grid: Grid, nodes: Mapping[str, int], mask_keys: Mapping[str, str] | None = None) -> None:
         self._grid, self.nodes, self.mask_keys = grid, nodes, dict(mask_keys or {})
         self.receipts: dict[str, str] = {}  # the latest head of each lab's release log
         self.bytes = defaultdict[str, Counter[str]](Counter)
 
-    def send(self, letters: Mapping[str, RecordDict], deadline: float = math.inf) -> dict[str, str]:
+    def send(self, instructions: Mapping[str, RecordDict], deadline: float = math.inf) -> dict[str, str]:
         """Returns the lab for each message id."""
         ttl = None if math.isinf(deadline) else deadline + 5  # so that we see a lab miss it before Flower does
-        for lab, content in letters.items():
+        for lab, content in instructions.items():
             self.bytes[lab]["received"] += _size(content)
-        messages = [Message(content, self.nodes[lab], MESSAGE_TYPE, ttl=ttl) for lab, content in letters.items()]
-        return dict(zip(self._grid.push_messages(messages), letters, strict=True))
+        messages = [Message(content, self.nodes[lab], MESSAGE_TYPE, ttl=ttl) for lab, content in instructions.items()]
+        return dict(zip(self._grid.push_messages(messages), instructions, strict=True))
 
     def arrived(self, waiting: dict[str, str]) -> Iterator[Received]:
         """The replies that are in by now. They are removed from `waiting`."""
@@ -39,12 +39,12 @@ class Post:
                 self.receipts[lab] = reply.receipt
             yield lab, reply, arrays
 
-    def exchange(self, letters: Mapping[str, RecordDict], deadline: float) -> Iterator[Received]:
+    def exchange(self, instructions: Mapping[str, RecordDict], deadline: float) -> Iterator[Received]:
         """One reply for each lab, as they come. A reply that comes after the deadline is never read."""
-        for lab in letters.keys() - self.nodes.keys():
+        for lab in instructions.keys() - self.nodes.keys():
             yield lab, Reply(outcome="refused", reason="it has been revoked"), {}
-        letters = {lab: content for lab, content in letters.items() if lab in self.nodes}
-        waiting, end = self.send(letters, deadline), time.monotonic() + deadline
+        instructions = {lab: content for lab, content in instructions.items() if lab in self.nodes}
+        waiting, end = self.send(instructions, deadline), time.monotonic() + deadline
         while waiting and time.monotonic() < end:
             yield from self.arrived(waiting)
             time.sleep(POLL_SECONDS if waiting else 0)

@@ -18,7 +18,7 @@ def have_labs_predict(
     with progress_bar(split.capitalize(), len(federation.plan.backbones), "models") as bar:
         for member in range(len(federation.plan.backbones)):
             arrays = checkpoint.final(member)
-            federation.brief(
+            federation.broadcast(
                 Predict(member=member, split=split, shapes=shapes_of(arrays), personal=personal, prior=prior), arrays
             )
             bar.update()

@@ -27,14 +27,14 @@ def sums_of_all(
     federation: Federation, request: TestTally | MatchTally, spread: TestSpread | MatchSpread | None = None
 ) -> Arrays:
     """Both passes over all labs: the totals, then the variances of their scores."""
-    totals = federation.ask_sum(request)
-    return totals | federation.ask_sum(spread or request.spread(own_totals=False), totals)
+    totals = federation.aggregate(request)
+    return totals | federation.aggregate(spread or request.spread(own_totals=False), totals)
 
 
 def sums_of_each(federation: Federation, request: TestTally | MatchTally) -> dict[str, Arrays | None]:
     """Both passes at each lab that answers alone. If the second fails, the scores stand without intervals."""
-    totals = federation.ask_each(request)
-    variances = federation.ask_each(request.spread(own_totals=True)) if any(totals.values()) else {}
+    totals = federation.collect(request)
+    variances = federation.collect(request.spread(own_totals=True)) if any(totals.values()) else {}
     return {lab: own and {**own, **(variances.get(lab) or {})} for lab, own in totals.items()}
 
 

@@ -32,19 +32,19 @@ class SummedEvidence:
         return self.federation.plan.positive
 
     def temperature_losses(self, prior: tuple[float, ...] = ()) -> np.ndarray:
-        return self.federation.ask_sum(TemperatureLosses(prior=prior))["losses"]
+        return self.federation.aggregate(TemperatureLosses(prior=prior))["losses"]
 
     def calibrated(self, temperatures: np.ndarray) -> "SummedEvidence":
         return replace(self, temperatures=tuple(temperatures.tolist()))
 
     def counts(self, weights: np.ndarray, bins: int = 0) -> Counts:
         request = BlendCounts(temperatures=self.temperatures, blends=len(weights), bins=bins)
-        return Counts(**self.federation.ask_sum(request, {"weights": weights}))
+        return Counts(**self.federation.aggregate(request, {"weights": weights}))
 
 
 def _rows(federation: Federation) -> Rows | None:
     """None if any lab withholds its rows: weights chosen on the others alone would not suit it."""
-    answers = [answer for answer in federation.ask_each(ValidationRows(), needs_all=True).values() if answer]
+    answers = [answer for answer in federation.collect(ValidationRows(), needs_all=True).values() if answer]
     if len(answers) < len(federation.plan.labs):
         return None
     return Rows(

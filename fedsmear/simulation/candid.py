@@ -30,7 +30,9 @@ class CandidGate(Gate):
     def _cause(self, error: Exception) -> str:
         plain = as_fault(error) or (error if isinstance(error, UserError) else None)
         text = plain or f"{type(error).__name__}: {brief(error)}. The traceback is in {self.lab.store.errors}"
-        return "".join(letter if letter.isprintable() else "?" for letter in brief(text, 1000))  # as a reply allows
+        return "".join(
+            character if character.isprintable() else "?" for character in brief(text, 1000)
+        )  # as a reply allows
 
 
 def gates_for(labs: Sequence[Lab], settings: Settings) -> list[Gate]:

@@ -14,7 +14,7 @@ from fedsmear.runfolder import RunFolder, default_out, repeatable
 from fedsmear.server.feasibility import check_feasible
 from fedsmear.simulation.exact import mark_test_images
 from fedsmear.simulation.run import cache_beside, check_outside_data, run_in
-from fedsmear.simulation.world import World, survey
+from fedsmear.simulation.world import FederatedDataset, index_dataset
 
 BASELINES = ("alone", "pooled", "without", "no_augmentation")
 PERSONAL = ("fedbn", "head", "finetune")
@@ -37,27 +37,27 @@ def compare(
         )
     if set(baselines) - set(BASELINES) or not seeds:
         raise UserError(f"Give at least one seed, and baselines from {', '.join(BASELINES)}.")
-    out, found = base.out or default_out(), survey(base)
+    out, found = base.out or default_out(), index_dataset(base)
     if RunFolder(out).exists():
         raise UserError(f"{out} holds a run, which is never overwritten. Choose another out=.")
     check_outside_data(out, base, found)
-    arms = _arms(found.outline.labs, list(dict.fromkeys(strategies or [base.strategy.name])), baselines)
+    arms = _arms(found.spec.labs, list(dict.fromkeys(strategies or [base.strategy.name])), baselines)
     for arm, words in arms.items():
         for seed in seeds:
             settings = compose.settings(*words, f"seed={seed}", "out=null", base=base)
-            check_feasible(settings, len(found.outline.labs), found.outline.secure_sums)
+            check_feasible(settings, len(found.spec.labs), found.spec.secure_sums)
             _check_same(RunFolder(out / f"seed-{seed}" / arm.folder), settings)
     results: dict[Arm, list[Any]] = {arm: [] for arm in arms}
     marks: dict[Arm, list[Marks | None]] = {arm: [] for arm in arms}
     for seed in dict.fromkeys(seeds):
         seeded = base.model_copy(update={"seed": seed, "out": None})
         with repeatable(out), closing(cache_beside(out, base)) as cache:
-            world = World(seeded, found, cache)
+            dataset = FederatedDataset(seeded, found, cache)
             for arm, words in arms.items():
                 say(f"Seed {seed}: {arm.title}")
                 folder, run = RunFolder(out / f"seed-{seed}" / arm.folder), None
                 try:
-                    own = world.under(compose.settings(*words, base=seeded))
+                    own = dataset.under(compose.settings(*words, base=seeded))
                     run = run_in(own, folder)
                 except UserError as error:
                     if arm.kind not in ("alone", "without") or isinstance(error, MachineFault):

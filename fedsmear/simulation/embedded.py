@@ -15,7 +15,7 @@ from flwr.app import Message
 from fedsmear.client.app import client_app
 from fedsmear.client.gate import Gate
 from fedsmear.machine import reuse_freed_memory, usable_cores
-from fedsmear.protocol.grid import COORDINATOR, PlainGrid, context_of
+from fedsmear.protocol.grid import COORDINATOR, BaseGrid, context_of
 from fedsmear.server.app import app as server_app
 from fedsmear.stopping import obey
 
@@ -23,7 +23,7 @@ RUN_ID = 1
 FIRST_NODE = COORDINATOR + 1
 
 
-class EmbeddedGrid(PlainGrid):
+class EmbeddedGrid(BaseGrid):
     """Labs work side by side, a core each: that is faster than one lab at a time on all cores."""
 
     def __init__(self, gates: Sequence[Gate], side_by_side: bool = True, workers: int | None = None) -> None:

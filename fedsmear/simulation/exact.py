@@ -9,6 +9,7 @@ import numpy as np
 
 from fedsmear.client.store import Store
 from fedsmear.data.imageset import ImageSet
+from fedsmear.data.own_split import TEST
 from fedsmear.detection.bundle import DetectorBundle, load_either
 from fedsmear.files import read_versioned
 from fedsmear.fusion.threshold import decide
@@ -20,34 +21,33 @@ from fedsmear.report.comparison import Marks
 from fedsmear.report.jackknife import tally
 from fedsmear.report.metrics import summarise
 from fedsmear.report.tally import FINE_BINS, count_images
-from fedsmear.simulation.allocation import TEST
 from fedsmear.simulation.labs import store_of
-from fedsmear.simulation.world import World
+from fedsmear.simulation.world import FederatedDataset
 
 Scorer = Callable[[np.ndarray, bool], dict[str, Any]]  # of some images, with or without curves
 
 
-def exact_scores(model: Path, world: World) -> dict[str, Any]:
+def exact_scores(model: Path, dataset: FederatedDataset) -> dict[str, Any]:
     """A private run's test scores without noise."""
-    bundle, in_test = load_either(model, choose_device(world.settings.device)), world.allocation.splits == TEST
-    images, labs = world.images.subset(in_test), world.allocation.labs[in_test]
+    bundle, in_test = load_either(model, choose_device(dataset.settings.device)), dataset.allocation.splits == TEST
+    images, labs = dataset.images.subset(in_test), dataset.allocation.labs[in_test]
     scores, more = _classified(bundle, images) if isinstance(bundle, Bundle) else (_found(bundle, images), {})
     return more | {
         "note": "Outside the privacy guarantee. Only a simulation can compute these.",
         "overall": scores(labs >= 0, True),
-        "labs": {name: scores(labs == number, False) for number, name in enumerate(world.allocation.names)},
+        "labs": {name: scores(labs == number, False) for number, name in enumerate(dataset.allocation.names)},
     }
 
 
-def mark_test_images(run: Path, world: World) -> Marks:
+def mark_test_images(run: Path, dataset: FederatedDataset) -> Marks:
     """Which test images a finished run gets right: by each lab's personal model if it has one, else the shared one."""
-    settings, in_test = world.settings, world.allocation.splits == TEST
-    images, labs = world.images.subset(in_test), np.array(world.allocation.names)[world.allocation.labs[in_test]]
+    settings, in_test = dataset.settings, dataset.allocation.splits == TEST
+    images, labs = dataset.images.subset(in_test), np.array(dataset.allocation.names)[dataset.allocation.labs[in_test]]
     models = {run / "model": np.ones(len(labs), bool)}
     if settings.personal:
         study = read_versioned(run / "receipts.json", 1)["study"]
         stores = settings.lab.stores or run / "labs"
-        models = {Store(store_of(stores, lab)).personal / study: labs == lab for lab in world.allocation.names}
+        models = {Store(store_of(stores, lab)).personal / study: labs == lab for lab in dataset.allocation.names}
     right = np.full(len(labs), np.nan)
     for model, own in models.items():
         if model.exists():

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedsmear import plugins
-from fedsmear.client.lab import Holdings, Lab
+from fedsmear.client.lab import Lab, LocalDataset
 from fedsmear.client.patients import Patients
 from fedsmear.client.policy import DEFAULT_CAP, Policy
 from fedsmear.client.store import Store
@@ -36,12 +36,10 @@ def shared_records(stores: Path) -> tuple[Ledger, Patients]:
 
 
 def simulated_labs(
-    settings: Settings, holdings: Mapping[str, Holdings], stores: Path, secrets: Mapping[str, bytes] | None = None
+    settings: Settings, dataset: Mapping[str, LocalDataset], stores: Path, secrets: Mapping[str, bytes] | None = None
 ) -> list[Lab]:
     """`secrets` are the labs' mask keys, for when several processes must agree on them."""
-    keys = {
-        name: X25519PrivateKey.from_private_bytes(secrets[name] if secrets else os.urandom(32)) for name in holdings
-    }
+    keys = {name: X25519PrivateKey.from_private_bytes(secrets[name] if secrets else os.urandom(32)) for name in dataset}
     roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
     ledger, _ = shared_records(stores)
 
@@ -50,15 +48,15 @@ def simulated_labs(
             policy=_policy(settings),
             store=Store(store_of(stores, name), ledger),
             masker=Masker(name, keys[name], roster),
-            load=lambda _: holdings[name],
+            load=lambda _: dataset[name],
             secret=f"{settings.seed} {number}".encode(),  # no secret here: the run must repeat
             device=choose_device(settings.device),
-            pace=pace_of(settings, number, len(holdings)),
+            pace=pace_of(settings, number, len(dataset)),
             seeded=True,
             gives_up_bounds=settings.lab.give_up_bounds,
         )
 
-    return [lab(number, name) for number, name in enumerate(holdings)]
+    return [lab(number, name) for number, name in enumerate(dataset)]
 
 
 def _policy(settings: Settings) -> Policy:

@@ -20,7 +20,7 @@ from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
 
 from fedsmear.client.app import client_app
 from fedsmear.client.gate import Gate
-from fedsmear.client.lab import Holdings
+from fedsmear.client.lab import LocalDataset
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.errors import UserError
@@ -29,7 +29,7 @@ from fedsmear.protocol.grid import context_of
 from fedsmear.simulation.candid import gates_for
 from fedsmear.simulation.embedded import FIRST_NODE, RUN_ID, EmbeddedGrid
 from fedsmear.simulation.labs import simulated_labs
-from fedsmear.simulation.world import World
+from fedsmear.simulation.world import FederatedDataset
 
 _gates: dict[bytes, list[Gate]] = {}  # in an actor, which outlives a message
 
@@ -58,7 +58,7 @@ class _Labs:
     settings: Settings
     stores: Path
     secrets: Mapping[str, bytes]
-    holdings: Any
+    dataset: Any
 
     def __call__(self, context: Context) -> Gate:
         study = next(iter(self.secrets.values()))
@@ -67,29 +67,29 @@ class _Labs:
             torch.set_num_threads(self.settings.ray.cpus)
             if not self.stores.is_dir():
                 raise UserError(f"A Ray worker cannot see {self.stores}. Put the run on a shared file system.")
-            labs = simulated_labs(self.settings, ray.get(self.holdings), self.stores, self.secrets)
+            labs = simulated_labs(self.settings, ray.get(self.dataset), self.stores, self.secrets)
             _gates[study] = gates_for(labs, self.settings)
         return _gates[study][context.node_id - FIRST_NODE]
 
 
 class RayGrid(EmbeddedGrid):
-    def __init__(self, world: World, stores: Path) -> None:
-        settings, self._cleanup = world.settings, ExitStack()
-        secrets = {name: os.urandom(32) for name in world.outline.labs}
-        pixels = SharedPixels(world.images.cache, len(world.images))
-        holdings = {
-            name: Holdings(
+    def __init__(self, dataset: FederatedDataset, stores: Path) -> None:
+        settings, self._cleanup = dataset.settings, ExitStack()
+        secrets = {name: os.urandom(32) for name in dataset.spec.labs}
+        pixels = SharedPixels(dataset.images.cache, len(dataset.images))
+        local = {
+            name: LocalDataset(
                 {split: replace(own, cache=pixels) for split, own in held.splits.items()}, held.has_patient_ids
             )
-            for name, held in world.holdings().items()
+            for name, held in dataset.local_datasets().items()
         }
-        gates = [Gate(lab) for lab in simulated_labs(settings, holdings, stores, secrets)]  # makes the stores, once
+        gates = [Gate(lab) for lab in simulated_labs(settings, local, stores, secrets)]  # makes the stores, once
         with self._cleanup:
             self._start_ray(settings)
             self._backend = RayBackend(
                 {"client_resources": {"num_cpus": settings.ray.cpus, "num_gpus": settings.ray.gpus}}
             )
-            labs = _Labs(settings, stores, secrets, ray.put(holdings))
+            labs = _Labs(settings, stores, secrets, ray.put(local))
             try:
                 self._backend.build(lambda: client_app(labs))
             except ValueError as error:

@@ -12,6 +12,7 @@ from fedsmear.client.lab import BoundsAtStake
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
+from fedsmear.data.own_split import TRAIN, VALIDATION
 from fedsmear.errors import Refusal, UserError
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
@@ -23,13 +24,13 @@ from fedsmear.runfolder import RunFolder, default_out
 from fedsmear.sealed import damaged
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.folds import cross_validate, wants_all_folds
-from fedsmear.server.planning import Opening, open_study
-from fedsmear.simulation.allocation import TRAIN, UNUSED, VALIDATION
+from fedsmear.server.planning import InitialState, open_study
+from fedsmear.simulation.allocation import UNUSED
 from fedsmear.simulation.candid import gates_for, lab_faults
 from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.exact import exact_scores
 from fedsmear.simulation.labs import shared_records
-from fedsmear.simulation.world import Survey, World, survey
+from fedsmear.simulation.world import DatasetIndex, FederatedDataset, index_dataset
 
 MAY_CHANGE_IN_FUSE = {"fusion", "validation", "device", "out"}
 
@@ -43,9 +44,9 @@ def start(settings: Settings) -> dict[str, Any]:
     if wants_all_folds(settings):
         folder = RunFolder(settings.out or default_out())
         folder.check_free()
-        check_outside_data(folder.path, settings, survey(settings))
+        check_outside_data(folder.path, settings, index_dataset(settings))
         return cross_validate(folder, settings, start, resume)
-    return _start(settings, lambda found: open_study(settings.study(), found.outline))
+    return _start(settings, lambda found: open_study(settings.study(), found.spec))
 
 
 def resume(run: str | Path) -> dict[str, Any]:
@@ -63,9 +64,9 @@ def resume(run: str | Path) -> dict[str, Any]:
         return cross_validate(folder, settings, start, resume)
     with folder.locked(), closing(PixelCache(settings.image.size, folder.path)) as cache:
         _check_stored(folder, settings)
-        world = World(settings, survey(settings), cache)
-        check_same_data(folder, world)
-        return _run(folder, world)
+        dataset = FederatedDataset(settings, index_dataset(settings), cache)
+        check_same_data(folder, dataset)
+        return _run(folder, dataset)
 
 
 def _check_stored(folder: RunFolder, settings: Settings) -> None:
@@ -98,11 +99,11 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
         raise UserError(f"Changing {changed[0]} needs a new run. `fuse` takes fusion.*, validation, device and out.")
     model, results = Bundle.load(earlier.path / "model", choose_device("cpu")).model, read_results(earlier.path)
 
-    def reopen(found: Survey) -> Opening:
-        opening = open_study(settings.study(), found.outline, [backbone.network for backbone in model.backbones])
+    def reopen(found: DatasetIndex) -> InitialState:
+        initial = open_study(settings.study(), found.spec, [backbone.network for backbone in model.backbones])
         return replace(
-            opening,
-            notes=opening.notes | {"fused_again": True},
+            initial,
+            notes=initial.notes | {"fused_again": True},
             done={stage: results.get(stage, {}) for stage in ("balance", "training", "heads")},
             heads=model.heads,
         )
@@ -111,65 +112,65 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
 
 
 def _start(
-    settings: Settings, open_with: Callable[[Survey], Opening], same_data_as: RunFolder | None = None
+    settings: Settings, open_with: Callable[[DatasetIndex], InitialState], same_data_as: RunFolder | None = None
 ) -> dict[str, Any]:
     """Nothing is written until the data, the weights and the partition have all proved usable."""
     folder = RunFolder(settings.out or default_out())
     folder.check_free()
-    found = survey(settings)
+    found = index_dataset(settings)
     for written in filter(None, (folder.path, settings.lab.stores)):
         check_outside_data(written, settings, found)
-    opening = open_with(found)
-    if opening.plan.private:
-        say(describe(opening.plan))
+    initial = open_with(found)
+    if initial.plan.private:
+        say(describe(initial.plan))
     with closing(cache_beside(folder.path, settings)) as cache:
-        world = World(settings, found, cache)
+        dataset = FederatedDataset(settings, found, cache)
         if same_data_as:
-            check_same_data(same_data_as, world)
+            check_same_data(same_data_as, dataset)
         with folder.resumable():
-            _create(folder, world, opening)
-            del opening
+            _create(folder, dataset, initial)
+            del initial
             with folder.locked():
-                return _run(folder, world)
+                return _run(folder, dataset)
 
 
 def cache_beside(out: Path, settings: Settings) -> PixelCache:
     return PixelCache(settings.image.size, next(place for place in (out, *out.parents) if place.exists()))
 
 
-def run_in(world: World, folder: RunFolder) -> dict[str, Any]:
+def run_in(dataset: FederatedDataset, folder: RunFolder) -> dict[str, Any]:
     """Starts, resumes or just reads a run on data that is already loaded."""
     if folder.exists():
-        check_same_data(folder, world)
+        check_same_data(folder, dataset)
         if folder.facts()["finished"]:
             return read_results(folder.path)
         Checkpoint(folder.path).verify()
     else:
-        _create(folder, world, open_study(world.settings.study(), world.outline))
+        _create(folder, dataset, open_study(dataset.settings.study(), dataset.spec))
     with folder.locked():
-        return _run(folder, world)
+        return _run(folder, dataset)
 
 
-def _create(folder: RunFolder, world: World, opening: Opening) -> None:
-    _check_budgets(world, opening.plan)
-    allocation, config = world.allocation, world.settings.model_dump(mode="json", exclude={"out"})
-    if world.settings.train_at and not all((allocation.splits == split).any() for split in (TRAIN, VALIDATION)):
+def _create(folder: RunFolder, dataset: FederatedDataset, initial: InitialState) -> None:
+    _check_budgets(dataset, initial.plan)
+    allocation, config = dataset.allocation, dataset.settings.model_dump(mode="json", exclude={"out"})
+    if dataset.settings.train_at and not all((allocation.splits == split).any() for split in (TRAIN, VALIDATION)):
         raise UserError("The labs in train_at have no training or no validation images. Add another.")
-    with folder.creating(config, data=world.inventory.fingerprint(), splits=allocation.fingerprint()) as draft:
-        allocation.write(draft, world.inventory)
-        if stores := world.settings.lab.stores:
-            splits = zip(world.images.owners.tolist(), allocation.splits.tolist(), strict=True)
+    with folder.creating(config, data=dataset.inventory.fingerprint(), splits=allocation.fingerprint()) as draft:
+        allocation.write(draft, dataset.inventory)
+        if stores := dataset.settings.lab.stores:
+            splits = zip(dataset.images.owners.tolist(), allocation.splits.tolist(), strict=True)
             shared_records(stores)[1].keep_splits({owner: split for owner, split in splits if split != UNUSED})
-        replace(opening, notes=world.notes() | opening.notes).keep(Checkpoint(draft))
+        replace(initial, notes=dataset.notes() | initial.notes).keep(Checkpoint(draft))
 
 
-def _check_budgets(world: World, plan: Plan) -> None:
+def _check_budgets(dataset: FederatedDataset, plan: Plan) -> None:
     """The labs will check for themselves. Asking first means that a refusal leaves no run folder behind."""
-    rules = world.settings.lab
+    rules = dataset.settings.lab
     if not (plan.private or rules.stores or rules.min_images or rules.min_patients):
         return
     with tempfile.TemporaryDirectory() as empty:
-        for lab in world.labs(rules.stores or Path(empty)):
+        for lab in dataset.labs(rules.stores or Path(empty)):
             try:
                 lab.take_up(plan)
             except Refusal as refusal:
@@ -181,37 +182,37 @@ def _check_budgets(world: World, plan: Plan) -> None:
                 raise UserError(f"{lab.name} refuses: {refusal}.\n{mend}") from refusal
 
 
-def _grid(world: World, stores: Path) -> EmbeddedGrid:
-    if world.settings.runtime == "ray":
-        if not world.settings.ray.address:  # read at import; without it Ray probes a public address
+def _grid(dataset: FederatedDataset, stores: Path) -> EmbeddedGrid:
+    if dataset.settings.runtime == "ray":
+        if not dataset.settings.ray.address:  # read at import; without it Ray probes a public address
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         from fedsmear.simulation.ray import RayGrid
 
-        return RayGrid(world, stores)
-    labs = world.labs(stores)
-    return EmbeddedGrid(gates_for(labs, world.settings), side_by_side=labs[0].device.type == "cpu")
+        return RayGrid(dataset, stores)
+    labs = dataset.labs(stores)
+    return EmbeddedGrid(gates_for(labs, dataset.settings), side_by_side=labs[0].device.type == "cpu")
 
 
-def _run(folder: RunFolder, world: World) -> dict[str, Any]:
-    settings = world.settings
+def _run(folder: RunFolder, dataset: FederatedDataset) -> dict[str, Any]:
+    settings = dataset.settings
     stores = settings.lab.stores or folder.path / "labs"
-    with _grid(world, stores) as grid, lab_faults():
+    with _grid(dataset, stores) as grid, lab_faults():
         grid.run_study(folder.path)
     if settings.privacy.epsilon is not None and settings.lab.exact_scores:
-        publish(folder.path, read_results(folder.path) | {"exact": exact_scores(folder.path / "model", world)})
+        publish(folder.path, read_results(folder.path) | {"exact": exact_scores(folder.path / "model", dataset)})
     folder.finish()
     return read_results(folder.path)
 
 
-def check_same_data(folder: RunFolder, world: World) -> None:
+def check_same_data(folder: RunFolder, dataset: FederatedDataset) -> None:
     data, splits = (str(folder.facts().get(name)) for name in ("data", "splits"))
-    if not world.inventory.has_fingerprint(data) or splits != world.allocation.fingerprint():
+    if not dataset.inventory.has_fingerprint(data) or splits != dataset.allocation.fingerprint():
         raise UserError(
             f"The images, labels or splits have changed since {folder.path} began. Restore them, or start a new run."
         )
 
 
-def check_outside_data(out: Path, settings: Settings, found: Survey) -> None:
+def check_outside_data(out: Path, settings: Settings, found: DatasetIndex) -> None:
     """A manifest may lie in a working folder, so there only the images' own folders count."""
     by_manifest = settings.data.manifest or not (settings.data.root and settings.data.root.is_dir())
     folders = {record.path.parent for record in found.listing.records} if by_manifest else {found.listing.root}

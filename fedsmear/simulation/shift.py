@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageFilter
 
-from fedsmear.client.lab import Work
+from fedsmear.client.lab import LabContext
 from fedsmear.client.tasks import TASKS, Tasks
 from fedsmear.configs.schema import Settings
 from fedsmear.data.images import reinhard
@@ -66,10 +66,10 @@ def pace_of(settings: Settings, lab: int, labs: int) -> Callable[[int], float]:
 
 
 def tasks_of(settings: Settings, lab: int, labs: int) -> Tasks:
-    def scaled(work: Work, request: Train, start: Arrays) -> Arrays:
-        answer = dict(TASKS[Train](work, request, start))
+    def scaled(context: LabContext, request: Train, start: Arrays) -> Arrays:
+        answer = dict(TASKS[Train](context, request, start))
         # It stays within what the gate can send, as a real attacker would.
-        field = request.layout(work.plan)["parameters"]
+        field = request.layout(context.plan)["parameters"]
         most = (2 ** (field.bits - 1) // labs - 256) * 2.0**-field.fraction_bits
         return answer | {"parameters": (answer["parameters"] * settings.shift.poison_scale).clip(-most, most)}
 

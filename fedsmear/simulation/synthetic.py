@@ -18,7 +18,7 @@ SYNTHETIC_NOTE = "These images are synthetic. fedsmear drew them; no patient is 
 def draw_cell(stain: np.ndarray, infected: bool, size: int, rng: np.random.Generator) -> np.ndarray:
     y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
     radius, angle = np.hypot(x, y), np.arctan2(y, x)
-    outline = 0.88 + 0.06 * np.sin(rng.integers(2, 5) * angle + rng.uniform(0, 2 * np.pi))
+    spec = 0.88 + 0.06 * np.sin(rng.integers(2, 5) * angle + rng.uniform(0, 2 * np.pi))
     pixels = stain * (1 + rng.uniform(0, 0.12) * np.exp(-8 * radius**2))[..., None]
 
     def distance_from_a_spot() -> np.ndarray:
@@ -30,7 +30,7 @@ def draw_cell(stain: np.ndarray, infected: bool, size: int, rng: np.random.Gener
         ring = np.exp(-(((distance_from_a_spot() - rng.uniform(0.05, 0.2)) / 0.06) ** 2))
         pixels = pixels * CHROMATIN ** (rng.uniform(0.1, 1) * ring)
     pixels = pixels + rng.normal(0, 3, pixels.shape)
-    return (pixels * (radius < outline)[..., None]).clip(0, 255).astype(np.uint8)
+    return (pixels * (radius < spec)[..., None]).clip(0, 255).astype(np.uint8)
 
 
 def write_smears(folder: Path, patients: int = 60, cells: int = 24, size: int = 48, seed: int = 0) -> int:

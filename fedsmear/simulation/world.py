@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fedsmear.client.lab import Holdings, Lab, Splits
+from fedsmear.client.lab import Lab, LocalDataset, Splits
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.classes import positive_class
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import Inventory, take_inventory
 from fedsmear.data.listing import Listing
+from fedsmear.data.own_split import TEST
 from fedsmear.data.patients import describe_joined
 from fedsmear.data.sources import classes_of, list_for, ungrouped
 from fedsmear.errors import UserError
@@ -21,8 +22,8 @@ from fedsmear.extras import require
 from fedsmear.models.compute import choose_device
 from fedsmear.progress import say
 from fedsmear.protocol.plan import SPLITS
-from fedsmear.server.planning import Outline
-from fedsmear.simulation.allocation import TEST, UNUSED, Allocation, allocate, lab_names
+from fedsmear.server.planning import StudySpec
+from fedsmear.simulation.allocation import UNUSED, Allocation, allocate, lab_names
 from fedsmear.simulation.labs import simulated_labs, uses_secure_sums
 from fedsmear.simulation.shift import check_shift, shift_pixels, shifted_labels
 
@@ -30,14 +31,14 @@ MAX_SUBGROUPS = 50
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatasetIndex:
     """What names and labels show, before the slow work of opening images."""
 
     listing: Listing
-    outline: Outline
+    spec: StudySpec
 
 
-def survey(settings: Settings) -> Survey:
+def index_dataset(settings: Settings) -> DatasetIndex:
     data = settings.data.model_copy(update={"patient_pattern": "none"}) if settings.split == "image" else settings.data
     listing = list_for(data, settings.detects, by_site=settings.partition == "site")
     if listing.joined_ids:
@@ -70,24 +71,24 @@ def survey(settings: Settings) -> Survey:
             + (" Two labs can each work out the other's part; lab.min_cohort=2 accepts that." * (len(labs) == 2))
         )
     positive = None if settings.detects else positive_class(classes, settings.data.positive)
-    return Survey(listing, Outline(tuple(labs), classes, positive, subgroups, uses_secure_sums(settings)))
+    return DatasetIndex(listing, StudySpec(tuple(labs), classes, positive, subgroups, uses_secure_sums(settings)))
 
 
-class World:
-    def __init__(self, settings: Settings, found: Survey, cache: PixelCache) -> None:
-        self.settings, self.outline, self._found = settings, found.outline, found
+class FederatedDataset:
+    def __init__(self, settings: Settings, found: DatasetIndex, cache: PixelCache) -> None:
+        self.settings, self.spec, self._found = settings, found.spec, found
         self.inventory: Inventory = take_inventory(found.listing.records, settings.image, cache.append)
-        self._dealt = allocate(settings, self.inventory, found.outline.classes)
+        self._dealt = allocate(settings, self.inventory, found.spec.classes)
         images, dealt, labs = (
-            ImageSet.of(self.inventory, cache, found.outline.classes),
+            ImageSet.of(self.inventory, cache, found.spec.classes),
             self._dealt,
-            len(found.outline.labs),
+            len(found.spec.labs),
         )
         shift_pixels(images, dealt.labs, labs, settings)
-        labels = shifted_labels(images, dealt.labs, dealt.splits, labs, len(found.outline.classes), settings)
+        labels = shifted_labels(images, dealt.labs, dealt.splits, labs, len(found.spec.classes), settings)
         self.images = replace(images, labels=labels)
 
-    def under(self, settings: Settings) -> "World":
+    def under(self, settings: Settings) -> "FederatedDataset":
         """The same images, labs and splits for another study, so that they are read only once."""
         other = copy(self)
         other.settings = settings
@@ -123,10 +124,10 @@ class World:
         own = allocation.labs == lab
         return {name: self.images.subset(own & (allocation.splits == index)) for index, name in enumerate(SPLITS)}
 
-    def holdings(self) -> dict[str, Holdings]:
+    def local_datasets(self) -> dict[str, LocalDataset]:
         return {
-            name: Holdings(self.splits(lab), self.inventory.has_patients) for lab, name in enumerate(self.outline.labs)
+            name: LocalDataset(self.splits(lab), self.inventory.has_patients) for lab, name in enumerate(self.spec.labs)
         }
 
     def labs(self, stores: Path) -> list[Lab]:
-        return simulated_labs(self.settings, self.holdings(), stores)
+        return simulated_labs(self.settings, self.local_datasets(), stores)

@@ -11,7 +11,7 @@ import pytest
 import fedsmear
 from fedsmear.cli.main import main
 from fedsmear.client import gate
-from fedsmear.client.lab import Work
+from fedsmear.client.lab import LabContext
 from fedsmear.privacy import mechanism
 from fedsmear.privacy.randomness import KeyStream
 from tests.helpers import TINY, TINY_DETECTOR
@@ -23,17 +23,17 @@ ADD_NOISE = KeyStream.add_gaussian
 def unclipped_sum(contributions, clip, size):
     total = np.zeros(size)
     for batch in contributions:
-        batch.add_to(total, np.full(len(batch.lengths()), 1 / clip))
+        batch.add_to(total, np.full(len(batch.norms()), 1 / clip))
     return total
 
 
 def seeded_noise(monkeypatch):
     draw = gate.Gate._draw_once
 
-    def seeded(self, work, request, attached):
-        rng = fedsmear.seeds.stream(work.plan.settings.seed, self.lab.name, request.question())
+    def seeded(self, context, request, attached):
+        rng = fedsmear.seeds.stream(context.plan.settings.seed, self.lab.name, request.question())
         monkeypatch.setattr(mechanism, "KeyStream", lambda: KeyStream(rng.bytes(32)))
-        return draw(self, work, request, attached)
+        return draw(self, context, request, attached)
 
     monkeypatch.setattr(gate.Gate, "_draw_once", seeded)
 
@@ -45,7 +45,7 @@ BUGS = {
     ),
     "no clipping": lambda patch: patch.setattr(mechanism, "clipped_sum", unclipped_sum),
     "clipping by image": lambda patch: patch.setattr(
-        Work, "units", lambda self, split: np.arange(len(self.splits[split]))
+        LabContext, "units", lambda self, split: np.arange(len(self.splits[split]))
     ),
     "seeded noise": seeded_noise,
 }

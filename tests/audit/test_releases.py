@@ -20,8 +20,9 @@ from fedsmear.privacy import mechanism
 from fedsmear.privacy.accounting import Release
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.randomness import KeyStream
-from fedsmear.protocol import budget, messages, noised
+from fedsmear.protocol import budget, messages
 from fedsmear.protocol.detection import DetectorGradient
+from fedsmear.protocol.noised import NetworkGradient, Noised, NoisedTestCounts
 from fedsmear.seeds import stream
 from fedsmear.server import federation, private
 from tests.helpers import TINY, TINY_DETECTOR
@@ -72,7 +73,7 @@ def plant_sums(monkeypatch, **bugs):
 
 def with_noise(scale):
     return lambda query, release, size: mechanism.private_sum(
-        query, replace(release, noise=release.noise * scale(query)), size
+        query, replace(release, noise_multiplier=release.noise_multiplier * scale(query)), size
     )
 
 
@@ -112,7 +113,9 @@ def test_faults_in_noise_sampling_and_clipping_are_named(full_run, tmp_path, mon
         logistic=mean_for_sum,
         leaves=with_noise(lambda query: 1 / np.sqrt(1 + query.units)),
         reliability=lambda query, release, size: exact(query, size) + noise_alone(release, 1),
-        blends=lambda query, release, size: exact(query, size) + np.random.default_rng().normal(0, release.noise, size),
+        blends=lambda query, release, size: (
+            exact(query, size) + np.random.default_rng().normal(0, release.noise_multiplier, size)
+        ),
         test=with_noise(lambda _: 0),
     )
     expected = {
@@ -140,10 +143,10 @@ def test_faults_in_independence_units_and_replays_are_named(full_run, tmp_path, 
     }
     now, handle, drawn = threading.local(), gate.Gate._draw_once, Ledger.drawn
 
-    def keyed(self, work, request, *rest):
-        parts = keys.get(request.release, lambda *_: None)(self.lab, work.plan, request)
+    def keyed(self, context, request, *rest):
+        parts = keys.get(request.release, lambda *_: None)(self.lab, context.plan, request)
         now.key = parts and stream(0, *map(str, parts)).bytes(32)
-        return handle(self, work, request, *rest)
+        return handle(self, context, request, *rest)
 
     def forgetful(self, study, draw, *name):
         return next(iter(name), None) if "/census/" in draw else drawn(self, study, draw, *name)
@@ -151,18 +154,18 @@ def test_faults_in_independence_units_and_replays_are_named(full_run, tmp_path, 
     monkeypatch.setattr(gate.Gate, "_draw_once", keyed)
     monkeypatch.setattr(mechanism, "KeyStream", lambda: KeyStream(now.key))
     monkeypatch.setattr(Ledger, "drawn", forgetful)
-    count_test, network_gradient = NOISED_TASKS[noised.TestCounts], NOISED_TASKS[noised.NetworkGradient]
+    count_test, network_gradient = NOISED_TASKS[NoisedTestCounts], NOISED_TASKS[NetworkGradient]
 
-    def trains_on_the_test(work, *rest):
-        return network_gradient(replace(work, splits={"train": work.splits["test"]}), *rest)
+    def trains_on_the_test(context, *rest):
+        return network_gradient(replace(context, splits={"train": context.splits["test"]}), *rest)
 
-    def counts_images(work, *rest):
+    def counts_images(context, *rest):
         with monkeypatch.context() as patch:
-            patch.setattr(work, "units", lambda split: np.arange(len(work.splits[split])))
-            return count_test(work, *rest)
+            patch.setattr(context, "units", lambda split: np.arange(len(context.splits[split])))
+            return count_test(context, *rest)
 
-    monkeypatch.setitem(NOISED_TASKS, noised.TestCounts, counts_images)
-    monkeypatch.setitem(NOISED_TASKS, noised.NetworkGradient, trains_on_the_test)
+    monkeypatch.setitem(NOISED_TASKS, NoisedTestCounts, counts_images)
+    monkeypatch.setitem(NOISED_TASKS, NetworkGradient, trains_on_the_test)
     expected = {
         "head": "in different rounds",
         "logistic": "at two labs",
@@ -183,7 +186,7 @@ def test_a_bug_in_the_accountant_shows_in_epsilon(small_run, tmp_path, monkeypat
     assert status == 3 and results["faults"] == ["As measured, the releases add up to epsilon 4.2, where 4 is claimed."]
 
 
-class Brightness(noised.Noised):
+class Brightness(Noised):
     """A release that the audit has never heard of."""
 
     kind: Literal["brightness"] = "brightness"
@@ -198,21 +201,21 @@ class WiderAsk(messages.Ask):
 
 
 def test_new_releases_need_no_new_audit_code(small_run, tmp_path, monkeypatch):
-    def brightness(work, request, attached):
-        images = np.arange(len(work.splits["test"]))  # the bug: these are no patients
-        return unit_means(images, work.splits["test"].pixels(images)[:, 0, :20, :2].reshape(-1, 40))
+    def brightness(context, request, attached):
+        images = np.arange(len(context.splits["test"]))  # the bug: these are no patients
+        return unit_means(images, context.splits["test"].pixels(images)[:, 0, :20, :2].reshape(-1, 40))
 
     def run_test(federation, *rest):
-        federation.ask_sum(Brightness())
+        federation.aggregate(Brightness())
         return honest_test(federation, *rest)
 
     honest_noise, honest_test = budget.with_noise, private.run_test
     added = tuple(Release(name, ("test",), 1, 0.001) for name in ("brightness", "forgotten"))
-    letters = TypeAdapter(messages.Join | WiderAsk | messages.Open | messages.Close)
+    instructions = TypeAdapter(messages.Join | WiderAsk | messages.Unmask | messages.Close)
     monkeypatch.setattr(budget, "with_noise", lambda wanted, *rest: honest_noise(wanted + added, *rest))
     for release in added:
         monkeypatch.setitem(budget.MEANINGS, release.name, "new")
-    monkeypatch.setattr(messages.LETTER, "validate_json", letters.validate_json)
+    monkeypatch.setattr(messages.INSTRUCTION, "validate_json", instructions.validate_json)
     monkeypatch.setattr(federation, "Ask", WiderAsk)
     monkeypatch.setitem(NOISED_TASKS, Brightness, brightness)
     monkeypatch.setattr(private, "run_test", run_test)

@@ -49,7 +49,7 @@ def test_a_patient_in_two_splits_of_the_runs_list(private_run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "where"), [(Lab, "take_up", "a simulation"), (audited, "load_holdings", "a real lab")]
+    ("owner", "name", "where"), [(Lab, "take_up", "a simulation"), (audited, "load_dataset", "a real lab")]
 )
 def test_test_patients_who_also_train(owner, name, where, private_run, tmp_path, monkeypatch):
     monkeypatch.setattr(owner, name, trains_on_the_test(getattr(owner, name)))

@@ -41,6 +41,6 @@ def test_exception_text_stays_at_the_lab(smears, tmp_path, monkeypatch):
     monkeypatch.setitem(TASKS, Census, broken)
     with opened_study(smears, tmp_path, "labs=1") as (_, _, gates), federation_of(gates, tmp_path) as federation:
         with pytest.raises(StudyFailed, match="lab 1") as failure:
-            federation.ask_sum(Census())
+            federation.aggregate(Census())
     assert "4711" not in str(failure.value)
     assert "4711" in next(tmp_path.rglob("errors.log")).read_text()

@@ -48,10 +48,12 @@ def test_c_nmc_as_it_ships_keeps_identical_files_in_one_split(tmp_path):
     for row in kept:
         (tmp_path / "data" / row["path"]).parent.mkdir(parents=True, exist_ok=True)
         Image.frombytes("L", (4, 2), bytes.fromhex(row["sha256_first16"])).save(tmp_path / "data" / row["path"])
-    with opened_study(tmp_path / "data", tmp_path / "run", "partition=iid") as (opening, world, _):
+    with opened_study(tmp_path / "data", tmp_path / "run", "partition=iid") as (opening, dataset, _):
         assert (opening.plan.classes, opening.plan.positive) == (("all", "hem"), 0)
         places = {}
-        for record, *place in zip(world.inventory.records, world.allocation.labs, world.allocation.splits, strict=True):
+        for record, *place in zip(
+            dataset.inventory.records, dataset.allocation.labs, dataset.allocation.splits, strict=True
+        ):
             places.setdefault(record.patient.upper(), set()).add(tuple(place))
     assert all(len(each) == 1 for each in places.values())
     linked = [pair for pair in by_hash.values() if len({row["subject"].upper() for row in pair}) > 1]

@@ -14,7 +14,7 @@ from PIL import Image
 import fedsmear
 from fedsmear import UserError, check_data
 from fedsmear.cli.main import main
-from fedsmear.client.deploy.holdings import load_holdings
+from fedsmear.client.deploy.holdings import load_dataset
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import DataSettings
 from fedsmear.data.arrays import read_arrays
@@ -54,9 +54,9 @@ def listed(source, **settings):
 
 
 def splits_in(source, folder, *words):
-    with opened_study(source, folder / "run", "partition=iid", *words) as (_, world, _):
-        names = np.array(["train", "validation", "test"])[world.allocation.splits]
-        return list(zip(world.inventory.records, names.tolist(), strict=True))
+    with opened_study(source, folder / "run", "partition=iid", *words) as (_, dataset, _):
+        names = np.array(["train", "validation", "test"])[dataset.allocation.splits]
+        return list(zip(dataset.inventory.records, names.tolist(), strict=True))
 
 
 @pytest.mark.parametrize("above", [[], [["Smears, March"], []]])
@@ -109,7 +109,7 @@ def test_a_ledger_and_a_withdrawal_match_any_spelling(table, smears, tmp_path):
     store.patients.withdraw("009")
     with opened_study(smears, tmp_path / "run") as (opening, _, _):
         plan = opening.plan.model_copy(update={"classes": ("infected", "healthy")})
-    held = load_holdings(DataSettings(root=table()), store, b"secret", plan).splits
+    held = load_dataset(DataSettings(root=table()), store, b"secret", plan).splits
     assert "7" in held["train"].owners and "8" in held["test"].owners
     assert not any("9" in images.owners for images in held.values())
     spent = store.ledger.spent("patient", held["train"].owners_by_digest() | held["test"].owners_by_digest())
@@ -228,7 +228,7 @@ def test_a_labs_own_split_never_overrides_its_ledger(table, smears, tmp_path):
     store.patients.keep_splits({"1": 2, "12": 0})
     with opened_study(smears, tmp_path / "run") as (opening, _, _):
         plan = opening.plan.model_copy(update={"classes": ("infected", "healthy")})
-    held = load_holdings(DataSettings(root=file), store, b"secret", plan).splits
+    held = load_dataset(DataSettings(root=file), store, b"secret", plan).splits
     assert [set(map(int, held[split].owners)) for split in held] == [{2, 3, 4, 5, 6, 12}, {7, 8, 9}, {1, 10, 11}]
 
 

@@ -9,7 +9,7 @@ from flwr.app import Message
 from flwr.proto.node_pb2 import Node
 
 from fedsmear.client.deploy.node import LinkError, SuperNode, explain
-from fedsmear.protocol.grid import PlainGrid
+from fedsmear.protocol.grid import BaseGrid
 from fedsmear.protocol.messages import MESSAGE_TYPE, Reply, pack
 from fedsmear.protocol.objects import object_ids
 from fedsmear.server.deploy import desk
@@ -22,7 +22,7 @@ def test_the_socket_works_in_a_home_with_a_long_path(has_proc, tmp_path, monkeyp
     home.folder.mkdir(parents=True)
     if not has_proc:
         monkeypatch.setattr(desk, "OPEN_FILES", tmp_path / "none")
-    threading.Thread(target=desk.Desk(home, SimpleNamespace(labs=dict)).serve, daemon=True).start()
+    threading.Thread(target=desk.ControlServer(home, SimpleNamespace(labs=dict)).serve, daemon=True).start()
     assert desk.link_status(home) == {"labs": {}, "busy": False} and home.desk.is_socket()
 
 
@@ -44,7 +44,7 @@ class Fleet:
 
 
 def test_a_lab_hangs_up_when_its_upload_is_dropped():
-    PlainGrid.__init__(SimpleNamespace(), 1, {})  # lets messages be made
+    BaseGrid.__init__(SimpleNamespace(), 1, {})  # lets messages be made
     node, message = SuperNode.__new__(SuperNode), Message(pack(Reply(), {"a": np.zeros(3)}), 2, MESSAGE_TYPE)
     node._node, node._fleet = Node(node_id=2), Fleet(expired=False)
     node._send(message)

@@ -28,10 +28,10 @@ from fedsmear.protocol.messages import Close, Join, pack
 from fedsmear.report.publish import read_results
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.deploy import certificates, desk, porter
-from fedsmear.server.deploy.desk import LinkGrid
+from fedsmear.server.deploy.desk import SuperLinkGrid
 from fedsmear.server.deploy.home import CoordinatorHome
-from fedsmear.server.planning import Outline, open_study
-from fedsmear.server.post import Post
+from fedsmear.server.planning import StudySpec, open_study
+from fedsmear.server.post import Channel
 from fedsmear.simulation.embedded import EmbeddedGrid
 from tests.helpers import TINY, TINY_DETECTOR, files_in
 
@@ -47,8 +47,8 @@ def run_words(group, out, *extra):
 
 @contextmanager
 def post_of(group):
-    with LinkGrid(CoordinatorHome(group.folder / "hub")) as grid:
-        yield Post(grid, grid.nodes), grid
+    with SuperLinkGrid(CoordinatorHome(group.folder / "hub")) as grid:
+        yield Channel(grid, grid.nodes), grid
 
 
 def weights_of(run):
@@ -148,7 +148,7 @@ def test_an_approval_fits_no_other_plan_and_ends_with_its_study(consortium):
 
 
 def test_disagreements_are_named_and_nothing_of_a_patient_gets_out(consortium, monkeypatch):
-    group, received, honest = consortium, [], desk.put_together
+    group, received, honest = consortium, [], desk.deserialize
     monkeypatch.setattr(
         desk,
         "put_together",
@@ -188,7 +188,7 @@ def test_a_killed_lab_is_waited_for_and_a_killed_coordinator_resumes(consortium)
     group, run = consortium, consortium.folder / "killed"
 
     def rounds():
-        return len(Checkpoint(run).progress(0).history) if (run / "checkpoint").exists() else 0
+        return len(Checkpoint(run).state(0).history) if (run / "checkpoint").exists() else 0
 
     study = group.spawn(
         "study", run_words(group, "killed", "backbones=[test_resnet@4]", "train.rounds=7", "train.patience=null")
@@ -300,7 +300,7 @@ def test_shipped_code_other_versions_and_huge_messages_are_refused(consortium, t
     group, planted = consortium, tmp_path / "ran"
     code = f"open({str(planted)!r}, 'w')"
     plan = open_study(
-        fedsmear.settings(*TINY).study(), Outline(group.labs, ("Parasitized", "Uninfected"), 0, {}, True)
+        fedsmear.settings(*TINY).study(), StudySpec(group.labs, ("Parasitized", "Uninfected"), 0, {}, True)
     ).plan
     backbone = plan.backbones[0]
     from_a_path = backbone.model_copy(

@@ -16,7 +16,7 @@ from fedsmear.data.cache import PixelCache
 from fedsmear.data.crops import Cropper
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
-from fedsmear.simulation.world import survey
+from fedsmear.simulation.world import index_dataset
 from tests.helpers import SHARED_DATA, files_in, write_images
 
 # On images of 20 pixels: one box within, one over the edge and one outside.
@@ -272,7 +272,7 @@ def test_roboflow_copies_of_one_field_stay_together(tmp_path):
     private = fedsmear.settings(
         "preset=detect", f"data.root={tmp_path}", "labs=3", "privacy.epsilon=1", "privacy.unit=image"
     )
-    assert not any(record.original for record in survey(private).listing.records)
+    assert not any(record.original for record in index_dataset(private).listing.records)
     assert [each.names for each in inventory.placed] == [["no"], ["no"], ["yes"], ["yes"]]
 
 

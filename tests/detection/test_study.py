@@ -17,8 +17,8 @@ from fedsmear.detection.bundle import DetectorBundle
 from fedsmear.detection.matching import match
 from fedsmear.detection.starting import starting_detectors
 from fedsmear.privacy.randomness import KeyStream
-from fedsmear.protocol import noised
 from fedsmear.protocol.messages import Ask, Join
+from fedsmear.protocol.noised import NoisedCensus
 from fedsmear.server import training
 from fedsmear.simulation.synthetic import STAINS, draw_field
 from tests.helpers import TINY_DETECTOR, files_in, opened_study, put, read_csv
@@ -104,7 +104,7 @@ def test_transfer_keeps_the_backbone_of_an_ultralytics_file(study, fields, tmp_p
     del theirs.args
     torch.save({"model": theirs}, tmp_path / "theirs.pt")
     seen, honest = {}, box_tasks.find_boxes
-    spy = lambda work, request, weights: seen.update({request.source: weights}) or honest(work, request, weights)  # noqa: E731
+    spy = lambda context, request, weights: seen.update({request.source: weights}) or honest(context, request, weights)  # noqa: E731
     monkeypatch.setitem(fedsmear.client.tasks.TASKS, fedsmear.protocol.detection.FindBoxes, spy)
     words = (*BRIEF, f"detect.weights={tmp_path / 'theirs.pt'}", f"data.root={fields}")
     results = fedsmear.simulate(*words, f"out={tmp_path / 'run'}")
@@ -177,8 +177,8 @@ def test_a_private_lab_refuses_other_tasks_questions_and_a_failed_self_test(fiel
     with opened_study(fields, tmp_path, *PRIVATE, base=()) as (opening, _, (gate, *_)):
         put(gate, Join(plan=opening.plan))
         asked = {"study": opening.plan.study, "cohort": opening.plan.labs}
-        assert put(gate, Ask(request=noised.Census(), **asked))[0].reason == "this question is not in the plan"
-        monkeypatch.setattr(fedsmear.privacy.gradients.PatientGradient, "lengths", lambda _: np.array([1e-3]))
+        assert put(gate, Ask(request=NoisedCensus(), **asked))[0].reason == "this question is not in the plan"
+        monkeypatch.setattr(fedsmear.privacy.gradients.PatientGradient, "norms", lambda _: np.array([1e-3]))
         request = fedsmear.protocol.detection.DetectorGradient(member=0, round=1)
         assert "self-test failed" in put(gate, Ask(request=request, **asked), opening.weights[0])[0].reason
 

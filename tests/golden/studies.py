@@ -18,7 +18,7 @@ import numpy as np
 import fedsmear
 from fedsmear.configs.schema import StudySettings
 from fedsmear.privacy.randomness import KeyStream
-from fedsmear.server.planning import Outline, open_study
+from fedsmear.server.planning import StudySpec, open_study
 from fedsmear.simulation.synthetic import write_fields
 from tests.hospitals import CLASSES, Hospitals
 
@@ -66,9 +66,9 @@ def observe(name, folder):
         labs = Hospitals(folder, words=words, write=partial(write_fields, patients=10, fields=2, across=3))
         for lab in labs.names:
             labs.edit(lab, "min_images: 50", "min_images: 8")
-        spec = Outline(labs.names, ("infected", "red blood cell"), None, {}, True)
+        spec = StudySpec(labs.names, ("infected", "red blood cell"), None, {}, True)
     else:
-        labs, spec = Hospitals(folder), Outline(tuple("ABC"), CLASSES, 0, {}, True)
+        labs, spec = Hospitals(folder), StudySpec(tuple("ABC"), CLASSES, 0, {}, True)
     seeded = np.random.default_rng
     with patch("secrets.token_hex", lambda size: "ab" * size):
         opening = open_study(settings, spec)

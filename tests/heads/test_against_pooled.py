@@ -159,8 +159,8 @@ def test_no_prototype_is_summed_over_few_patients(tmp_path):
         model = search(Fitting(federation, 0), "knn")[0]
     sums = [
         arrays
-        for _, letter, _, arrays in federation.grid.carried
-        if letter.step == "ask" and letter.request.kind == "cell_sums"
+        for _, instruction, _, arrays in federation.grid.carried
+        if instruction.step == "ask" and instruction.request.kind == "cell_sums"
     ]
     assert len(sums) == 3 and sum(arrays["patients"] for arrays in sums).min() >= 5
     assert len(model.centres) > 20 and not model.votes[:, 0].any()

@@ -152,7 +152,7 @@ def test_heads_never_change_cohort_midway(smears, tmp_path):
         opened_study(smears, tmp_path, "heads=[xgboost]", "labs=4") as (opening, _, gates),
         flaky_federation(gates, tmp_path, {}) as (federation, grid),
     ):
-        federation.brief(stage.Extract(member=0), opening.weights[0])
+        federation.broadcast(stage.Extract(member=0), opening.weights[0])
         fitting = Fitting(federation, 0)
         grid.faults["lab 2", "ask"] = "dies"
         with pytest.raises(StudyFailed, match="who began this sum"):

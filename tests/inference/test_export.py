@@ -5,7 +5,7 @@ import pytest
 import fedsmear
 from fedsmear.cli.main import main
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.members import Backbone, Blend
+from fedsmear.models.members import Backbone, Ensemble
 from tests.helpers import TINY
 from tests.models.test_backbones import network
 
@@ -30,7 +30,7 @@ def test_onnx_agrees_with_predict_for_a_backbone_and_every_head(smears, tmp_path
 
 def test_onnx_enlarges_a_transformers_images_alike(tmp_path):
     built = network("test_vit", "image.size=40")
-    model = Blend("fused", [Backbone("vit", built)], [1.0])
+    model = Ensemble("fused", [Backbone("vit", built)], [1.0])
     privacy = {"statement": ""}
     Bundle(("a", "b", "c"), None, built.architecture.image, model, None, privacy).save(tmp_path / "model")
     assert built.architecture.enlarged == 48 and fedsmear.export(tmp_path / "model", tmp_path / "out") < 1e-4

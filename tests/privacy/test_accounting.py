@@ -11,13 +11,13 @@ from fedsmear import settings
 from fedsmear.privacy.accounting import Release, epsilon_of, with_noise
 from fedsmear.privacy.mechanism import Query, Vectors, clipped_sum, private_sum
 from fedsmear.protocol.budget import releases
-from fedsmear.server.planning import Outline, open_study
+from fedsmear.server.planning import StudySpec, open_study
 from tests.helpers import TINY
 
 
 @pytest.mark.parametrize(("noise", "count"), [(0.6, 1), (4.0, 1), (12.0, 40)])
 def test_epsilon_meets_the_definition_and_opacus(noise, count):
-    epsilon = epsilon_of([Release("a", ("train",), count, 1, noise=noise)], 1e-5)
+    epsilon = epsilon_of([Release("a", ("train",), count, 1, noise_multiplier=noise)], 1e-5)
     spread = noise / np.sqrt(count)
     edge = 0.5 + epsilon * spread**2
     excess, _ = quad(
@@ -33,7 +33,7 @@ def test_sampled_noise_is_tight_and_beats_the_looser_bound():
     wanted = (Release("a", ("train",), 5, 0.3), Release("b", ("train",), 100, 0.7, sample_rate=0.1))
     planned = with_noise(wanted, 3.0, 1e-5)
     renyi = RDPAccountant()
-    renyi.history = [(release.noise, release.sample_rate, release.count) for release in planned]
+    renyi.history = [(release.noise_multiplier, release.sample_rate, release.count) for release in planned]
     assert 2.95 < epsilon_of(planned, 1e-5) <= 3 < renyi.get_epsilon(1e-5) < 3.5
 
 
@@ -52,7 +52,7 @@ def test_sampled_noise_is_tight_and_beats_the_looser_bound():
 )
 def test_a_plan_spends_its_budget_and_no_more(overrides):
     chosen = settings(*TINY, *overrides)
-    planned = releases(open_study(chosen.study(), Outline(("a", "b", "c"), ("x", "y"), 0, {}, True)).plan)
+    planned = releases(open_study(chosen.study(), StudySpec(("a", "b", "c"), ("x", "y"), 0, {}, True)).plan)
     assert 0.85 * chosen.privacy.epsilon < epsilon_of(list(planned.values()), 1e-5) <= chosen.privacy.epsilon
 
 
@@ -70,7 +70,7 @@ def test_an_empty_sample_gives_fresh_gaussian_noise_whatever_the_seeds():
     for _ in range(2):
         np.random.seed(0)
         torch.manual_seed(0)
-        draws.append(private_sum(Query(0, lambda _: []), Release("a", (), 1, 1, noise=2.5), 200_000))
+        draws.append(private_sum(Query(0, lambda _: []), Release("a", (), 1, 1, noise_multiplier=2.5), 200_000))
     assert kstest(draws[0], norm(0, 2.5).cdf).pvalue > 1e-9
     assert abs(np.corrcoef(*draws)[0, 1]) < 0.02
     assert len(np.unique(draws[0])) > 199_990

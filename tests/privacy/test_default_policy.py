@@ -17,16 +17,27 @@ from fedsmear.data.imageset import ImageSet
 from fedsmear.errors import Refusal
 from fedsmear.heads.forest import Forest
 from fedsmear.heads.scaler import Scaler
-from fedsmear.protocol import heads, noised, requests
 from fedsmear.protocol.disclosures import disclosures
+from fedsmear.protocol.heads import Bin, CellPatients, CellSums, ClassMoments, FeatureMoments, Histograms, Prepare
 from fedsmear.protocol.messages import Ask, Join
-from fedsmear.protocol.requests import BlendCounts, Census, Extract, Predict, Train, Validate, shapes_of
+from fedsmear.protocol.noised import HeadGradient, NoisedCensus, NoisedTestCounts
+from fedsmear.protocol.requests import (
+    BlendCounts,
+    Census,
+    Extract,
+    Predict,
+    TestedModel,
+    TestTally,
+    Train,
+    Validate,
+    shapes_of,
+)
 from fedsmear.server.attendance import StudyFailed
 from fedsmear.server.heads import stage
 from tests.helpers import put
 from tests.hospitals import Hospitals
 
-TALLY = requests.TestTally(temperatures=(1,), models=(requests.TestedModel(name="m", weights=(1,)),))
+TALLY = TestTally(temperatures=(1,), models=(TestedModel(name="m", weights=(1,)),))
 TOLD_DIFFERENTLY = "told different things"
 
 
@@ -83,25 +94,25 @@ def test_labs_given_other_arrays_or_another_plan_open_nothing(three):
 
 def test_labs_briefed_with_other_weights_open_nothing(three):
     study = three.joined("heads=[naive_bayes]")
-    study.brief(Extract(member=0), study.weights)
-    study.brief(Extract(member=0), nudged(study.weights), labs="BC")
+    study.broadcast(Extract(member=0), study.weights)
+    study.broadcast(Extract(member=0), nudged(study.weights), labs="BC")
     scaler = vars(Scaler(*np.ones((2, study.plan.backbones[0].features))))
-    study.brief(heads.Prepare(member=0, shapes=shapes_of(scaler)), scaler)
-    study.brief(Extract(member=0), study.weights)  # too late: the inputs came from the other features
-    study.sum(heads.FeatureMoments(member=0))
+    study.broadcast(Prepare(member=0, shapes=shapes_of(scaler)), scaler)
+    study.broadcast(Extract(member=0), study.weights)  # too late: the inputs came from the other features
+    study.sum(FeatureMoments(member=0))
     with pytest.raises(Refusal, match=TOLD_DIFFERENTLY):
-        study.sum(heads.ClassMoments(member=0))
+        study.sum(ClassMoments(member=0))
 
     study = three.joined()
-    study.brief(Predict(member=0, split="test"), study.weights)
-    study.brief(Predict(member=0, split="test"), nudged(study.weights), labs="C")
+    study.broadcast(Predict(member=0, split="test"), study.weights)
+    study.broadcast(Predict(member=0, split="test"), nudged(study.weights), labs="C")
     with pytest.raises(Refusal, match=TOLD_DIFFERENTLY):
         study.sum(TALLY)
 
 
 def test_noised_draws_for_different_heads_cannot_be_summed_by_a_replay(three):
-    study, request = three.joined("privacy.epsilon=1"), noised.HeadGradient(member=0, round=1)
-    study.brief(Extract(member=0), study.weights)
+    study, request = three.joined("privacy.epsilon=1"), HeadGradient(member=0, round=1)
+    study.broadcast(Extract(member=0), study.weights)
     head = {"head": np.zeros(request.shape(study.plan))}
     for but in ({"C": (request, {"head": head["head"] + 1})}, None):
         with pytest.raises(Refusal, match=TOLD_DIFFERENTLY):
@@ -183,13 +194,13 @@ def test_a_study_that_is_resumed_after_a_withdrawal_stays_within_its_limits(thre
 @pytest.mark.parametrize("words", [(), ("privacy.epsilon=1", "privacy.head_rounds=1")])
 def test_a_withdrawal_in_mid_test_costs_no_answer(three, words):
     study = three.joined(*words)
-    request = noised.TestCounts(temperatures=(1,), models=TALLY.models) if words else TALLY
-    study.brief(Predict(member=0, split="test"), study.weights)
+    request = NoisedTestCounts(temperatures=(1,), models=TALLY.models) if words else TALLY
+    study.broadcast(Predict(member=0, split="test"), study.weights)
     three.type("A", "withdraw", "C3")
     study.gates["A"] = three.gate("A")
     with pytest.raises(Refusal, match="met an error"):  # the lab has dropped its kept scores
         study.sum(request)
-    study.brief(Predict(member=0, split="test"), study.weights, labs="A")
+    study.broadcast(Predict(member=0, split="test"), study.weights, labs="A")
     assert study.sum(request).keys() == request.layout(study.plan).keys()
 
 
@@ -197,7 +208,7 @@ def test_a_withdrawal_in_mid_test_costs_no_answer(three, words):
 def test_labs_cannot_be_given_two_cohorts_in_different_orders(four, sequences):
     study = four.joined("privacy.epsilon=1")
     asks = [
-        Ask(study=study.plan.study, request=noised.Census(), cohort=tuple(labs), attempt=digit * 32, sequence=sequence)
+        Ask(study=study.plan.study, request=NoisedCensus(), cohort=tuple(labs), attempt=digit * 32, sequence=sequence)
         for labs, digit, sequence in zip(("ABCD", "ABC"), "12", sequences, strict=True)
     ]
     outcomes = [put(study.gates[name], ask)[0].outcome for name, own in (("A", asks), ("B", asks[::-1])) for ask in own]
@@ -227,13 +238,13 @@ def test_refusals_of_large_numbers_cannot_be_searched(three):
         reasons.append(put(three.gate("A"), ask, loud)[0].reason)
     assert not reasons[0] and all("too large to be summed" in reason for reason in reasons[1:3])
     assert reasons[3] == reasons[4] and "too often" in reasons[4]
-    work = study.gates["A"].lab.take_up(study.plan)
-    assert work.answering(request, loud, tuple("ABC")).headroom(request) > 3
+    context = study.gates["A"].lab.take_up(study.plan)
+    assert context.answering(request, loud, tuple("ABC")).headroom(request) > 3
 
 
 def test_an_update_really_uses_enough_patients(three, monkeypatch):
     study, seen, pixels = three.joined("train.batch_size=10", "train.min_steps=5"), [], ImageSet.pixels
-    work = study.gates["A"].lab.take_up(study.plan)
+    context = study.gates["A"].lab.take_up(study.plan)
     monkeypatch.setattr(
         ImageSet, "pixels", lambda self, rows: (seen.extend(self.patients[rows]), pixels(self, rows))[1]
     )
@@ -241,8 +252,8 @@ def test_an_update_really_uses_enough_patients(three, monkeypatch):
     def update(number, others):
         """At a lab where one patient has 400 images, and the others one each."""
         images = study.held("A", "train").subset(np.arange(400 + others) % 70)
-        work.splits = work.splits | {"train": replace(images, patients=np.arange(-399, others + 1).clip(0))}
-        TASKS[Train](work, train(number), study.weights)
+        context.splits = context.splits | {"train": replace(images, patients=np.arange(-399, others + 1).clip(0))}
+        TASKS[Train](context, train(number), study.weights)
 
     update(1, others=4)
     assert len(set(seen)) == 5
@@ -276,7 +287,7 @@ def exact_census(study, name):
 
 
 def everything_from(study):
-    study.brief(Predict(member=0, split="test"), study.weights)
+    study.broadcast(Predict(member=0, split="test"), study.weights)
     return {
         "census": study.sum(Census()),
         "train": study.sum(train(), study.weights),
@@ -365,9 +376,9 @@ def test_the_pages_times_are_enforced_across_restarts(three):
 
 def test_the_same_request_on_other_kept_scores_is_another_answer(three):
     study = three.joined()
-    study.brief(Predict(member=0, split="test"), study.weights)
+    study.broadcast(Predict(member=0, split="test"), study.weights)
     study.sum(TALLY)
-    study.brief(Predict(member=0, split="test"), nudged(study.weights))
+    study.broadcast(Predict(member=0, split="test"), nudged(study.weights))
     with pytest.raises(Refusal, match="as often as"):
         study.sum(TALLY)
 
@@ -391,15 +402,15 @@ def test_a_trees_node_of_one_image_is_not_shown_even_by_subtraction(three):
     study = three.joined("heads=[decision_tree]", "heads.frozen=true")
     width, bins = study.plan.backbones[0].features, study.plan.settings.heads.bins
     scaler = vars(Scaler(np.zeros(width), np.ones(width)))
-    study.brief(Extract(member=0), study.weights)
-    study.brief(heads.Prepare(member=0, shapes=shapes_of(scaler)), scaler)
-    study.brief(heads.Bin(member=0), {"edges": np.tile(np.linspace(-3, 3, bins - 1), (width, 1))})
+    study.broadcast(Extract(member=0), study.weights)
+    study.broadcast(Prepare(member=0, shapes=shapes_of(scaler)), scaler)
+    study.broadcast(Bin(member=0), {"edges": np.tile(np.linspace(-3, 3, bins - 1), (width, 1))})
     values = np.concatenate([gate.lab.take_up(study.plan).rows("inputs", 0)[:, 0] for gate in study.gates.values()])
 
     def sizes(rank):
         tree = Forest.empty(np.zeros(2)).with_leaves(1, as_roots=True).with_leaves(2)
         tree.left[0], tree.threshold[0] = 1, np.sort(values)[rank]
-        request = heads.Histograms(
+        request = Histograms(
             member=0,
             head="decision_tree",
             shapes=shapes_of(vars(tree)),
@@ -418,13 +429,13 @@ def test_one_patients_class_and_one_images_group_are_in_no_sum(three):
     study = three.joined(*words)
     study.sum(Census())  # fixes the splits
     patient = study.held("A", "train").owners[0].upper()
-    study.brief(Extract(member=0), study.weights)
+    study.broadcast(Extract(member=0), study.weights)
     width = study.plan.backbones[0].features
     scaler = vars(Scaler(np.zeros(width), np.ones(width)))
-    study.brief(heads.Prepare(member=0, shapes=shapes_of(scaler)), scaler)
+    study.broadcast(Prepare(member=0, shapes=shapes_of(scaler)), scaler)
     rng = np.random.default_rng(0)
     cells = {"means": np.zeros((2, width)), "directions": rng.normal(size=(400, width)), "classes": np.arange(400) % 2}
-    counts, sums = (study.sum(kind(member=0, cells=400), cells) for kind in (heads.CellPatients, heads.CellSums))
+    counts, sums = (study.sum(kind(member=0, cells=400), cells) for kind in (CellPatients, CellSums))
     assert counts.keys() == {"patients"} and counts["patients"].any() and 1 not in counts["patients"]
     assert np.array_equal(sums["sums"].any(axis=1), counts["patients"] > 0)
 
@@ -457,9 +468,9 @@ def test_class_names_cannot_be_tried_out_before_approval(tmp_path, words, capsys
 
 def test_a_failure_in_building_a_noised_query_cannot_be_had_twice(three):
     study, calls = three.joined("privacy.epsilon=1"), []
-    tasks = NOISED_TASKS | {noised.Census: lambda *_: calls.append(1) or 1 / 0}
+    tasks = NOISED_TASKS | {NoisedCensus: lambda *_: calls.append(1) or 1 / 0}
     study.gates["A"] = Gate(study.gates["A"].lab, noised_tasks=tasks)
     for message in ("met an error", "already answered"):
         with pytest.raises(Refusal, match=message):
-            study.sum(noised.Census())
+            study.sum(NoisedCensus())
     assert calls == [1]

@@ -8,10 +8,10 @@ import pytest
 
 from benchmarks.drift_attacks import Release, answer_of, attack, summed
 from fedsmear.client.gate import Gate
-from fedsmear.client.lab import Holdings
+from fedsmear.client.lab import LocalDataset
 from fedsmear.client.store import Store
 from fedsmear.models import drift_release
-from fedsmear.models.drift import Usual, lab_against_rest
+from fedsmear.models.drift import DriftReference, lab_against_rest
 from fedsmear.protocol.fixed_point import decode
 from fedsmear.protocol.messages import Ask, Join
 from fedsmear.protocol.requests import DriftMoments
@@ -40,7 +40,7 @@ class Labs:
             self._lab,
             policy=self._lab.policy.model_copy(update=policy),
             store=Store(next(self._stores)),
-            load=lambda _: Holdings({"train": train, "validation": none, "test": none}, True),
+            load=lambda _: LocalDataset({"train": train, "validation": none, "test": none}, True),
             secret=secret,
         )
         gate = Gate(lab)
@@ -57,8 +57,8 @@ class Labs:
 def labs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drift")
     write_smears(folder / "smears", patients=PATIENTS, cells=8, size=32)
-    with opened_study(folder / "smears", folder / "study") as (opening, world, gates):
-        yield Labs(opening, world.images, gates[0].lab, folder)
+    with opened_study(folder / "smears", folder / "study") as (opening, dataset, gates):
+        yield Labs(opening, dataset.images, gates[0].lab, folder)
 
 
 def highest_aucs(labs, studies):
@@ -71,7 +71,7 @@ def highest_aucs(labs, studies):
         else:
             sums.append(summed([labs.ask(labs.gate(lab, rng.bytes(8))) for lab in drawn]))
     known = [np.array([own.mean(axis=0) for own in labs.features])]
-    views = ([Release.of_answer(each) for each in sums], [Release.of_bundle(Usual.of(each)) for each in sums])
+    views = ([Release.of_answer(each) for each in sums], [Release.of_bundle(DriftReference.of(each)) for each in sums])
     return [max(attack(view, members, known)[0].values()) for view in views]
 
 
@@ -138,5 +138,5 @@ def test_one_patient_moves_the_answer_only_so_far(labs):
 
 def test_a_reference_from_exact_moments_scores_as_it_did():
     """Bundles of 0.3.0 hold a precision of full rank."""
-    usual = Usual(mean=[1] * 64, precision=np.diag([4.0] * 32 + [1.0] * 32).tolist(), between=6, within=32)
+    usual = DriftReference(mean=[1] * 64, precision=np.diag([4.0] * 32 + [1.0] * 32).tolist(), between=6, within=32)
     assert usual.score(np.full(64, 1.5), images=8) == pytest.approx(4)

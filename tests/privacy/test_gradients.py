@@ -44,7 +44,7 @@ def test_lengths_and_sums_equal_a_loop(name):
     network, images = built(name)
     expected, ours = by_loop(network, images), gradients_of(network, images)
     assert trainable(network, images).mean() > 0.9
-    assert ours.lengths() == pytest.approx([np.linalg.norm(each) for each in expected], rel=1e-3)
+    assert ours.norms() == pytest.approx([np.linalg.norm(each) for each in expected], rel=1e-3)
     total, factors = np.zeros(len(expected[0])), np.array([0.5, 0, 2])
     ours.add_to(total, factors)
     assert np.linalg.norm(total - factors @ expected) < 1e-3 * np.linalg.norm(total)
@@ -60,7 +60,7 @@ def test_lengths_equal_opacus_own():
         nn.Flatten(),
     ]
     model, images = nn.Sequential(*layers, nn.Linear(160, 2)), torch.randn(3, 3, 16, 16)
-    ours = gradients_of(model, images).lengths()
+    ours = gradients_of(model, images).norms()
     functional.cross_entropy(GradSampleModule(model, loss_reduction="sum")(images), LABELS, reduction="sum").backward()
     assert ours == pytest.approx(
         torch.cat([p.grad_sample.flatten(1) for p in model.parameters()], 1).norm(dim=1).detach().numpy(), rel=1e-4
@@ -80,8 +80,8 @@ def test_the_self_test_has_teeth(bug, message, monkeypatch):
     network, images = built("test_resnet@4")
     network.train(bug == "batch norm")
     if bug == "short lengths":
-        honest = ImageGradients.lengths
-        monkeypatch.setattr(ImageGradients, "lengths", lambda self: 0.9 * honest(self))
+        honest = ImageGradients.norms
+        monkeypatch.setattr(ImageGradients, "norms", lambda self: 0.9 * honest(self))
     asked = []
 
     def contributions(units):

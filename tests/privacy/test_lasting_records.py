@@ -15,12 +15,12 @@ from fedsmear.cli.main import main
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.ledger import Budget, Charge, Ledger
-from fedsmear.protocol import noised
 from fedsmear.protocol.messages import Join
+from fedsmear.protocol.noised import NoisedCensus
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.protocol.requests import Census
 from fedsmear.server.attendance import StudyFailed
-from fedsmear.server.planning import Outline, open_from_bundle
+from fedsmear.server.planning import StudySpec, open_from_bundle
 from tests.helpers import TINY, put, read_csv
 from tests.hospitals import CLASSES, Hospitals
 
@@ -57,7 +57,7 @@ def test_ids_that_come_later_find_their_patients_spent_and_trained_on(tmp_path, 
 
 def test_renamed_patients_keep_their_splits_and_merged_ones_add_up(three, capsys):
     first = three.joined(PRIVATE)
-    first.sum(noised.Census())
+    first.sum(NoisedCensus())
     before = splits_of(first)
     for number in range(10):
         three.rename("A", f"C{number}", f"C9{number}")
@@ -68,11 +68,11 @@ def test_renamed_patients_keep_their_splits_and_merged_ones_add_up(three, capsys
 
 
 def test_a_mistyped_pattern_that_no_study_used_leaves_no_trace(three):
-    three.joined(PRIVATE).sum(noised.Census())
+    three.joined(PRIVATE).sum(NoisedCensus())
     three.edit("A", "patient_pattern: null", "patient_pattern: synthetic")
     assert put(three.gate("A"), Join(plan=three.opening(PRIVATE).plan))[0].outcome == "refused"
     three.edit("A", "patient_pattern: synthetic", "patient_pattern: null")
-    three.joined(PRIVATE).sum(noised.Census())
+    three.joined(PRIVATE).sum(NoisedCensus())
     assert {each.epsilon for each in three.home("A").store().ledger.spent("patient").values()} == {6}
 
 
@@ -108,7 +108,7 @@ def test_a_withdrawal_asks_at_a_terminal_and_outlasts_a_new_name(three, capsys, 
 
 @pytest.mark.parametrize("approval", ["true", "false"])
 def test_losing_a_bound_needs_its_own_consent(three, approval, capsys):
-    three.joined(PRIVATE).sum(noised.Census())
+    three.joined(PRIVATE).sum(NoisedCensus())
     three.edit("A", "approval: false", f"approval: {approval}")
     gate, plan = three.gate("A"), three.opening().plan
     assert put(gate, Join(plan=plan))[0].outcome == "waiting"
@@ -132,7 +132,7 @@ def test_simulated_labs_that_remember_keep_bounds_and_splits(smears, tmp_path):
 
 
 def test_nobody_is_asked_to_approve_an_unaffordable_or_abandoned_study(three, capsys):
-    three.joined("privacy.epsilon=8").sum(noised.Census())
+    three.joined("privacy.epsilon=8").sum(NoisedCensus())
     three.edit("A", "approval: false", "approval: true")
     assert "only epsilon 2 " in put(three.gate("A"), Join(plan=three.opening(PRIVATE).plan))[0].reason
     assert "lab approve" not in printed(capsys, three, "status")
@@ -160,9 +160,9 @@ def test_nobody_is_asked_to_approve_an_unaffordable_or_abandoned_study(three, ca
 def test_one_labs_page_promises_no_sum(three, run, change, promise):
     if change:
         three.edit("A", *change)
-    outline = Outline(("A",), CLASSES, 0, {}, secure_sums="secure_sums" not in str(change))
+    spec = StudySpec(("A",), CLASSES, 0, {}, secure_sums="secure_sums" not in str(change))
     bundle = Bundle.load(run / "model", choose_device("cpu"))
-    plan = open_from_bundle(three.opening().plan.settings, outline, bundle, evaluate_only=True).plan
+    plan = open_from_bundle(three.opening().plan.settings, spec, bundle, evaluate_only=True).plan
     assert put(three.gate("A"), Join(plan=plan))[0].outcome == "done"
     page = next(three.home("A").approvals.folder.glob("*.html")).read_text()
     assert promise in page and "only as a sum" not in page

@@ -42,9 +42,9 @@ def tasks_of(task):
     return {request for request in NOISED_TASKS if task in request.tasks}
 
 
-def neighbours(world, unit, rng):
+def neighbours(dataset, unit, rng):
     """Changes to the folder: for each split, one unit less, and one more that is as odd as can be."""
-    records, splits = world.inventory.records, world.allocation.splits
+    records, splits = dataset.inventory.records, dataset.allocation.splits
     for split in range(len(SPLITS)):
         record = records[rng.choice(np.flatnonzero(splits == split))]
         gone = [each.name for each in records if each.patient == record.patient] if unit == "patient" else [record.name]
@@ -61,11 +61,16 @@ def neighbours(world, unit, rng):
 def test_neighbouring_folders(unit, smears, tmp_path, sums):
     rng, words = np.random.default_rng(0), (*STUDY, f"privacy.unit={unit}")
     shutil.copytree(smears, tmp_path / "data/site")
-    with opened_study(tmp_path / "data", tmp_path / "run", *words) as (opening, world, gates), FlakyGrid(gates) as grid:
+    with (
+        opened_study(tmp_path / "data", tmp_path / "run", *words) as (opening, dataset, gates),
+        FlakyGrid(gates) as grid,
+    ):
         grid.run_study(tmp_path / "run")
-        changes = list(neighbours(world, unit, rng))
+        changes = list(neighbours(dataset, unit, rng))
     before = list(sums)
-    assert {type(getattr(letter, "request", None)) for _, letter, _, _ in grid.carried} >= tasks_of("classify")
+    assert {type(getattr(instruction, "request", None)) for _, instruction, _, _ in grid.carried} >= tasks_of(
+        "classify"
+    )
 
     largest = 0
     for number, (gone, added) in enumerate(changes):
@@ -77,7 +82,7 @@ def test_neighbouring_folders(unit, smears, tmp_path, sums):
         sums.clear()
         with opened_study(root, tmp_path / f"run-{number}", *words) as (other, other_world, (gate,)):
             assert other.plan.model_copy(update={"study": opening.plan.study}) == opening.plan
-            assert other_world.notes() == world.notes()
+            assert other_world.notes() == dataset.notes()
             # The same letters hold the earlier outputs fixed.
             for content, (_, _, reply, arrays) in zip(grid.contents, grid.carried, strict=True):
                 text, answer = unpack(gate.handle(content))
@@ -91,7 +96,7 @@ def test_neighbouring_folders(unit, smears, tmp_path, sums):
         largest = max(largest, moves.max())
 
         # Parallel composition rests on this: besides the census, only one split's releases move.
-        kinds = np.array([letter.request.release for _, letter, _, arrays in grid.carried if arrays])
+        kinds = np.array([instruction.request.release for _, instruction, _, arrays in grid.carried if arrays])
         moved = set(kinds[moves > 1e-3]) - {"census"}
         assert any(
             moved <= group
@@ -116,12 +121,12 @@ def test_neighbouring_fields(fields, tmp_path, sums, monkeypatch):
     monkeypatch.setattr(Cropper, "draw", lambda self, count, _: draw(self, count, np.random.default_rng(0)))
     monkeypatch.setattr(Combination, "decided", lambda self, boxes, roles: boxes)  # so that there are boxes to count
     study = {"base": (*TINY_DETECTOR, *words, "augment.colour=0")}
-    with opened_study(fields, tmp_path / "run", **study) as (_, world, gates), FlakyGrid(gates) as grid:
+    with opened_study(fields, tmp_path / "run", **study) as (_, dataset, gates), FlakyGrid(gates) as grid:
         grid.run_study(tmp_path / "run")
-    assert {type(getattr(letter, "request", None)) for _, letter, _, _ in grid.carried} >= tasks_of("detect")
+    assert {type(getattr(instruction, "request", None)) for _, instruction, _, _ in grid.carried} >= tasks_of("detect")
     before = list(sums)
     for split, moving in enumerate(([1, 1, 0], [1, 0, 0], [1, 0, 1])):  # the census, the gradient and the test
-        patient = world.inventory.records[np.flatnonzero(world.allocation.splits == split)[0]].patient
+        patient = dataset.inventory.records[np.flatnonzero(dataset.allocation.splits == split)[0]].patient
         root = shutil.copytree(fields, tmp_path / patient)
         for file in list(root.glob(f"*/{patient}_*")):
             file.unlink()

@@ -14,9 +14,19 @@ from fedsmear.fusion.calibration import temperature_from_counts
 from fedsmear.fusion.histograms import bin_of
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.randomness import KeyStream
-from fedsmear.protocol import noised, promise, requests
+from fedsmear.protocol import promise
 from fedsmear.protocol.budget import releases
 from fedsmear.protocol.messages import Ask, Close, Join
+from fedsmear.protocol.noised import (
+    GRID_BITS,
+    NOISED_BINS,
+    HeadGradient,
+    NetworkGradient,
+    NoisedAccuracy,
+    NoisedBlends,
+    NoisedCensus,
+)
+from fedsmear.protocol.requests import Census, Extract, Train, ValidationRows
 from fedsmear.server import private
 from fedsmear.server.private import census
 from tests.helpers import TINY, opened_study, put, read_csv, write_images
@@ -85,8 +95,8 @@ def test_without_noise_the_private_path_learns_and_its_counts_are_exact(smears, 
 def test_calibration_from_counts_moves_only_beyond_the_noise():
     rng = np.random.default_rng(0)
     margins = np.abs(rng.normal(0, 2, 50_000))
-    counts = np.zeros((2, noised.BINS))
-    np.add.at(counts, ((rng.random(50_000) < expit(margins)).astype(int), bin_of(expit(2.5 * margins), noised.BINS)), 1)
+    counts = np.zeros((2, NOISED_BINS))
+    np.add.at(counts, ((rng.random(50_000) < expit(margins)).astype(int), bin_of(expit(2.5 * margins), NOISED_BINS)), 1)
     assert temperature_from_counts(counts, 30) == pytest.approx(2.5, rel=0.15)
     assert temperature_from_counts(counts / 1000, 30) == 1
 
@@ -94,35 +104,35 @@ def test_calibration_from_counts_moves_only_beyond_the_noise():
 def test_a_replay_gets_the_stored_bytes_and_a_closed_study_nothing(lab):
     opening, own, ask = lab
     assert not own.store.ledger.spent("patient")  # joining is free
-    first, again = (ask(noised.Census())[1]["sums"] for _ in range(2))
+    first, again = (ask(NoisedCensus())[1]["sums"] for _ in range(2))
     assert first.tobytes() == again.tobytes()
     assert {spent.epsilon for spent in own.store.ledger.spent("patient").values()} == {4}
-    for letter in (Close(study=opening.plan.study), Join(plan=opening.plan)):
-        put(Gate(own), letter)
-    reply, arrays = ask(noised.Census())
+    for instruction in (Close(study=opening.plan.study), Join(plan=opening.plan)):
+        put(Gate(own), instruction)
+    reply, arrays = ask(NoisedCensus())
     assert "already answered" in reply.reason and not arrays
 
 
 def test_the_noise_on_the_wire_is_what_the_plan_says(lab):
     opening, _, ask = lab
-    ask(requests.Extract(member=0), opening.weights[0], cohort=None)
+    ask(Extract(member=0), opening.weights[0], cohort=None)
     head = {"head": np.zeros((2, opening.plan.backbones[0].features + 1), np.float32)}
-    draws = np.array([ask(noised.HeadGradient(member=0, round=number), head)[1]["sums"] for number in range(1, 7)])
-    assert np.sqrt(draws.var(axis=0, ddof=1).mean()) / 2**noised.GRID_BITS == pytest.approx(
-        releases(opening.plan)["head"].noise, rel=0.2
+    draws = np.array([ask(HeadGradient(member=0, round=number), head)[1]["sums"] for number in range(1, 7)])
+    assert np.sqrt(draws.var(axis=0, ddof=1).mean()) / 2**GRID_BITS == pytest.approx(
+        releases(opening.plan)["head"].noise_multiplier, rel=0.2
     )
 
 
 @pytest.mark.parametrize(
     "request_",
     [
-        requests.ValidationRows(),
-        requests.Census(),
-        requests.Train(member=0, round=1, all_images=9),
-        noised.HeadGradient(member=0, round=7),
-        noised.NetworkGradient(member=0, round=7),
-        noised.Accuracy(member=1, round=6),
-        noised.Blends(temperatures=(1,)),
+        ValidationRows(),
+        Census(),
+        Train(member=0, round=1, all_images=9),
+        HeadGradient(member=0, round=7),
+        NetworkGradient(member=0, round=7),
+        NoisedAccuracy(member=1, round=6),
+        NoisedBlends(temperatures=(1,)),
     ],
 )
 def test_what_the_plan_does_not_hold_is_refused(lab, request_):
@@ -224,5 +234,5 @@ def test_a_crafted_plan_or_attachment_is_refused_before_data_is_touched(lab):
     underflowing = plan.model_copy(update={"settings": plan.settings.model_copy(update={"privacy": privacy})})
     assert "sizes do not fit" in put(Gate(own), Join(plan=short))[0].reason
     assert "not a request" in put(Gate(own), Join(plan=underflowing))[0].reason
-    assert "plan's shapes" in ask(noised.HeadGradient(member=0, round=1), {"head": np.zeros((3, 3))})[0].reason
+    assert "plan's shapes" in ask(HeadGradient(member=0, round=1), {"head": np.zeros((3, 3))})[0].reason
     assert not own.store.ledger.spent("patient")

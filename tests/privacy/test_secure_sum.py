@@ -12,8 +12,8 @@ from scipy.stats import chisquare
 
 import fedsmear
 from fedsmear.client.gate import Gate
-from fedsmear.privacy.secure_sum import Attempt, Masker, unmask
-from fedsmear.protocol.messages import Ask, Join, Open
+from fedsmear.privacy.secure_sum import Masker, SecAggRound, unmask
+from fedsmear.protocol.messages import Ask, Join, Unmask
 from fedsmear.protocol.requests import Census
 from fedsmear.server.attendance import StudyFailed
 from tests.faults import flaky_federation
@@ -39,7 +39,10 @@ def study(smears, tmp_path):
 def test_masks_cancel_exactly(labs, dtype, shape):
     keys = {f"lab {number}": X25519PrivateKey.generate() for number in range(labs)}
     roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
-    maskers, attempt = [Masker(name, key, roster) for name, key in keys.items()], Attempt("s", "q", tuple(keys), "1")
+    maskers, attempt = (
+        [Masker(name, key, roster) for name, key in keys.items()],
+        SecAggRound("s", "q", tuple(keys), "1"),
+    )
     plain = np.random.default_rng(labs).integers(-1000, 1000, (labs, *shape), dtype=dtype)
     masked = [{"v": np.array(row)} for row in plain]
     envelopes = {masker.name: masker.mask(answer, attempt) for masker, answer in zip(maskers, masked, strict=True)}
@@ -64,9 +67,9 @@ def test_a_secure_study_gives_the_same_model(smears, tmp_path):
 def readable(carried):
     """Every sum of replies, within an attempt, that the seeds seen strip of masks. Masked ones are near 2**63."""
     found = []
-    for attempt in {letter.attempt for _, letter, _, _ in carried if isinstance(letter, Ask)}:
+    for attempt in {instruction.attempt for _, instruction, _, _ in carried if isinstance(instruction, Ask)}:
         own = [entry for entry in carried if getattr(entry[1], "attempt", "") == attempt]
-        replies = {lab: arrays for lab, letter, _, arrays in own if isinstance(letter, Ask) and arrays}
+        replies = {lab: arrays for lab, instruction, _, arrays in own if isinstance(instruction, Ask) and arrays}
         seeds = {owner: bytes.fromhex(seed) for _, _, reply, _ in own for owner, seed in reply.seeds.items()}
         for group in (group for size in range(1, 5) for group in combinations(sorted(replies), size)):
             total = {
@@ -83,32 +86,34 @@ def readable(carried):
 def test_a_lab_that_fails_at_any_step_stays_hidden(study, tmp_path, step, summed, fault):
     _, gates, own = study
     with flaky_federation(gates, tmp_path, {("lab 1", step): fault}) as (federation, grid):
-        assert np.array_equal(federation.ask_sum(Census())["images"], sum(own[lab] for lab in summed))
+        assert np.array_equal(federation.aggregate(Census())["images"], sum(own[lab] for lab in summed))
     assert readable(grid.carried) == [summed]
-    assert (fault == "late") == any(lab == "lab 1" and letter.step == step for lab, letter, _, _ in grid.carried)
+    assert (fault == "late") == any(
+        lab == "lab 1" and instruction.step == step for lab, instruction, _, _ in grid.carried
+    )
 
 
 def test_a_late_reply_cannot_be_opened_afterwards(study, tmp_path):
     plan, gates, _ = study
     with flaky_federation(gates, tmp_path, {("lab 1", "ask"): "late"}) as (federation, grid):
-        federation.ask_sum(Census())
+        federation.aggregate(Census())
     first = [entry for entry in grid.carried if isinstance(entry[1], Ask) and len(entry[1].cohort) == 4]
     for gate in gates:
         sealed = {lab: reply.envelopes[gate.lab.name] for lab, _, reply, _ in first if lab != gate.lab.name}
-        letter = Open(study=plan.study, attempt=first[0][1].attempt, envelopes=sealed)
-        grid.carried.append((gate.lab.name, letter, *put(gate, letter)))
+        instruction = Unmask(study=plan.study, attempt=first[0][1].attempt, envelopes=sealed)
+        grid.carried.append((gate.lab.name, instruction, *put(gate, instruction)))
     assert readable(grid.carried) == [LABS[1:]]
 
 
 def test_an_opened_question_stays_with_its_cohort(study, tmp_path):
     plan, gates, _ = study
     with flaky_federation(gates, tmp_path, {}) as (federation, _):
-        federation.ask_sum(Census())
+        federation.aggregate(Census())
     reply, arrays = put(Gate(gates[1].lab), Ask(study=plan.study, request=Census(), cohort=LABS[1:], attempt="ab" * 16))
     assert "already summed over other labs" in reply.reason and not arrays
     with flaky_federation(gates, tmp_path, {("lab 1", "join"): "dies"}) as (federation, _):
         with pytest.raises(StudyFailed, match="who began this sum"):
-            federation.ask_sum(Census())
+            federation.aggregate(Census())
 
 
 @pytest.mark.parametrize(
@@ -142,5 +147,5 @@ def test_seeds_need_a_true_envelope_from_every_peer(study):
     put(gates[0], ask)
     sealed = {gate.lab.name: put(gate, ask)[0].envelopes["lab 1"] for gate in gates[1:]}
     for envelopes, message in ((sealed, "does not fit"), (dict(list(sealed.items())[:2]), "every lab")):
-        reply, _ = put(gates[0], Open(study=plan.study, attempt=ask.attempt, envelopes=envelopes))
+        reply, _ = put(gates[0], Unmask(study=plan.study, attempt=ask.attempt, envelopes=envelopes))
         assert message in reply.reason and not reply.seeds

@@ -6,30 +6,30 @@ import numpy as np
 import pytest
 
 from fedsmear.client.gate import Gate
-from fedsmear.client.lab import Holdings
-from fedsmear.protocol import requests
+from fedsmear.client.lab import LocalDataset
 from fedsmear.protocol.fixed_point import decode
 from fedsmear.protocol.messages import Ask, Join
+from fedsmear.protocol.requests import TestedModel, TestTally
 from fedsmear.report.metrics import SPREAD, TITLES, decision_scores
 from tests.helpers import opened_study, put
 
-MODEL = requests.TestedModel(name="m", weights=(1,))
-TALLY = requests.TestTally(temperatures=(1,), models=(MODEL,))
+MODEL = TestedModel(name="m", weights=(1,))
+TALLY = TestTally(temperatures=(1,), models=(MODEL,))
 PATIENTS = np.random.default_rng(0).choice(16, 360, p=np.arange(4, 20) / 184)
 
 
 @pytest.fixture
 def lab(smears, tmp_path, monkeypatch):
     """(ask, matrices): a lab that tests every image, and answers alone. Both take each image's patient."""
-    with opened_study(smears, tmp_path) as (opening, world, gates):
-        plan, labels = opening.plan, world.images.labels
+    with opened_study(smears, tmp_path) as (opening, dataset, gates):
+        plan, labels = opening.plan, dataset.images.labels
         scores = np.random.default_rng(1).normal(2 * labels - 1)
         probabilities = 1 / (1 + np.exp(np.column_stack([scores, -scores])))
         monkeypatch.setattr("fedsmear.client.tasks.score.kept_probabilities", lambda *_: probabilities[:, None])
 
         def ask(request, patients=PATIENTS, attached=None):
-            splits = {**world.splits(0), "test": replace(world.images, patients=patients)}
-            gate = Gate(replace(gates[0].lab, load=lambda _: Holdings(splits, True)))
+            splits = {**dataset.splits(0), "test": replace(dataset.images, patients=patients)}
+            gate = Gate(replace(gates[0].lab, load=lambda _: LocalDataset(splits, True)))
             put(gate, Join(plan=plan))
             reply, answer = put(gate, Ask(study=plan.study, request=request, cohort=None), attached)
             return decode(answer, request.layout(plan)) if reply.outcome == "done" else reply.outcome
@@ -104,5 +104,5 @@ def test_more_models_than_the_plan_needs_are_refused(lab):
 
 
 def test_wild_weights_raise_no_error(lab):
-    wild = TALLY.model_copy(update={"models": (requests.TestedModel(name="m", weights=(-1e308,)),)})
+    wild = TALLY.model_copy(update={"models": (TestedModel(name="m", weights=(-1e308,)),)})
     assert lab[0](wild)["confusion"].sum() == len(PATIENTS)

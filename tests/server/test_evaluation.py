@@ -4,7 +4,7 @@ from fedsmear.models.bundle import Bundle
 from fedsmear.report.publish import read_results
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import salvage
-from fedsmear.server.planning import Outline, open_from_bundle
+from fedsmear.server.planning import StudySpec, open_from_bundle
 from fedsmear.simulation.embedded import EmbeddedGrid
 from tests.helpers import opened_study
 
@@ -12,8 +12,8 @@ from tests.helpers import opened_study
 def evaluate(run, smears, folder, *overrides):
     with opened_study(smears, folder, "privacy.secure_sums=true", *overrides) as (opening, _, gates):
         plan, bundle = opening.plan, Bundle.load(run / "model", torch.device("cpu"))
-        outline = Outline(plan.labs, plan.classes, plan.positive, {}, secure_sums=True)
-        open_from_bundle(plan.settings, outline, bundle, evaluate_only=True).keep(Checkpoint(folder / "check"))
+        spec = StudySpec(plan.labs, plan.classes, plan.positive, {}, secure_sums=True)
+        open_from_bundle(plan.settings, spec, bundle, evaluate_only=True).keep(Checkpoint(folder / "check"))
         with EmbeddedGrid(gates) as grid:
             grid.run_study(folder / "check")
         released = {entry["kind"] for entry in gates[0].lab.store.releases.verified() if entry["data"]}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedsmear.client import gate as gate_module
-from fedsmear.client.deploy.holdings import load_holdings
+from fedsmear.client.deploy.holdings import load_dataset
 from fedsmear.client.gate import Gate
 from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store
@@ -35,12 +35,12 @@ def four_labs(smears, tmp_path):
     ("fault", "reason"), [("nan", "not finite"), ("shape", "wrong shape"), ("crash", "met an error")]
 )
 def test_a_faulty_lab_is_named_and_left_out(four_labs, tmp_path, monkeypatch, fault, reason):
-    _, world, gates = four_labs
+    _, dataset, gates = four_labs
     honest_task, honest_encode = TASKS[Census], gate_module.encode
 
-    def task(work, *arguments):
-        answer = honest_task(work, *arguments)
-        if work.lab.name == "lab 2":
+    def task(context, *arguments):
+        answer = honest_task(context, *arguments)
+        if context.lab.name == "lab 2":
             answer["images"] = answer["images"] * {"nan": np.nan, "shape": -1}[fault]
         return answer
 
@@ -52,7 +52,7 @@ def test_a_faulty_lab_is_named_and_left_out(four_labs, tmp_path, monkeypatch, fa
     monkeypatch.setattr(gate_module, "encode", encode)
     with flaky_federation(gates, tmp_path, {}, retry=0) as (federation, _):
         federation.begin()
-        assert federation.ask_sum(Census())["images"].sum() == (world.allocation.labs != 1).sum()
+        assert federation.aggregate(Census())["images"].sum() == (dataset.allocation.labs != 1).sum()
     first = Checkpoint(tmp_path).events()[0]["event"]
     assert first.startswith("lab 2 is out") and reason in first
 
@@ -60,9 +60,9 @@ def test_a_faulty_lab_is_named_and_left_out(four_labs, tmp_path, monkeypatch, fa
 def test_a_lab_that_comes_back_catches_up_first(four_labs, tmp_path):
     opening, _, gates = four_labs
     with flaky_federation(gates, tmp_path, {("lab 1", "ask"): "dies"}, retry=0) as (federation, grid):
-        federation.brief(Predict(member=0, split="validation"), opening.weights[0])
+        federation.broadcast(Predict(member=0, split="validation"), opening.weights[0])
         grid.faults.clear()
-        federation.ask_sum(TemperatureLosses())
+        federation.aggregate(TemperatureLosses())
     assert len(Checkpoint(tmp_path).cohort_of("fusion")) == 4
 
 
@@ -70,13 +70,13 @@ def test_below_the_quorum_the_study_waits_and_then_says_why(four_labs, tmp_path)
     faults = {("lab 1", "ask"): "dies", ("lab 2", "ask"): "late"}
     with flaky_federation(four_labs[2], tmp_path, faults, retry=0.05) as (federation, _):
         with pytest.raises(StudyFailed, match=r"(?s)failed 4 times.*lab 1: it did not answer within the deadline"):
-            federation.ask_sum(Census())
+            federation.aggregate(Census())
     with flaky_federation(four_labs[2], tmp_path, {("lab 1", "join"): "dies", ("lab 2", "join"): "dies"}) as (
         federation,
         _,
     ):
         with pytest.raises(StudyFailed, match="needs 3 labs, and waited in vain"):
-            federation.ask_sum(Census())
+            federation.aggregate(Census())
 
 
 def test_the_labs_smallest_cohort_raises_the_quorum(four_labs, tmp_path):
@@ -85,8 +85,8 @@ def test_the_labs_smallest_cohort_raises_the_quorum(four_labs, tmp_path):
     ]
     with flaky_federation(gates, tmp_path, {("lab 1", "join"): "dies"}) as (federation, grid):
         with pytest.raises(StudyFailed, match="needs 4 labs"):
-            federation.ask_sum(Census())
-    assert not any(isinstance(letter, Ask) for _, letter, _, _ in grid.carried)
+            federation.aggregate(Census())
+    assert not any(isinstance(instruction, Ask) for _, instruction, _, _ in grid.carried)
 
 
 def test_a_stale_roster_never_gives_a_sum(four_labs, tmp_path):
@@ -100,16 +100,16 @@ def test_a_stale_roster_never_gives_a_sum(four_labs, tmp_path):
         flaky_federation(gates, tmp_path, {}) as (federation, _),
         pytest.raises(StudyFailed, match="cannot be trusted"),
     ):
-        federation.ask_sum(Census())
+        federation.aggregate(Census())
 
 
 def test_a_lab_that_withdraws_consent_is_not_exposed_by_subtraction(four_labs, tmp_path):
     gates = four_labs[2]
     with flaky_federation(gates, tmp_path, {}) as (federation, _):
-        federation.ask_sum(Census())
-        assert all(federation.ask_each(Census()).values())
+        federation.aggregate(Census())
+        assert all(federation.collect(Census()).values())
         gates[2] = Gate(replace(gates[2].lab, policy=Policy()))
-        assert not any(federation.ask_each(Census()).values())
+        assert not any(federation.collect(Census()).values())
 
 
 def test_consent_does_not_cover_a_labs_own_update(four_labs):
@@ -150,13 +150,13 @@ def test_a_full_disk_damages_nothing_and_lets_nothing_out(four_labs, tmp_path, m
         patch.setattr(os, "fsync", full)
         patch.setattr(sqlite3, "connect", cannot_grow)
         with pytest.raises(OSError, match="No space"):
-            checkpoint.keep_progress(0, replace(checkpoint.progress(0), best_round=5))
+            checkpoint.keep_state(0, replace(checkpoint.state(0), best_round=5))
         with pytest.raises(DiskFull, match="ledger"):
             store.ledger.reserve(
                 Charge("b", "plan", "patient", Budget(1, 0)), ["ann", *map(str, range(999))], Budget(9, 1)
             )
         replies += [put(gates[0], census) for _ in range(40)]
-    assert checkpoint.progress(0).best_round == 0 and not list(checkpoint.folder.glob(".*"))
+    assert checkpoint.state(0).best_round == 0 and not list(checkpoint.folder.glob(".*"))
     assert store.ledger.spent("patient")["ann"].epsilon == 1 and "1" not in store.ledger.spent("patient")
     assert "disk may be full" in replies[-1][0].reason
     assert sum(bool(arrays) for _, arrays in replies) == sum(entry["data"] for entry in store.releases.verified())
@@ -168,7 +168,7 @@ def test_growing_data_moves_no_patient_that_was_used(smears, tmp_path, privacy):
     with opened_study(smears, tmp_path, *privacy) as (opening, _, _):
         for patients in (20, 22, 40):
             write_smears(tmp_path / str(patients), patients, cells=3, size=16)
-            held = load_holdings(DataSettings(root=tmp_path / str(patients)), store, b"secret", opening.plan)
+            held = load_dataset(DataSettings(root=tmp_path / str(patients)), store, b"secret", opening.plan)
             splits.append({(owner, name) for name, images in held.splits.items() for owner in images.owners})
             store.ledger.reserve(Charge(str(patients), "plan"), {str(owner) for owner, _ in splits[-1]}, Budget(1, 1))
     assert splits[0] < splits[1] < splits[2] and len(splits[2]) == 40

@@ -18,13 +18,13 @@ def train(opening, gates, folder, all_images=250):
     opening.keep(Checkpoint(folder))
     with federation_of(gates, folder) as federation:
         train_backbones(federation, Checkpoint(folder), all_images)
-    return Checkpoint(folder).progress(0)
+    return Checkpoint(folder).state(0)
 
 
 def test_one_lab_with_everything_equals_plain_training(smears, tmp_path):
     overrides = ("labs=1", "augment=false", "train.rounds=3", "train.mixed_precision=false", "train.lr=0.001")
-    with opened_study(smears, tmp_path, *overrides) as (opening, world, gates):
-        images = world.splits(0)["train"]
+    with opened_study(smears, tmp_path, *overrides) as (opening, dataset, gates):
+        images = dataset.splits(0)["train"]
         federated = train(opening, gates, tmp_path, len(images)).current
 
         network = Network(opening.plan.backbones[0].architecture).train()
@@ -51,9 +51,9 @@ def test_batches_cover_each_epoch_and_can_start_anywhere():
 def test_training_stops_early_and_keeps_the_best_round(smears, tmp_path, monkeypatch):
     seen = {}
 
-    def scripted(work, request, weights):
+    def scripted(context, request, weights):
         seen[request.round] = weights["parameters"].copy()
-        return training_task.validate(work, request, weights) | {"loss": np.array(abs(request.round - 2.0))}
+        return training_task.validate(context, request, weights) | {"loss": np.array(abs(request.round - 2.0))}
 
     monkeypatch.setitem(TASKS, Validate, scripted)
     with opened_study(smears, tmp_path, "train.rounds=9", "train.patience=2") as (opening, _, gates):
@@ -65,7 +65,7 @@ def test_training_stops_early_and_keeps_the_best_round(smears, tmp_path, monkeyp
 def test_a_round_asked_twice_gives_the_same_answer(smears, tmp_path):
     with opened_study(smears, tmp_path) as (opening, _, gates), federation_of(gates, tmp_path) as federation:
         sums = [
-            federation.ask_sum(Train(member=0, round=number, all_images=250), opening.weights[0])
+            federation.aggregate(Train(member=0, round=number, all_images=250), opening.weights[0])
             for number in (1, 2, 2)
         ]
     assert np.array_equal(sums[1]["parameters"], sums[2]["parameters"])

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import fedsmear
 from fedsmear.configs.schema import Settings
 from fedsmear.data.inventory import Inventory
+from fedsmear.data.own_split import TEST, TRAIN
 from fedsmear.data.records import Record
-from fedsmear.simulation.allocation import TEST, TRAIN, allocate
+from fedsmear.simulation.allocation import allocate
 from tests.helpers import opened_study, write_images
 
 PARTITIONS = ["iid", "label", "quantity", "stain", "site"]
@@ -69,11 +70,13 @@ def test_patients_who_share_an_image_stay_together(smears, tmp_path):
     for patient in range(8):
         original = next((root / "Uninfected").glob(f"C{patient}_*"))
         shutil.copy(original, root / "Uninfected" / f"C{patient + 10}_copy_cell_0.png")
-    with opened_study(root, tmp_path / "labs", "partition=iid") as (_, world, _):
+    with opened_study(root, tmp_path / "labs", "partition=iid") as (_, dataset, _):
         places = defaultdict(set)
-        for record, *place in zip(world.inventory.records, world.allocation.labs, world.allocation.splits, strict=True):
+        for record, *place in zip(
+            dataset.inventory.records, dataset.allocation.labs, dataset.allocation.splits, strict=True
+        ):
             places[record.patient].add(tuple(place))
-    assert len(world.inventory.copies) == 8
+    assert len(dataset.inventory.copies) == 8
     assert all(len(places[f"C{patient}"] | places[f"C{patient + 10}"]) == 1 for patient in range(8))
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import fedsmear
 from fedsmear.cli.main import main
-from fedsmear.client.deploy.holdings import load_holdings
+from fedsmear.client.deploy.holdings import load_dataset
 from fedsmear.client.policy import DEFAULT_CAP
 from fedsmear.client.store import Store
 from fedsmear.data.splits import deal_folds, split_for_fold
@@ -30,7 +30,9 @@ def test_every_patient_is_tested_once(folds, patients, seed):
 def test_a_stopped_cross_validation_goes_on_and_sums_up_its_folds(smears, tmp_path, monkeypatch, capsys):
     out, whole = tmp_path / "run", running._run
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(running, "_run", lambda folder, world: 1 / 0 if "2" in folder.path.name else whole(folder, world))
+        patch.setattr(
+            running, "_run", lambda folder, dataset: 1 / 0 if "2" in folder.path.name else whole(folder, dataset)
+        )
         fedsmear.simulate(*TINY, "folds=3", "heads=[naive_bayes]", f"data.root={smears}", f"out={out}")
     assert main(["resume", str(out)]) == 0 and "3 folds" in capsys.readouterr().out
 
@@ -74,10 +76,10 @@ def test_the_first_private_fold_is_refused_unless_all_fit_the_cap(smears, tmp_pa
 
 def test_folds_at_a_new_lab_leave_its_test_patients_alone(smears, tmp_path):
     store, seen = Store(tmp_path / "lab"), []
-    with opened_study(smears, tmp_path, "folds=3", "fold=1") as (opening, world, _):
+    with opened_study(smears, tmp_path, "folds=3", "fold=1") as (opening, dataset, _):
         for fold in (1, 2, 3):
             plan = opening.plan.model_copy(update={"settings": opening.plan.settings.model_copy(update={"fold": fold})})
-            splits = load_holdings(world.settings.data, store, b"secret", plan).splits
+            splits = load_dataset(dataset.settings.data, store, b"secret", plan).splits
             seen.append({str(owner) for split in splits.values() for owner in split.owners})
             store.ledger.reserve(Charge(str(fold), ""), seen[-1], DEFAULT_CAP)
     assert seen[0] == seen[1] == seen[2] and len(seen[0]) == 24

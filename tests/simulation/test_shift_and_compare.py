@@ -17,11 +17,11 @@ from tests.helpers import TINY, files_in, opened_study, read_csv
 
 def test_each_shift_spares_the_first_lab_and_the_test_labels(smears, tmp_path):
     def held(*words):
-        with opened_study(smears, tmp_path / str(len(words)), "partition=iid", *words) as (_, world, gates):
+        with opened_study(smears, tmp_path / str(len(words)), "partition=iid", *words) as (_, dataset, gates):
             return (
-                world.images.pixels(world.images.rows),
-                world.images.labels,
-                world.allocation,
+                dataset.images.pixels(dataset.images.rows),
+                dataset.images.labels,
+                dataset.allocation,
                 [gate.lab.pace for gate in gates],
             )
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsmear.configs.federation import StrategySettings
-from fedsmear.protocol.grid import PlainGrid
+from fedsmear.protocol.grid import BaseGrid
 from fedsmear.strategies import LocalRound, strategy_for
 from fedsmear.strategies.compression import Compression
 from fedsmear.strategies.selection import select
@@ -36,7 +36,7 @@ def record(vector):
 @pytest.mark.parametrize("name", TWINS)
 def test_three_rounds_equal_flowers(name):
     rng, theirs, memory = np.random.default_rng(0), TWINS[name](), {}
-    PlainGrid.__init__(SimpleNamespace(), 1, {})
+    BaseGrid.__init__(SimpleNamespace(), 1, {})
     grid, sizes = SimpleNamespace(get_node_ids=lambda: range(2, 7)), [7] * 5 if name == "krum" else [5, 40, 300, 9, 70]
     ours = expected = rng.normal(size=9)
     for number in (1, 2, 3):

@@ -89,13 +89,13 @@ def test_two_rounds_equal_a_calculation_by_hand(name, smears, tmp_path):
         else (f"strategy={name}", "strategy.mu=5", "privacy.secure_sums=true", "lab.min_cohort=2")
     )
     with (
-        opened_study(smears, tmp_path, *PLAIN, *words) as (opening, world, gates),
+        opened_study(smears, tmp_path, *PLAIN, *words) as (opening, dataset, gates),
         federation_of(gates, tmp_path) as federation,
     ):
-        labs = [world.splits(lab)["train"] for lab in range(2)]
+        labs = [dataset.splits(lab)["train"] for lab in range(2)]
         train_backbones(federation, Checkpoint(tmp_path), sum(map(len, labs)))
         expected, plain = by_hand(name, opening, labs), by_hand("fedavg", opening, labs)
-    ours = Checkpoint(tmp_path).progress(0).current["parameters"]
+    ours = Checkpoint(tmp_path).state(0).current["parameters"]
     # By the median, since Adam magnifies rounding wherever a gradient is almost nothing.
     assert np.median(np.abs(ours - expected)) < 0.02 * np.median(np.abs(plain - expected))
 

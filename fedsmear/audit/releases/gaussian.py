@@ -94,9 +94,9 @@ def are_related(first: np.ndarray, second: np.ndarray | None, step: float) -> bo
     one, other = (
         rows.reshape(len(rows), -1).astype(np.float64) for rows in (first, first if second is None else second)
     )
-    width, lengths = one.shape[1], [np.maximum(np.linalg.norm(rows, axis=1), step) for rows in (one, other)]
-    cosines = one @ other.T / np.outer(*lengths)
-    blur = step * math.sqrt(width) / np.minimum.outer(*lengths)  # what rounding can do to the angle
+    width, norms = one.shape[1], [np.maximum(np.linalg.norm(rows, axis=1), step) for rows in (one, other)]
+    cosines = one @ other.T / np.outer(*norms)
+    blur = step * math.sqrt(width) / np.minimum.outer(*norms)  # what rounding can do to the angle
     sines = np.minimum(1, np.sqrt(np.maximum(0, 1 - cosines**2)) + blur)
     sines = sines[np.triu_indices(len(one), 1)] if second is None else sines
     return bool(sines.size and betainc((width - 1) / 2, 0.5, sines.min() ** 2) < FALSE_ALARM / sines.size)

@@ -35,7 +35,7 @@ def measure_releases(bench: Bench, labs: int) -> dict[str, Any]:
     try:
         with tempfile.TemporaryDirectory(dir=_quick_place(bench.scratch), prefix="fedsmear-") as scratch:
             script = rehearse(replace(bench, scratch=Path(scratch)), labs)
-            rows, faults = _measure(script, bench.opening(labs).plan)
+            rows, faults = _measure(script, bench.initial(labs).plan)
     except (StudyFailed, LabRefused) as failure:
         reason = " ".join(str(failure).split())
         return {"releases": [], "epsilon": None, "faults": [f"The releases could not be measured. {reason}"]}
@@ -56,7 +56,7 @@ def _measure(script: Script, plan: Plan) -> tuple[list[dict[str, Any]], list[str
     rehearsed, noises = releases(script.plan), collect_noise(script)
     sensitivity = measure_sensitivity(script, rehearsed)
     counts, faults = count_draws(script, rehearsed)
-    faults += [fault for noise in noises for fault in size_faults(noise, rehearsed[noise.release].noise)]
+    faults += [fault for noise in noises for fault in size_faults(noise, rehearsed[noise.release].noise_multiplier)]
     faults += [*independence_faults(noises), *sensitivity.faults]
     rows = []
     for name, release in releases(plan).items():
@@ -67,7 +67,7 @@ def _measure(script: Script, plan: Plan) -> tuple[list[dict[str, Any]], list[str
         size = min((noise.size for noise in noises if noise.release == name), key=lambda each: each.high)
         sample = count_sample(script, own) if own.sample_rate < 1 and moves else None
         faults += sample.faults() if sample else []
-        scale = release.noise / own.noise
+        scale = release.noise_multiplier / own.noise_multiplier
         rows.append(
             {
                 "name": name,

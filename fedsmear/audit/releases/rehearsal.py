@@ -13,7 +13,7 @@ from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Lab
 from fedsmear.configs.base import Frozen
 from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.messages import LETTER, Ask, unpack
+from fedsmear.protocol.messages import INSTRUCTION, Ask, unpack
 from fedsmear.protocol.noised import Noised
 from fedsmear.protocol.plan import SPLITS, Plan
 from fedsmear.server.federation import Federation
@@ -74,16 +74,16 @@ class _RecordingGate(Gate):
 
     def handle(self, content: Any) -> Any:
         text, attached = unpack(content)
-        if isinstance(letter := LETTER.validate_json(text), Ask):
-            self.questions.append(Question(letter, attached))
+        if isinstance(instruction := INSTRUCTION.validate_json(text), Ask):
+            self.questions.append(Question(instruction, attached))
         return super().handle(content)
 
 
 class _LargeFederation(Federation):
     """Its census shows enough validation units for the coordinator to ask all that the plan allows."""
 
-    def ask_sum(self, request: Any, *more: Any, **options: Any) -> dict[str, np.ndarray]:
-        answer = super().ask_sum(request, *more, **options)
+    def aggregate(self, request: Any, *more: Any, **options: Any) -> dict[str, np.ndarray]:
+        answer = super().aggregate(request, *more, **options)
         if getattr(request, "release", None) == "census":
             answer["sums"][SPLITS.index("validation")] += PLENTY
         return answer
@@ -92,13 +92,13 @@ class _LargeFederation(Federation):
 def rehearse(bench: Bench, labs: int) -> Script:
     """`labs` is the run's number. The rehearsal has at most one more than a secure sum needs."""
     bench = _shortened(bench)
-    opening = bench.opening(min(labs, bench.settings.lab.min_cohort + 1))
-    nobody = Probes(opening.plan).holding([])
-    with bench.gates(opening, [nobody] * len(opening.plan.labs)) as (gates, folder):
+    initial = bench.initial(min(labs, bench.settings.lab.min_cohort + 1))
+    nobody = Probes(initial.plan).holding([])
+    with bench.gates(initial, [nobody] * len(initial.plan.labs)) as (gates, folder):
         first = _RecordingGate(gates[0].lab)
         with bench.coordinator([first, *gates[1:]], folder, _LargeFederation) as (federation, checkpoint):
             run_study(federation, checkpoint, folder)
-    return Script(bench, opening.plan, first.questions)
+    return Script(bench, initial.plan, first.questions)
 
 
 def _shortened(bench: Bench) -> Bench:

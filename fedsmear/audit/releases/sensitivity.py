@@ -118,7 +118,7 @@ class Sensitivity:
         for question in passes[0]:
             if question.release:
                 gap = np.abs(passes[0][question] - passes[1][question]) + self._script.step(question.release)
-                least = 2 * self._planned[question.release].noise ** 2 * chi2.ppf(FALSE_ALARM, gap.size)
+                least = 2 * self._planned[question.release].noise_multiplier ** 2 * chi2.ppf(FALSE_ALARM, gap.size)
                 if np.square(gap).sum() < least / 100:  # a smaller shortfall is named where it is measured
                     yield Fault(question.release, "repeats", "gives the same answers twice for the same patients")
 

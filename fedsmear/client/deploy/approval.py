@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedsmear.client.lab import Holdings
+from fedsmear.client.lab import LocalDataset
 from fedsmear.client.policy import Policy
 from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.files import write_atomically
@@ -105,11 +105,11 @@ class PageApprover:
     lab: str
     policy: Policy
     recipient: str
-    preview: Callable[[Plan], Holdings]  # blind to the plan's classes
+    preview: Callable[[Plan], LocalDataset]  # blind to the plan's classes
     check_classes: Callable[[Plan], object]
     _look: _Look = field(default_factory=lambda: _Look(Path()))
 
-    def check(self, plan: Plan, vet: Callable[[Holdings], int]) -> None:
+    def check(self, plan: Plan, vet: Callable[[LocalDataset], int]) -> None:
         if (self.folder / f"{plan.study}.closed").exists():
             raise Refusal("this study is over")
         application = self._application(plan)
@@ -157,7 +157,7 @@ class PageApprover:
         raise NotYet(WAITING)
 
     def _present(self, application: Application, plan: Plan, losing_bounds: int) -> None:
-        shown = {"plan": plan, "promise": guarantee(plan), "releases": _rows(plan, self.policy), "lab": self.lab}
+        shown = {"plan": plan, "guarantee": guarantee(plan), "releases": _rows(plan, self.policy), "lab": self.lab}
         text = TEMPLATES.get_template("approval.html").render(
             shown, code=application.code, recipient=self.recipient, policy=self.policy, losing_bounds=losing_bounds
         )
@@ -174,7 +174,7 @@ def _rows(plan: Plan, policy: Policy) -> list[dict[str, str]]:
     rows: list[tuple[str, int, str, str]] = []
     if plan.private and policy.can_sum(plan):
         for name, release in releases(plan).items():
-            rows.append((MEANINGS[name], release.count, summed, f"noise of {release.noise:.2f}"))
+            rows.append((MEANINGS[name], release.count, summed, f"noise of {release.noise_multiplier:.2f}"))
     blurred = "blurred if labs or images have changed" if policy.blur else "none"
     for kind, row in disclosures(plan).items():
         protection = f"at least {policy.floor}; {blurred}" if kind == "train" and policy.floor else blurred

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedsmear.client.lab import Holdings
+from fedsmear.client.lab import LocalDataset
 from fedsmear.client.patients import FREE
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import DataSettings, ImageSettings
@@ -30,7 +30,7 @@ def study_records(data: DataSettings, plan: Plan) -> list[Record]:
     return spelt_as(list_for(data, plan.detects, known=plan.classes).records, plan.classes, "study")
 
 
-def load_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan) -> Holdings:
+def load_dataset(data: DataSettings, store: Store, secret: bytes, plan: Plan) -> LocalDataset:
     """The images of an approved study. Their splits are written down."""
     make_folder(store.cache)
     cache = PixelCache(plan.settings.image.size, store.cache)
@@ -42,7 +42,7 @@ def load_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan) -
     return _dealt(images, fold_splits(lasting, images, data, secret, plan), inventory)
 
 
-def preview_holdings(data: DataSettings, store: Store, secret: bytes, plan: Plan | None = None) -> Holdings:
+def preview_dataset(data: DataSettings, store: Store, secret: bytes, plan: Plan | None = None) -> LocalDataset:
     """Who would be in which split, without pixels. It ignores a plan's classes and folds, which could probe the lab."""
     private = bool(plan and plan.private)
     inventory = take_inventory(_consenting(list_either(data).records, store, private), THUMBNAILS)
@@ -77,8 +77,10 @@ def _consenting(records: Sequence[Record], store: Store, private: bool) -> list[
     return ungrouped(records) if private else list(records)
 
 
-def _dealt(images: ImageSet, splits: np.ndarray, inventory: Inventory) -> Holdings:
-    return Holdings({name: images.subset(splits == index) for index, name in enumerate(SPLITS)}, inventory.has_patients)
+def _dealt(images: ImageSet, splits: np.ndarray, inventory: Inventory) -> LocalDataset:
+    return LocalDataset(
+        {name: images.subset(splits == index) for index, name in enumerate(SPLITS)}, inventory.has_patients
+    )
 
 
 def fold_splits(lasting: np.ndarray, images: ImageSet, data: DataSettings, secret: bytes, plan: Plan) -> np.ndarray:

@@ -31,7 +31,7 @@ from fedsmear.faults import WRONG_SHAPE
 from fedsmear.protocol.cards import FederationFile
 from fedsmear.protocol.grid import context_of
 from fedsmear.protocol.messages import MESSAGE_TYPE
-from fedsmear.protocol.objects import MEGABYTE, TooLarge, check_announced_size, object_ids, put_together, take_apart
+from fedsmear.protocol.objects import MEGABYTE, TooLarge, check_announced_size, deserialize, object_ids, serialize
 
 HEARTBEAT_SECONDS = 10  # the least that Flower allows; a lab counts as gone after twice that
 LinkError = httpx.HTTPError
@@ -107,13 +107,13 @@ class SuperNode:
             ConfirmMessageReceivedRequest(node=self._node, run_id=run, message_object_id=tree.object_id)
         )
         try:
-            message = put_together(tree.object_id, contents, megabytes)
+            message = deserialize(tree.object_id, contents, megabytes)
         except WRONG_SHAPE as error:
             raise Refusal("it could not read the message") from error
         return message
 
     def _send(self, reply: Message) -> None:
-        header, tree, objects = take_apart(reply)
+        header, tree, objects = serialize(reply)
         request = fleet.PushMessagesRequest(node=self._node, messages_list=[header], message_object_trees=[tree])
         try:
             session = self._fleet.PushMessages(request)

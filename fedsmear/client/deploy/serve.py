@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial
 
 from fedsmear.client.deploy.approval import PageApprover
-from fedsmear.client.deploy.holdings import load_holdings, preview_holdings, study_records, tie_images_to_patients
+from fedsmear.client.deploy.holdings import load_dataset, preview_dataset, study_records, tie_images_to_patients
 from fedsmear.client.deploy.home import LabHome
 from fedsmear.client.deploy.node import LinkError, SuperNode, explain
 from fedsmear.client.gate import Gate
@@ -23,7 +23,7 @@ REDIAL_SECONDS = 2
 def lab_of(home: LabHome) -> Lab:
     settings, keys, federation, store = home.settings(), home.keys(), home.federation(), home.store()
     preview, check_classes = (
-        partial(preview_holdings, settings.data, store, keys.secret),
+        partial(preview_dataset, settings.data, store, keys.secret),
         partial(study_records, settings.data),
     )
     return Lab(
@@ -32,7 +32,7 @@ def lab_of(home: LabHome) -> Lab:
         masker=Masker(
             home.card().name, keys.mask, {name: bytes.fromhex(key) for name, key in federation.roster.items()}
         ),
-        load=partial(load_holdings, settings.data, store, keys.secret),
+        load=partial(load_dataset, settings.data, store, keys.secret),
         secret=keys.secret,
         device=choose_device(settings.device),
         approver=PageApprover(

@@ -2,10 +2,19 @@
 
 import numpy as np
 
-from fedsmear.client.lab import Work
+from fedsmear.client.lab import LabContext
 from fedsmear.detection import matching
 from fedsmear.detection.roles import roles_of
-from fedsmear.protocol import detection
+from fedsmear.protocol.detection import (
+    FieldCensus,
+    FindBoxes,
+    MatchCounts,
+    MatchSpread,
+    MatchTally,
+    OnTestFields,
+    ValidateBoxes,
+    WithModels,
+)
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.report.detection import match_spread
@@ -13,59 +22,61 @@ from fedsmear.report.jackknife import Counts, released, tally
 from fedsmear.report.match_tally import count_fields
 
 
-def field_census(work: Work, request: detection.FieldCensus, attached: Arrays) -> Arrays:
-    splits = [work.splits[name] for name in SPLITS]
+def field_census(context: LabContext, request: FieldCensus, attached: Arrays) -> Arrays:
+    splits = [context.splits[name] for name in SPLITS]
     return {
         "fields": np.array([len(split) for split in splits]),
         "negatives": np.array([sum(not len(own) for own in split.boxes) for split in splits]),
-        "patients": np.array([work.count_patients(name) for name in SPLITS]),
-        "boxes": np.array([_labelled(work, name) for name in SPLITS]),
-        "labs_without_ids": np.array(int(not work.has_patient_ids)),
+        "patients": np.array([context.count_patients(name) for name in SPLITS]),
+        "boxes": np.array([_labelled(context, name) for name in SPLITS]),
+        "labs_without_ids": np.array(int(not context.has_patient_ids)),
     }
 
 
-def _labelled(work: Work, split: str) -> np.ndarray:
-    return matching.to_find(np.concatenate([np.empty((0, 5)), *work.splits[split].boxes]), len(work.plan.classes))
+def _labelled(context: LabContext, split: str) -> np.ndarray:
+    return matching.to_find(np.concatenate([np.empty((0, 5)), *context.splits[split].boxes]), len(context.plan.classes))
 
 
-def validate_boxes(work: Work, request: detection.ValidateBoxes, weights: Arrays) -> Arrays:
-    fields, detector = work.splits["validation"], work.detector(request.member, weights)
-    matches = np.zeros(request.layout(work.plan)["matches"].shape, int)
+def validate_boxes(context: LabContext, request: ValidateBoxes, weights: Arrays) -> Arrays:
+    fields, detector = context.splits["validation"], context.detector(request.member, weights)
+    matches = np.zeros(request.layout(context.plan)["matches"].shape, int)
     for field, truth in zip(fields.fields(), fields.boxes, strict=True):
         matching.add_matches(matches, detector.find(field), truth)
-    return {"matches": matches, "boxes": _labelled(work, "validation")}
+    return {"matches": matches, "boxes": _labelled(context, "validation")}
 
 
-def find_boxes(work: Work, request: detection.FindBoxes, weights: Arrays) -> Arrays:
-    detector = work.detector(request.member, weights)
-    found = {str(row): detector.find(field) for row, field in enumerate(work.splits[request.split].fields())}
-    work.store.keep(work.kept_name(f"scores-{request.source}", request.split, 0), found)
+def find_boxes(context: LabContext, request: FindBoxes, weights: Arrays) -> Arrays:
+    detector = context.detector(request.member, weights)
+    found = {str(row): detector.find(field) for row, field in enumerate(context.splits[request.split].fields())}
+    context.store.keep(context.kept_name(f"scores-{request.source}", request.split, 0), found)
     return {}
 
 
-def kept_boxes(work: Work, request: detection.WithModels, split: str) -> list[matching.Found]:
+def kept_boxes(context: LabContext, request: WithModels, split: str) -> list[matching.Found]:
     sources = {source for model in request.models for source in model.sources}
-    kept = {source: work.store.recall(work.kept_name(f"scores-{source}", split, 0)) for source in sources}
-    return [{source: kept[source][str(row)] for source in sources} for row in work.positions(split)]
+    kept = {source: context.store.recall(context.kept_name(f"scores-{source}", split, 0)) for source in sources}
+    return [{source: kept[source][str(row)] for source in sources} for row in context.positions(split)]
 
 
-def match_counts(work: Work, request: detection.MatchCounts, attached: Arrays) -> Arrays:
-    matches = np.zeros(request.layout(work.plan)["matches"].shape, int)
-    for found, truth in zip(kept_boxes(work, request, "validation"), work.splits["validation"].boxes, strict=True):
+def match_counts(context: LabContext, request: MatchCounts, attached: Arrays) -> Arrays:
+    matches = np.zeros(request.layout(context.plan)["matches"].shape, int)
+    for found, truth in zip(
+        kept_boxes(context, request, "validation"), context.splits["validation"].boxes, strict=True
+    ):
         for histogram, model in zip(matches, request.models, strict=True):
             matching.add_matches(histogram, model.boxes(found), truth)
-    return {"matches": matches, "boxes": _labelled(work, "validation")}
+    return {"matches": matches, "boxes": _labelled(context, "validation")}
 
 
-def _test_counts(work: Work, request: detection.OnTestFields) -> Counts:
-    fields, roles = work.splits["test"], roles_of(work.plan.classes, work.plan.settings.detect)
-    return count_fields(kept_boxes(work, request, "test"), fields.boxes, fields.patients, request.models, roles)
+def _test_counts(context: LabContext, request: OnTestFields) -> Counts:
+    fields, roles = context.splits["test"], roles_of(context.plan.classes, context.plan.settings.detect)
+    return count_fields(kept_boxes(context, request, "test"), fields.boxes, fields.patients, request.models, roles)
 
 
-def match_tally(work: Work, request: detection.MatchTally, attached: Arrays) -> Arrays:
-    return tally(_test_counts(work, request), patients=work.count_patients("test"))
+def match_tally(context: LabContext, request: MatchTally, attached: Arrays) -> Arrays:
+    return tally(_test_counts(context, request), patients=context.count_patients("test"))
 
 
-def spread_matches(work: Work, request: detection.MatchSpread, attached: Arrays) -> Arrays:
-    counts = _test_counts(work, request)
+def spread_matches(context: LabContext, request: MatchSpread, attached: Arrays) -> Arrays:
+    counts = _test_counts(context, request)
     return released(lambda totals: match_spread(counts, totals), counts, attached)

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from fedsmear.client.lab import Work
+from fedsmear.client.lab import LabContext
 from fedsmear.models.compute import inference_batch
 from fedsmear.models.drift_release import noised_count, noised_moments
 from fedsmear.protocol.fixed_point import Arrays
@@ -14,22 +14,22 @@ IMAGES_A_PATIENT = 16
 MOST_PATIENTS = 60
 
 
-def drift_moments(work: Work, request: DriftMoments, weights: Arrays) -> Arrays:
+def drift_moments(context: LabContext, request: DriftMoments, weights: Arrays) -> Arrays:
     """The noised moments of a secret sample of the training patients and their images."""
     # Not the blurred view: the report takes a lab's answer alone from the sum, so both must hold the same noise.
-    images, rng = work.unblurred("train"), work.secret_stream("drift")
+    images, rng = context.unblurred("train"), context.secret_stream("drift")
     patients = rng.permutation(np.unique(images.patients))[:MOST_PATIENTS]
     rows = [rng.permutation(np.flatnonzero(images.patients == patient))[:IMAGES_A_PATIENT] for patient in patients]
-    sample, network = images.subset(np.concatenate([np.empty(0, int), *rows])), work.network(request.member, weights)
-    parts = [network.embed(pixels) for pixels in sample.batches(inference_batch(work.plan.settings.image.size))]
+    sample, network = images.subset(np.concatenate([np.empty(0, int), *rows])), context.network(request.member, weights)
+    parts = [network.embed(pixels) for pixels in sample.batches(inference_batch(context.plan.settings.image.size))]
     features = np.concatenate([np.empty((0, network.head.in_features)), *parts])
 
     # The count does not depend on the weights, so neither may its noise: else new weights would average it away.
-    count = noised_count(len(patients), _noise_for(work, "count", np.unique(sample.owners)))
+    count = noised_count(len(patients), _noise_for(context, "count", np.unique(sample.owners)))
     each = [features[sample.patients == patient] for patient in patients]
-    return noised_moments(each, count, _noise_for(work, "moments", features))
+    return noised_moments(each, count, _noise_for(context, "moments", features))
 
 
-def _noise_for(work: Work, purpose: str, exact: np.ndarray) -> np.random.Generator:
+def _noise_for(context: LabContext, purpose: str, exact: np.ndarray) -> np.random.Generator:
     """A stream that repeats for the same figures and for no others, so its noise neither averages out nor cancels."""
-    return work.secret_stream(f"drift {purpose} {hashlib.sha256(exact.tobytes()).hexdigest()}")
+    return context.secret_stream(f"drift {purpose} {hashlib.sha256(exact.tobytes()).hexdigest()}")

@@ -8,25 +8,29 @@ from scipy.special import log_softmax
 # scikit-learn has no public name for its compiled histogram loop, so its version is pinned.
 from sklearn.ensemble._hist_gradient_boosting.histogram import HistogramBuilder
 
-from fedsmear.client.lab import Work
+from fedsmear.client.lab import LabContext
 from fedsmear.heads.forest import LEAF, Forest, boosted_classes, gradients
 from fedsmear.heads.scaler import on_grid
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.heads import Histograms
 
 
-def histograms(work: Work, request: Histograms, attached: Arrays) -> Arrays:
-    forest, labels, field = Forest(**attached), work.splits["train"].labels, request.layout(work.plan)["histograms"]
-    inputs, binned = work.rows("inputs", request.member), work.rows("bins", request.member, order="F")
-    margins = _margins(work, request.member, forest.first(request.finished))
+def histograms(context: LabContext, request: Histograms, attached: Arrays) -> Arrays:
+    forest, labels, field = (
+        Forest(**attached),
+        context.splits["train"].labels,
+        request.layout(context.plan)["histograms"],
+    )
+    inputs, binned = context.rows("inputs", request.member), context.rows("bins", request.member, order="F")
+    margins = _margins(context, request.member, forest.first(request.finished))
     sums = np.zeros(field.shape, field.dtype)
     for tree, places in groupby(range(len(request.nodes)), lambda place: request.nodes[place][0]):
         first, second = (
             np.rint(weights / request.step).astype(np.float32)
-            for weights in _row_weights(work, request, margins["train"], tree)
+            for weights in _row_weights(context, request, margins["train"], tree)
         )
-        builder = HistogramBuilder(binned, work.plan.settings.heads.bins, first, second, False, 1)
-        leaves = _leaves(work, forest, inputs, forest.roots[tree])
+        builder = HistogramBuilder(binned, context.plan.settings.heads.bins, first, second, False, 1)
+        leaves = _leaves(context, forest, inputs, forest.roots[tree])
         for place in places:
             rows = np.flatnonzero(leaves == request.nodes[place][1]).astype(np.uint32)
             columns = np.array(request.columns[place], np.uint32) if request.columns else None
@@ -41,25 +45,25 @@ def histograms(work: Work, request: Histograms, attached: Arrays) -> Arrays:
                 sums[place, -1] += table["sum_hessians"].astype(field.dtype)
     if not request.by_gradient:
         return {"histograms": sums}
-    truth = work.splits["validation"].labels
+    truth = context.splits["validation"].labels
     losses = -log_softmax(margins["validation"] + request.offsets, axis=1)[np.arange(len(truth)), truth]
     return {"histograms": sums, "validation_loss": np.array(on_grid(losses).sum())}
 
 
-def _leaves(work: Work, forest: Forest, inputs: np.ndarray, root: int) -> np.ndarray:
+def _leaves(context: LabContext, forest: Forest, inputs: np.ndarray, root: int) -> np.ndarray:
     """Each row's leaf. Rows of a class that a split would leave below the floor follow the rest of their class.
 
     Merely withholding a small node would not do: it is its parent less its sibling.
     """
-    if not work.floor:
+    if not context.floor:
         return forest.leaves(inputs, root)
-    images, classes = work.splits["train"], len(work.plan.classes)
+    images, classes = context.splits["train"], len(context.plan.classes)
     nodes, moving = np.full(len(inputs), root), np.arange(len(inputs))
     while len(moving := moving[forest.left[nodes[moving]] != LEAF]):
         at = nodes[moving]
         right = inputs[moving, forest.feature[at]] >= forest.threshold[at]
         _, group = np.unique(at * classes + images.labels[moving], return_inverse=True)
-        too_small = np.bincount(group, ~work.floor.large_groups(2 * group + right, images.patients[moving])) > 0
+        too_small = np.bincount(group, ~context.floor.large_groups(2 * group + right, images.patients[moving])) > 0
         mostly_right = 2 * np.bincount(group, right) > np.bincount(group)
         nodes[moving] = forest.left[at] + np.where(too_small[group], mostly_right[group], right)
     return nodes
@@ -70,9 +74,11 @@ def _table(builder: HistogramBuilder, rows: np.ndarray, columns: np.ndarray | No
     return table if columns is None else table[columns]
 
 
-def _row_weights(work: Work, request: Histograms, margins: np.ndarray, tree: int) -> tuple[np.ndarray, np.ndarray]:
+def _row_weights(
+    context: LabContext, request: Histograms, margins: np.ndarray, tree: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Gradients and hessians or, for a tree that splits by class, weights and whether the row counts."""
-    labels, classes = work.splits["train"].labels, len(work.plan.classes)
+    labels, classes = context.splits["train"].labels, len(context.plan.classes)
     weights = np.array(request.class_weights)[labels]
     if request.by_gradient:
         output = boosted_classes(classes)[tree - request.finished]
@@ -81,19 +87,19 @@ def _row_weights(work: Work, request: Histograms, margins: np.ndarray, tree: int
     if request.head == "adaboost":
         return weights * np.exp(request.shift - margins[np.arange(len(labels)), labels]), np.ones(len(labels))
     if request.head == "random_forest":
-        draws = work.secret_stream(f"forest {tree}").poisson(1, len(labels))
+        draws = context.secret_stream(f"forest {tree}").poisson(1, len(labels))
         return weights * draws, np.minimum(draws, 1)
     return weights, np.ones(len(labels))
 
 
-def _margins(work: Work, member: int, finished: Forest) -> dict[str, np.ndarray]:
+def _margins(context: LabContext, member: int, finished: Forest) -> dict[str, np.ndarray]:
     """Only the trees that are new since the last question are run."""
-    earlier, margins = work.memory(member).get("margins", (None, {}))
+    earlier, margins = context.memory(member).get("margins", (None, {}))
     if earlier is None or not finished.continues(earlier):
         earlier, margins = finished.first(0), {}
     margins = {
-        split: finished.scores(work.rows("inputs", member, split), margins.get(split), len(earlier.roots))
+        split: finished.scores(context.rows("inputs", member, split), margins.get(split), len(earlier.roots))
         for split in ("train", "validation")
     }
-    work.memory(member)["margins"] = (finished, margins)
+    context.memory(member)["margins"] = (finished, margins)
     return margins

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from fedsmear.client.lab import Work
+from fedsmear.client.lab import LabContext
 from fedsmear.client.tasks.boxes import kept_boxes
 from fedsmear.client.tasks.noised_counts import unit_means
 from fedsmear.data.augment import restain
@@ -18,7 +18,7 @@ from fedsmear.models.weights import flatten
 from fedsmear.privacy.gradients import PatientGradient
 from fedsmear.privacy.mechanism import Contributions, Query, Vectors
 from fedsmear.privacy.selftest import FailedSelfTest, self_test
-from fedsmear.protocol import detection
+from fedsmear.protocol.detection import DetectorGradient, NoisedFieldCensus, NoisedMatches
 from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import SPLITS
 
@@ -26,17 +26,17 @@ Crops = Callable[[int], tuple[torch.Tensor, Sequence[np.ndarray]]]  # from a uni
 TEST_UNITS = 3
 
 
-def field_census(work: Work, request: detection.NoisedFieldCensus, attached: Arrays) -> Query:
-    rows = np.eye(len(SPLITS)).repeat([len(np.unique(work.units(split))) for split in SPLITS], axis=0)
+def field_census(context: LabContext, request: NoisedFieldCensus, attached: Arrays) -> Query:
+    rows = np.eye(len(SPLITS)).repeat([len(np.unique(context.units(split))) for split in SPLITS], axis=0)
     return unit_means(np.arange(len(rows)), rows)
 
 
-def detector_gradient(work: Work, request: detection.DetectorGradient, weights: Arrays) -> Query:
-    settings, fields, units = work.plan.settings, work.splits["train"], work.units("train")
-    detector = work.detector(request.member, weights)
-    if request.member not in work.self_tested:
+def detector_gradient(context: LabContext, request: DetectorGradient, weights: Arrays) -> Query:
+    settings, fields, units = context.plan.settings, context.splits["train"], context.units("train")
+    detector = context.detector(request.member, weights)
+    if request.member not in context.self_tested:
         _self_test(detector, settings.image.size)
-        work.self_tested.add(request.member)
+        context.self_tested.add(request.member)
     rng = np.random.default_rng()  # for a unit's own crops: the guarantee does not rest on it
 
     def crops(unit: int) -> tuple[torch.Tensor, Sequence[np.ndarray]]:
@@ -72,11 +72,13 @@ def _self_test(detector: Detector, size: int) -> None:
         raise FailedSelfTest("the privacy self-test failed: the model keeps statistics of its inputs")
 
 
-def matches(work: Work, request: detection.NoisedMatches, attached: Arrays) -> Query:
-    (model,), classes, units = request.models, len(work.plan.classes), work.units("test")
-    roles = roles_of(work.plan.classes, work.plan.settings.detect)
+def matches(context: LabContext, request: NoisedMatches, attached: Arrays) -> Query:
+    (model,), classes, units = request.models, len(context.plan.classes), context.units("test")
+    roles = roles_of(context.plan.classes, context.plan.settings.detect)
     counts = np.zeros((units.max(initial=-1) + 1, classes, 3))
-    for unit, found, truth in zip(units, kept_boxes(work, request, "test"), work.splits["test"].boxes, strict=True):
+    for unit, found, truth in zip(
+        units, kept_boxes(context, request, "test"), context.splits["test"].boxes, strict=True
+    ):
         counts[unit, :, :2] += decided_counts(model.decided(model.boxes(found), roles), truth, classes)[:, :2]
         counts[unit, :, 2] += to_find(truth, classes)
     # Each class gets the same length, or red cells would leave parasites none.

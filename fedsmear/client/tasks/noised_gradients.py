@@ -8,7 +8,7 @@ import torch
 from scipy.special import softmax
 from torch.nn import functional
 
-from fedsmear.client.lab import Work
+from fedsmear.client.lab import LabContext
 from fedsmear.client.tasks.noised_counts import unit_means
 from fedsmear.data.augment import augment
 from fedsmear.models.network import Network
@@ -16,17 +16,17 @@ from fedsmear.models.weights import flatten
 from fedsmear.privacy.gradients import ImageGradients, PatientGradient, trainable
 from fedsmear.privacy.mechanism import Contributions, Query
 from fedsmear.privacy.selftest import self_test
-from fedsmear.protocol import noised
 from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.protocol.noised import HeadGradient, NetworkGradient
 
 Inputs = Callable[[np.ndarray], torch.Tensor]  # from image numbers to a standardised batch
 TEST_UNITS = 3
 
 
-def head_gradient(work: Work, request: noised.HeadGradient, attached: Arrays) -> Query:
-    features = work.rows("features", request.member)
-    labels, clip = work.splits["train"].labels, work.plan.settings.privacy.clip
-    return head_query(attached["head"], features, labels, work.units("train"), clip)
+def head_gradient(context: LabContext, request: HeadGradient, attached: Arrays) -> Query:
+    features = context.rows("features", request.member)
+    labels, clip = context.splits["train"].labels, context.plan.settings.privacy.clip
+    return head_query(attached["head"], features, labels, context.units("train"), clip)
 
 
 def head_query(head: np.ndarray, features: np.ndarray, labels: np.ndarray, units: np.ndarray, clip: float) -> Query:
@@ -42,25 +42,30 @@ def balanced(units: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return 1 / (sizes[pair] * np.bincount(pairs[:, 0])[units])
 
 
-def network_gradient(work: Work, request: noised.NetworkGradient, weights: Arrays) -> Query:
-    settings, images, units = work.plan.settings, work.splits["train"], work.units("train")
-    if request.member not in work.self_tested:
-        _test_finetuning(work, work.network(request.member, weights))
-        work.self_tested.add(request.member)
-    network = work.network(request.member, weights)
+def network_gradient(context: LabContext, request: NetworkGradient, weights: Arrays) -> Query:
+    settings, images, units = context.plan.settings, context.splits["train"], context.units("train")
+    if request.member not in context.self_tested:
+        _test_finetuning(context, context.network(request.member, weights))
+        context.self_tested.add(request.member)
+    network = context.network(request.member, weights)
     rng = np.random.default_rng()  # for augmentation and a patient's own images: the guarantee does not rest on it
 
     def inputs(chosen: np.ndarray) -> torch.Tensor:
         return augment(network.standardise(images.pixels(chosen)), settings.augment, rng)
 
-    per_unit = _per_unit(work, network, inputs, images.labels, units, rng)
+    per_unit = _per_unit(context, network, inputs, images.labels, units, rng)
     return Query(int(units.max(initial=-1)) + 1, per_unit, settings.privacy.clip)
 
 
 def _per_unit(
-    work: Work, network: Network, inputs: Inputs, labels: np.ndarray, units: np.ndarray, rng: np.random.Generator
+    context: LabContext,
+    network: Network,
+    inputs: Inputs,
+    labels: np.ndarray,
+    units: np.ndarray,
+    rng: np.random.Generator,
 ) -> Callable[[np.ndarray], Iterator[Contributions]]:
-    privacy, batch_size = work.plan.settings.privacy, work.plan.settings.train.batch_size
+    privacy, batch_size = context.plan.settings.privacy, context.plan.settings.train.batch_size
 
     def losses(chosen: np.ndarray) -> torch.Tensor:
         targets = torch.as_tensor(labels[chosen], device=network.device)
@@ -82,9 +87,9 @@ def _per_unit(
     return by_image if privacy.unit == "image" else by_patient
 
 
-def _made_up(work: Work, network: Network) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _made_up(context: LabContext, network: Network) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Pixels, labels and units. The head is overwritten, because a head of zeros lets no gradient through."""
-    rng, settings = np.random.default_rng(0), work.plan.settings
+    rng, settings = np.random.default_rng(0), context.plan.settings
     with torch.no_grad():
         network.head.weight.copy_(torch.as_tensor(rng.normal(0, 0.01, network.head.weight.shape)))
     each = 1 if settings.privacy.unit == "image" else min(2, settings.privacy.images_a_patient)
@@ -103,17 +108,17 @@ def _by_loop(
         yield list(torch.autograd.grad(loss, parameters, materialize_grads=True))
 
 
-def self_test_frozen(work: Work, network: Network) -> None:
-    pixels, labels, units = _made_up(work, network)
+def self_test_frozen(context: LabContext, network: Network) -> None:
+    pixels, labels, units = _made_up(context, network)
     query = head_query(network.head_matrix(), network.embed(pixels), labels, units, clip=1)
     gradients = _by_loop(network, pixels, labels, units, [network.head.weight, network.head.bias])
     self_test(query.per_unit, [flatten([torch.column_stack(pair)]) for pair in gradients])
 
 
-def _test_finetuning(work: Work, network: Network) -> None:
-    pixels, labels, units = _made_up(work, network)
+def _test_finetuning(context: LabContext, network: Network) -> None:
+    pixels, labels, units = _made_up(context, network)
     per_unit = _per_unit(
-        work, network, lambda chosen: network.standardise(pixels[chosen]), labels, units, np.random.default_rng(0)
+        context, network, lambda chosen: network.standardise(pixels[chosen]), labels, units, np.random.default_rng(0)
     )
     moved = trainable(network, network.blank_image())
     gradients = _by_loop(network, pixels, labels, units, list(network.parameters()))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedsmear.client.lab import Work
+from fedsmear.client.lab import LabContext
 from fedsmear.client.tasks.train import personalised
 from fedsmear.fusion.calibration import with_temperature
 from fedsmear.fusion.rows import Rows, folds_by_position
@@ -26,21 +26,21 @@ from fedsmear.report.metrics import spread
 from fedsmear.report.tally import count_images
 
 
-def probabilities_of(work: Work, members: Sequence[Member], split: str) -> np.ndarray:
+def probabilities_of(context: LabContext, members: Sequence[Member], split: str) -> np.ndarray:
     """(images, members, classes)."""
-    batches = work.splits[split].batches(inference_batch(work.plan.settings.image.size))
+    batches = context.splits[split].batches(inference_batch(context.plan.settings.image.size))
     parts = [predict_each(members, pixels) for pixels in batches]
-    return np.concatenate([np.empty((0, len(members), len(work.plan.classes))), *parts])
+    return np.concatenate([np.empty((0, len(members), len(context.plan.classes))), *parts])
 
 
-def predict(work: Work, request: Predict, attached: Arrays) -> Arrays:
+def predict(context: LabContext, request: Predict, attached: Arrays) -> Arrays:
     if request.personal:
-        attached = personalised(work, request.member, attached, request.prior)
-        work.store.keep(f"personal-{request.member}", attached)
-    members = members_on(work.plan, request.member, work.network(request.member, attached), attached)
-    for member, scores in zip(members, probabilities_of(work, members, request.split).swapaxes(0, 1), strict=True):
-        name = work.kept_name(_scores(request.personal), request.split, work.plan.members.index(member.name))
-        work.store.keep(name, {"probabilities": np.ascontiguousarray(scores)})
+        attached = personalised(context, request.member, attached, request.prior)
+        context.store.keep(f"personal-{request.member}", attached)
+    members = members_on(context.plan, request.member, context.network(request.member, attached), attached)
+    for member, scores in zip(members, probabilities_of(context, members, request.split).swapaxes(0, 1), strict=True):
+        name = context.kept_name(_scores(request.personal), request.split, context.plan.members.index(member.name))
+        context.store.keep(name, {"probabilities": np.ascontiguousarray(scores)})
     return {}
 
 
@@ -48,45 +48,45 @@ def _scores(personal: bool) -> str:
     return "scores-personal" if personal else "scores"
 
 
-def kept_probabilities(work: Work, split: str, personal: bool = False) -> np.ndarray:
+def kept_probabilities(context: LabContext, split: str, personal: bool = False) -> np.ndarray:
     """(images, members, classes), as `predict` kept them."""
     kept = [
-        work.store.recall(work.kept_name(_scores(personal), split, member))["probabilities"]
-        for member in range(len(work.plan.members))
+        context.store.recall(context.kept_name(_scores(personal), split, member))["probabilities"]
+        for member in range(len(context.plan.members))
     ]
-    return np.stack(kept, axis=1)[work.positions(split)]
+    return np.stack(kept, axis=1)[context.positions(split)]
 
 
 def calibrated_probabilities(
-    work: Work, split: str, temperatures: tuple[float, ...], personal: bool = False
+    context: LabContext, split: str, temperatures: tuple[float, ...], personal: bool = False
 ) -> np.ndarray:
-    return with_temperature(kept_probabilities(work, split, personal), np.array(temperatures)[:, None])
+    return with_temperature(kept_probabilities(context, split, personal), np.array(temperatures)[:, None])
 
 
-def _shuffled_rows(work: Work) -> Rows:
-    labels = work.splits["validation"].labels
-    order = work.secret_stream("shuffle").permutation(len(labels))
-    probabilities = kept_probabilities(work, "validation")
-    return Rows(probabilities[order], labels[order], folds_by_position(len(order)), work.plan.positive)
+def _shuffled_rows(context: LabContext) -> Rows:
+    labels = context.splits["validation"].labels
+    order = context.secret_stream("shuffle").permutation(len(labels))
+    probabilities = kept_probabilities(context, "validation")
+    return Rows(probabilities[order], labels[order], folds_by_position(len(order)), context.plan.positive)
 
 
-def validation_rows(work: Work, request: ValidationRows, attached: Arrays) -> Arrays:
-    rows = _shuffled_rows(work)
+def validation_rows(context: LabContext, request: ValidationRows, attached: Arrays) -> Arrays:
+    rows = _shuffled_rows(context)
     return {"probabilities": rows.probabilities, "labels": rows.labels}
 
 
-def temperature_losses(work: Work, request: TemperatureLosses, attached: Arrays) -> Arrays:
-    return {"losses": _shuffled_rows(work).temperature_losses(request.prior)}
+def temperature_losses(context: LabContext, request: TemperatureLosses, attached: Arrays) -> Arrays:
+    return {"losses": _shuffled_rows(context).temperature_losses(request.prior)}
 
 
-def blend_counts(work: Work, request: BlendCounts, attached: Arrays) -> Arrays:
-    rows = _shuffled_rows(work).calibrated(np.array(request.temperatures))
+def blend_counts(context: LabContext, request: BlendCounts, attached: Arrays) -> Arrays:
+    rows = _shuffled_rows(context).calibrated(np.array(request.temperatures))
     return vars(rows.counts(attached["weights"], request.bins))
 
 
-def _test_counts(work: Work, request: OnTestImages) -> Counts:
-    images = work.splits["test"]
-    members = calibrated_probabilities(work, "test", request.temperatures, request.personal)
+def _test_counts(context: LabContext, request: OnTestImages) -> Counts:
+    images = context.splits["test"]
+    members = calibrated_probabilities(context, "test", request.temperatures, request.personal)
     if request.subgroup:
         column, value = request.subgroup
         chosen = images.columns[column] == value
@@ -98,17 +98,17 @@ def _test_counts(work: Work, request: OnTestImages) -> Counts:
         [model.threshold for model in request.models],
         images.labels,
         images.patients,
-        work.plan.positive,
+        context.plan.positive,
     )
 
 
-def tally_test(work: Work, request: TestTally, attached: Arrays) -> Arrays:
-    counts = _test_counts(work, request)
-    return tally(counts, patients=len(counts["confusion"]) if request.subgroup else work.count_patients("test"))
+def tally_test(context: LabContext, request: TestTally, attached: Arrays) -> Arrays:
+    counts = _test_counts(context, request)
+    return tally(counts, patients=len(counts["confusion"]) if request.subgroup else context.count_patients("test"))
 
 
-def spread_test(work: Work, request: TestSpread, attached: Arrays) -> Arrays:
-    counts = _test_counts(work, request)
+def spread_test(context: LabContext, request: TestSpread, attached: Arrays) -> Arrays:
+    counts = _test_counts(context, request)
     return released(
-        lambda totals: spread(counts, totals, work.plan.positive, request.rival, request.gain_in), counts, attached
+        lambda totals: spread(counts, totals, context.plan.positive, request.rival, request.gain_in), counts, attached
     )

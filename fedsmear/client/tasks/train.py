@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fedsmear.client.lab import Work
+from fedsmear.client.lab import LabContext
 from fedsmear.configs.schema import TrainSettings
 from fedsmear.data.augment import augment, restain
 from fedsmear.data.crops import Cropper
@@ -40,19 +40,19 @@ MOST_EXTRA_ROUNDS = 8  # worth of steps, to reach the floor
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def train(work: Work, request: Train, start: Arrays) -> Arrays:
-    plan, images = work.plan, len(work.splits["train"])
-    if not images or not work.lab.pace(request.round):
+def train(context: LabContext, request: Train, start: Arrays) -> Arrays:
+    plan, images = context.plan, len(context.splits["train"])
+    if not images or not context.lab.pace(request.round):
         return {name: np.zeros(field.shape) for name, field in request.layout(plan).items()}
-    _hold_to_one_total(work, request.all_images)
+    _hold_to_one_total(context, request.all_images)
     state_name, thin = f"optimiser-{request.member}", plan.compression(request.member)
-    state = work.state_before(state_name, request.round) or {}
+    state = context.state_before(state_name, request.round) or {}
     strategy, planned = strategy_for(plan.settings.strategy), steps_a_round(images, plan.settings.train)
-    steps, first = max(1, round(planned * work.lab.pace(request.round))), (request.round - 1) * planned
+    steps, first = max(1, round(planned * context.lab.pace(request.round))), (request.round - 1) * planned
     local = LocalRound(start, images / request.all_images, steps, under("strategy.", state))
 
-    network = work.model(request.member, start)
-    if work.floor:
+    network = context.model(request.member, start)
+    if context.floor:
         _check_for_traps(network, start)
     personal = (
         network.personal_part(plan.settings.personal) if isinstance(network, Network) and plan.settings.personal else {}
@@ -63,7 +63,7 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
     progress = (first + 0.5 + np.arange(steps)) / (planned * plan.settings.train.rounds)
     rates = [schedule(done, plan.settings.train.warmup) for done in progress]
     local.loss, local.steps = _take_steps(
-        work, request.member, network, optimiser, first, rates, request.prior, partial(strategy.adjust, local=local)
+        context, request.member, network, optimiser, first, rates, request.prior, partial(strategy.adjust, local=local)
     )
 
     trained, state = network.weights(), _optimiser_state(optimiser)
@@ -75,15 +75,15 @@ def train(work: Work, request: Train, start: Arrays) -> Arrays:
         answer["parameters"], rest = thin.squeeze(answer["parameters"], request.round, len(plan.labs))
         state["unsent"] = rest / np.float32(local.share)
     if plan.settings.personal or request.round < plan.settings.train.rounds:  # else nothing will read it
-        work.store.keep_state(state_name, request.round, state | prefixed("strategy.", local.memory))
+        context.store.keep_state(state_name, request.round, state | prefixed("strategy.", local.memory))
     return answer | {"share": np.array(local.share), "loss": np.array(local.share * local.loss)}
 
 
-def _hold_to_one_total(work: Work, all_images: int) -> None:
+def _hold_to_one_total(context: LabContext, all_images: int) -> None:
     """How shares are rounded under many totals would give each lab's size away."""
-    if not work.store.has("all-images"):
-        work.store.keep("all-images", {"count": np.array([all_images])})
-    if work.store.load("all-images")["count"][0] != all_images:
+    if not context.store.has("all-images"):
+        context.store.keep("all-images", {"count": np.array([all_images])})
+    if context.store.load("all-images")["count"][0] != all_images:
         raise Refusal("the number of all images differs from that of an earlier round")
 
 
@@ -105,22 +105,24 @@ def _own_start(start: Arrays, state: Arrays, personal: Arrays) -> Arrays:
     return weights
 
 
-def personalised(work: Work, member: int, weights: Arrays, prior: tuple[float, ...]) -> Arrays:
+def personalised(context: LabContext, member: int, weights: Arrays, prior: tuple[float, ...]) -> Arrays:
     """The lab's own version of the final weights."""
-    settings, network = work.plan.settings, work.network(member, weights)
-    state = work.state_before(f"optimiser-{member}", settings.train.rounds + 1)
+    settings, network = context.plan.settings, context.network(member, weights)
+    state = context.state_before(f"optimiser-{member}", settings.train.rounds + 1)
     if settings.personal != "finetune":
         kept = state and {name: value for name, value in state.items() if name != "unsent"}
         return _own_start(weights, kept, network.personal_part(settings.personal)) if kept else network.weights()
-    if images := len(work.splits["train"]):
+    if images := len(context.splits["train"]):
         steps = PERSONAL_ROUNDS * steps_a_round(images, settings.train)
         rates = [PERSONAL_RATE * schedule((step + 0.5) / steps, settings.train.warmup) for step in range(steps)]
-        _take_steps(work, member, network, _optimiser(network, settings.train, state), 0, rates, prior, lambda _: None)
+        _take_steps(
+            context, member, network, _optimiser(network, settings.train, state), 0, rates, prior, lambda _: None
+        )
     return network.weights()
 
 
 def _take_steps(
-    work: Work,
+    context: LabContext,
     member: int,
     network: Network | Detector,
     optimiser: torch.optim.AdamW,
@@ -130,17 +132,17 @@ def _take_steps(
     adjust: Callable[[list[torch.Tensor]], None],
 ) -> tuple[float, int]:
     """One step for each share of the peak rate, and more until the floor is met. Returns the mean loss and steps."""
-    settings, backbone = work.plan.settings, work.plan.backbones[member]
+    settings, backbone = context.plan.settings, context.plan.backbones[member]
     network.train(not backbone.freeze_batch_norm)
     precision = low_precision(network) if settings.train.mixed_precision else None
     scaler = torch.amp.GradScaler(network.device.type, init_scale=1024, enabled=precision == torch.float16)
-    seed, parameters, used = work.batch_seed(backbone.name), list[torch.Tensor](network.parameters()), set[int]()
+    seed, parameters, used = context.batch_seed(backbone.name), list[torch.Tensor](network.parameters()), set[int]()
     if isinstance(network, Detector):
-        losses = _detection_losses(work, network, precision, seed, first, used)
+        losses = _detection_losses(context, network, precision, seed, first, used)
     else:
-        losses = _classification_losses(work, network, precision, seed, first, used, prior)
+        losses = _classification_losses(context, network, precision, seed, first, used, prior)
     total_loss, steps = torch.zeros((), device=network.device), 0
-    for rate, loss in zip(_up_to_the_floor(work, rates, used), losses, strict=False):
+    for rate, loss in zip(_up_to_the_floor(context, rates, used), losses, strict=False):
         steps += 1
         for group, scale in zip(optimiser.param_groups, (1, settings.train.head_lr_scale), strict=True):
             group["lr"] = backbone.lr * scale * rate
@@ -148,7 +150,7 @@ def _take_steps(
         scaler.unscale_(optimiser)
         nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM, foreach=True)
         adjust(parameters)
-        if work.floor:  # no honest correction is so long, and Adam would remember it for many rounds
+        if context.floor:  # no honest correction is so long, and Adam would remember it for many rounds
             nn.utils.clip_grad_norm_(parameters, 4 * MAX_GRADIENT_NORM, foreach=True)
         scaler.step(optimiser)
         scaler.update()
@@ -157,13 +159,13 @@ def _take_steps(
     return total_loss.item() / steps, steps
 
 
-def _up_to_the_floor(work: Work, rates: list[float], used: set[int]) -> Iterator[float]:
+def _up_to_the_floor(context: LabContext, rates: list[float], used: set[int]) -> Iterator[float]:
     """The rates, and then their mean for as long as the images really `used` are too few."""
     yield from rates
-    images = work.splits["train"]
-    most = max(MOST_EXTRA_ROUNDS * len(rates), work.plan.settings.train.steps_for(2 * len(images)))
+    images = context.splits["train"]
+    most = max(MOST_EXTRA_ROUNDS * len(rates), context.plan.settings.train.steps_for(2 * len(images)))
     for extra in count():
-        if work.floor.is_met(images.patients[list(used)]):
+        if context.floor.is_met(images.patients[list(used)]):
             return
         if extra == most:
             raise Refusal("its update would hold fewer images or patients than its policy's floor")
@@ -171,7 +173,7 @@ def _up_to_the_floor(work: Work, rates: list[float], used: set[int]) -> Iterator
 
 
 def _classification_losses(
-    work: Work,
+    context: LabContext,
     network: Network,
     precision: torch.dtype | None,
     seed: int | bytes,
@@ -179,8 +181,8 @@ def _classification_losses(
     used: set[int],
     prior: tuple[float, ...],
 ) -> Iterator[torch.Tensor]:
-    settings, images = work.plan.settings, work.splits["train"]
-    offsets = torch.as_tensor(prior or _logit_offsets(work), dtype=torch.float32, device=network.device)
+    settings, images = context.plan.settings, context.splits["train"]
+    offsets = torch.as_tensor(prior or _logit_offsets(context), dtype=torch.float32, device=network.device)
     for step, batch in enumerate(batches(len(images), settings.train.batch_size, seed, first), first):
         used.update(batch.tolist())
         inputs = augment(network.standardise(images.pixels(batch)), settings.augment, stream(seed, "augment", step))
@@ -208,10 +210,15 @@ def _lone_values(network: Network) -> Iterator[None]:
 
 
 def _detection_losses(
-    work: Work, detector: Detector, precision: torch.dtype | None, seed: int | bytes, first: int, used: set[int]
+    context: LabContext,
+    detector: Detector,
+    precision: torch.dtype | None,
+    seed: int | bytes,
+    first: int,
+    used: set[int],
 ) -> Iterator[torch.Tensor]:
-    settings = work.plan.settings
-    cropper = Cropper(work.splits["train"], settings.image.size, settings.augment)
+    settings = context.plan.settings
+    cropper = Cropper(context.splits["train"], settings.image.size, settings.augment)
     for step in count(first):
         rng = stream(seed, "crops", step)
         pixels, boxes = cropper.draw(settings.train.batch_size, rng)
@@ -219,18 +226,18 @@ def _detection_losses(
         yield detector.loss(restain(detector.standardise(pixels), settings.augment, rng), boxes, precision)
 
 
-def _logit_offsets(work: Work) -> np.ndarray:
+def _logit_offsets(context: LabContext) -> np.ndarray:
     """With the lab's own class mix added to its logits, every lab trains towards the same, balanced, classifier."""
-    counts = np.bincount(work.splits["train"].labels, minlength=len(work.plan.classes))
-    return np.log((counts + 1) / (counts.max() + 1)) * work.plan.settings.train.balance
+    counts = np.bincount(context.splits["train"].labels, minlength=len(context.plan.classes))
+    return np.log((counts + 1) / (counts.max() + 1)) * context.plan.settings.train.balance
 
 
-def validate(work: Work, request: Validate, weights: Arrays) -> Arrays:
-    images, network = work.splits["validation"], work.network(request.member, weights)
-    precision = low_precision(network) if work.plan.settings.train.mixed_precision else None
-    parts = [torch.empty(0, len(work.plan.classes))]
+def validate(context: LabContext, request: Validate, weights: Arrays) -> Arrays:
+    images, network = context.splits["validation"], context.network(request.member, weights)
+    precision = low_precision(network) if context.plan.settings.train.mixed_precision else None
+    parts = [torch.empty(0, len(context.plan.classes))]
     with torch.no_grad(), torch.autocast(network.device.type, precision, enabled=precision is not None), SmallMaps():
-        for pixels in images.batches(inference_batch(work.plan.settings.image.size)):
+        for pixels in images.batches(inference_batch(context.plan.settings.image.size)):
             parts.append(network(network.standardise(pixels)).cpu())
     logits, labels = torch.cat(parts), torch.tensor(images.labels)
     return {

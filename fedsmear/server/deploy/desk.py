@@ -21,10 +21,10 @@ from flwr.proto.message_pb2 import ObjectTree
 
 from fedsmear.errors import Refusal, UserError
 from fedsmear.faults import WRONG_SHAPE
-from fedsmear.protocol.grid import PlainGrid, failure
-from fedsmear.protocol.objects import MEGABYTE, TooLarge, put_together, take_apart
+from fedsmear.protocol.grid import BaseGrid, failure
+from fedsmear.protocol.objects import MEGABYTE, TooLarge, deserialize, serialize
 from fedsmear.server.deploy.home import CoordinatorHome
-from fedsmear.server.deploy.switchboard import Switchboard
+from fedsmear.server.deploy.switchboard import NodeRegistry
 
 HOLD_SECONDS = 0.2
 LONGEST_ADDRESS = 100  # bytes. A Unix socket's has room for 104 to 108
@@ -56,12 +56,12 @@ def _hear(line: Connection) -> Any:
     return json.loads(line.recv_bytes())
 
 
-class Desk:
+class ControlServer:
     """The SuperLink's end."""
 
-    def __init__(self, home: CoordinatorHome, board: Switchboard) -> None:
+    def __init__(self, home: CoordinatorHome, registry: NodeRegistry) -> None:
         home.desk.unlink(missing_ok=True)
-        self._listener, self._board, self._one_study = socket.socket(socket.AF_UNIX), board, threading.Lock()
+        self._listener, self._registry, self._one_study = socket.socket(socket.AF_UNIX), registry, threading.Lock()
         with _address(home.desk) as address:
             self._listener.bind(address)
         self._listener.listen()
@@ -74,39 +74,39 @@ class Desk:
     def _attend(self, line: Connection) -> None:
         with line, suppress(EOFError, OSError):
             if _hear(line) == "status":
-                _say(line, {"labs": self._board.labs(), "busy": self._one_study.locked()})
+                _say(line, {"labs": self._registry.labs(), "busy": self._one_study.locked()})
             elif not self._one_study.acquire(timeout=2):
                 _say(line, None)
             else:
                 try:
-                    _say(line, {"run": self._board.begin_run(), "labs": self._board.labs()})
+                    _say(line, {"run": self._registry.begin_run(), "labs": self._registry.labs()})
                     self._carry(line)
                 finally:
-                    self._board.end_run()
+                    self._registry.end_run()
                     self._one_study.release()
 
     def _carry(self, line: Connection) -> None:
-        board = self._board
-        while board.keep_house():
+        registry = self._registry
+        while registry.keep_house():
             if not line.poll(5):
                 continue
             keys = _hear(line)
             if keys == "push":
                 header, tree = MessageHeader.FromString(line.recv_bytes()), ObjectTree.FromString(line.recv_bytes())
-                _say(line, wanted := board.wanted_objects(tree))
+                _say(line, wanted := registry.wanted_objects(tree))
                 for name in wanted:
-                    board.objects.put(name, line.recv_bytes())
-                board.post(header)
+                    registry.objects.put(name, line.recv_bytes())
+                registry.post(header)
                 continue
             end = time.monotonic() + HOLD_SECONDS
-            while not (settled := next(board.settled(keys), None)) and time.monotonic() < end:
+            while not (settled := next(registry.settled(keys), None)) and time.monotonic() < end:
                 time.sleep(0.01)
             _say(line, settled)
             if settled:  # one at a time, so that the study holds one lab's answer at a time
                 key, names = settled
                 for name in names or ():
-                    line.send_bytes(board.objects.get(name) or b"")
-                board.forget(key)
+                    line.send_bytes(registry.objects.get(name) or b"")
+                registry.forget(key)
 
 
 class LinkDown(UserError):
@@ -132,7 +132,7 @@ def link_status(home: CoordinatorHome) -> dict[str, Any]:
     return dict(status)
 
 
-class LinkGrid(PlainGrid):
+class SuperLinkGrid(BaseGrid):
     """The study's end."""
 
     def __init__(self, home: CoordinatorHome) -> None:
@@ -154,7 +154,7 @@ class LinkGrid(PlainGrid):
             for message in messages:
                 if message.content.array_records["arrays"].count_bytes() > self._megabytes * MEGABYTE:
                     raise UserError(f"The study stopped: {TooLarge(self._megabytes)} in coordinator.yaml.")
-                header, tree, objects = take_apart(message)
+                header, tree, objects = serialize(message)
                 _say(self._line, "push")
                 self._line.send_bytes(header.SerializeToString())
                 self._line.send_bytes(tree.SerializeToString())
@@ -178,7 +178,7 @@ class LinkGrid(PlainGrid):
         if not names:
             return [failure(key, "it is not connected")]
         try:
-            reply = put_together(names[-1], contents, self._megabytes)
+            reply = deserialize(names[-1], contents, self._megabytes)
         except Refusal as refusal:
             return [failure(key, str(refusal))]
         except WRONG_SHAPE:

@@ -12,10 +12,10 @@ from flwr.superlink.main import create_app
 
 from fedsmear.errors import UserError
 from fedsmear.progress import say
-from fedsmear.server.deploy.desk import Desk
+from fedsmear.server.deploy.desk import ControlServer
 from fedsmear.server.deploy.home import CoordinatorHome
-from fedsmear.server.deploy.porter import Porter
-from fedsmear.server.deploy.switchboard import Switchboard
+from fedsmear.server.deploy.porter import AuthMiddleware
+from fedsmear.server.deploy.switchboard import NodeRegistry
 
 
 def serve(home: CoordinatorHome) -> None:
@@ -30,10 +30,10 @@ def serve(home: CoordinatorHome) -> None:
         logging.getLogger("flwr").setLevel(logging.CRITICAL)  # it calls every refused or repeated call an error
         superlink = create_app()  # its state is in memory: the run folder is what survives a crash
         superlink.state.enable_supernode_auth = True
-        board = Switchboard(home, superlink.state.linkstate_factory.state())
-        board.read_roster()
+        registry = NodeRegistry(home, superlink.state.linkstate_factory.state())
+        registry.read_roster()
         config = uvicorn.Config(
-            Porter(superlink, board),
+            AuthMiddleware(superlink, registry),
             interface="asgi3",
             loop="asyncio",  # uvloop would take the signal pipe by which Ctrl-C is held to its two seconds
             lifespan="off",
@@ -48,18 +48,18 @@ def serve(home: CoordinatorHome) -> None:
         config.load()
         assert config.ssl
         config.ssl.minimum_version = ssl.TLSVersion.TLSv1_3
-        threading.Thread(target=Desk(home, board).serve, daemon=True).start()
-        threading.Thread(target=_follow_changes, args=(home, board, config.ssl), daemon=True).start()
+        threading.Thread(target=ControlServer(home, registry).serve, daemon=True).start()
+        threading.Thread(target=_follow_changes, args=(home, registry, config.ssl), daemon=True).start()
         say(f"Listening for labs on {host}:{port}.")
         uvicorn.Server(config).run([listener])
 
 
-def _follow_changes(home: CoordinatorHome, board: Switchboard, tls: ssl.SSLContext) -> None:
+def _follow_changes(home: CoordinatorHome, registry: NodeRegistry, tls: ssl.SSLContext) -> None:
     """Added and revoked labs, and a renewed certificate, count within a second."""
     in_use = b""
     while True:
         with suppress(OSError, UserError):  # a file that was moved as we read it is there on the next pass
-            board.read_roster()
+            registry.read_roster()
             if (certificate := home.certificate.read_bytes()) != in_use:
                 tls.load_cert_chain(home.certificate)
                 in_use = certificate

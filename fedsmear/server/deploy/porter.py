@@ -21,7 +21,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fedsmear.protocol.objects import MEGABYTE, OBJECT_MEGABYTES, TooLarge, check_announced_size
-from fedsmear.server.deploy.switchboard import Switchboard
+from fedsmear.server.deploy.switchboard import NodeRegistry
 
 CALLS = {
     f"/v1/fleet/{call}"
@@ -39,9 +39,9 @@ CALLS = {
 HOLD_SECONDS = 3  # a poll is held until there is a message, so that labs neither spin nor lag
 
 
-class Porter:
-    def __init__(self, superlink: ASGIApp, board: Switchboard) -> None:
-        self._superlink, self._board = superlink, board
+class AuthMiddleware:
+    def __init__(self, superlink: ASGIApp, registry: NodeRegistry) -> None:
+        self._superlink, self._registry = superlink, registry
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -74,9 +74,9 @@ class Porter:
         if call.endswith("push-messages"):
             return self._check_reply(bytes(body), caller) or bytes(body)
         if call.endswith("activate-node"):
-            self._board.hang_up(caller)  # a lab that was killed is back before Flower has missed it
+            self._registry.hang_up(caller)  # a lab that was killed is back before Flower has missed it
         end = time.monotonic() + HOLD_SECONDS
-        while call.endswith("pull-messages") and not self._board.has_mail(caller) and time.monotonic() < end:
+        while call.endswith("pull-messages") and not self._registry.has_mail(caller) and time.monotonic() < end:
             await asyncio.sleep(0.02)
         return bytes(body)
 
@@ -84,11 +84,11 @@ class Porter:
         """The node that signed the call. Flower then checks the time, but would not say whose clock is wrong."""
         try:
             key, signed = b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER]), headers[TIMESTAMP_HEADER]
-            node = self._board.node_of(key)
+            node = self._registry.node_of(key)
             signature = b64decode(headers[FLEET_HTTP_SIGNATURE_HEADER])
             if node is None or not verify_signature(bytes_to_public_key(key), signed.encode(), signature):
                 return None
-            self._board.clocks[node] = datetime.fromisoformat(signed).timestamp() - time.time()
+            self._registry.clocks[node] = datetime.fromisoformat(signed).timestamp() - time.time()
         except (KeyError, ValueError):
             return None
         return node
@@ -98,7 +98,7 @@ class Porter:
         try:
             pushed = PushMessagesRequest.FromString(body)
             (message,), (tree,) = pushed.messages_list, pushed.message_object_trees
-            check_announced_size(tree, self._board.megabytes)
+            check_announced_size(tree, self._registry.megabytes)
         except TooLarge:
             return HTTPStatus.REQUEST_ENTITY_TOO_LARGE
         except (DecodeError, ValueError):

@@ -17,14 +17,14 @@ from fedsmear.protocol.promise import describe
 from fedsmear.report.publish import read_results
 from fedsmear.runfolder import RunFolder, default_out
 from fedsmear.server.app import app
-from fedsmear.server.attendance import StudyFailed, Tolerance
+from fedsmear.server.attendance import FaultTolerance, StudyFailed
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import salvage
-from fedsmear.server.deploy.desk import LinkDown, LinkGrid, link_status
+from fedsmear.server.deploy.desk import LinkDown, SuperLinkGrid, link_status
 from fedsmear.server.deploy.home import CoordinatorHome
 from fedsmear.server.feasibility import SMALLEST_SUM
 from fedsmear.server.folds import cross_validate, wants_all_folds
-from fedsmear.server.planning import Outline, open_from_bundle, open_from_detector, open_study
+from fedsmear.server.planning import StudySpec, open_from_bundle, open_from_detector, open_study
 
 GRACE_SECONDS = 8  # labs redial every few seconds, so a coordinator that just started has none yet
 
@@ -48,19 +48,19 @@ def start(
         raise UserError("No lab has been added yet. Use `fedsmear coordinator add-lab CARD`.")
     if (settings.quorum or 1) > len(labs):
         raise UserError(f"quorum={settings.quorum}, but the study has {len(labs)} labs.")
-    outline = Outline(labs, settings.classes, positive, {}, secure_sums=settings.privacy.secure_sums is not False)
+    spec = StudySpec(labs, settings.classes, positive, {}, secure_sums=settings.privacy.secure_sums is not False)
     if isinstance(bundle, DetectorBundle):
-        opening = open_from_detector(settings.study(), outline, bundle, settings.evaluate_only)
+        initial = open_from_detector(settings.study(), spec, bundle, settings.evaluate_only)
     elif bundle:
-        opening = open_from_bundle(settings.study(), outline, bundle, settings.evaluate_only)
+        initial = open_from_bundle(settings.study(), spec, bundle, settings.evaluate_only)
     else:
-        opening = open_study(settings.study(), outline)
-    if opening.plan.private:
-        say(describe(opening.plan))
-    say(f"Study {opening.plan.study}, with {', '.join(labs)}.")
+        initial = open_study(settings.study(), spec)
+    if initial.plan.private:
+        say(describe(initial.plan))
+    say(f"Study {initial.plan.study}, with {', '.join(labs)}.")
     with folder.creating(settings.model_dump(mode="json", exclude={"out"}), coordinator=str(home.folder)) as draft:
-        opening.keep(Checkpoint(draft))
-    del opening
+        initial.keep(Checkpoint(draft))
+    del initial
     with folder.resumable():
         return resume(folder)
 
@@ -88,11 +88,11 @@ def resume(folder: RunFolder) -> dict[str, Any]:
     Checkpoint(folder.path).verify()
     labs = Checkpoint(folder.path).plan().labs
     quorum = settings.quorum or min(len(labs), max(SMALLEST_SUM, len(labs) // 2 + 1))
-    tolerance = Tolerance(quorum, settings.deadline, settings.patience)
+    tolerance = FaultTolerance(quorum, settings.deadline, settings.patience)
     keys = {name: card.mask_key for name, card in home.cards().items() if name in labs}
     try:
         _check_connections(home, labs)
-        with folder.locked(), LinkGrid(home) as grid:
+        with folder.locked(), SuperLinkGrid(home) as grid:
             study = json.dumps(
                 {"run": str(folder.path), "nodes": grid.nodes, "mask_keys": keys, "tolerance": asdict(tolerance)}
             )

@@ -20,7 +20,7 @@ CLOCK_SECONDS = 5  # Flower refuses a lab that is further ahead than this
 
 
 @dataclass
-class _Letter:
+class _Pending:
     """A message that awaits its reply."""
 
     sent: Message
@@ -28,13 +28,13 @@ class _Letter:
     lost: bool = False
 
 
-class Switchboard:
+class NodeRegistry:
     def __init__(self, home: CoordinatorHome, state: LinkState) -> None:
         self._home, self._state, self.objects = home, state, state.object_store
         self.megabytes = home.settings().max_message_mb
         self.clocks: dict[int, float] = {}  # seconds ahead of ours
         self._enrolled: dict[bytes, tuple[str, int]] = {}
-        self._letters: dict[str, _Letter] = {}
+        self._pending: dict[str, _Pending] = {}
         self._run = self._task = 0
 
     def read_roster(self) -> None:
@@ -53,8 +53,8 @@ class Switchboard:
 
     def hang_up(self, node: int) -> None:
         self._state.deactivate_node(node)
-        for letter in list(self._letters.values()):
-            letter.lost |= letter.sent.metadata.dst_node_id == node and bool(letter.sent.metadata.delivered_at)
+        for pending in list(self._pending.values()):
+            pending.lost |= pending.sent.metadata.dst_node_id == node and bool(pending.sent.metadata.delivered_at)
 
     def _online(self) -> set[int]:
         return {node.node_id for node in self._state.get_node_info(statuses=[NodeStatus.ONLINE])}
@@ -72,7 +72,7 @@ class Switchboard:
         return labs
 
     def has_mail(self, node: int) -> bool:
-        metadata = [letter.sent.metadata for letter in list(self._letters.values())]
+        metadata = [pending.sent.metadata for pending in list(self._pending.values())]
         return any(each.dst_node_id == node and not each.delivered_at for each in metadata)
 
     def begin_run(self) -> int:
@@ -84,14 +84,14 @@ class Switchboard:
         return self._run
 
     def end_run(self) -> None:
-        self._letters.clear()
+        self._pending.clear()
         self._state.stop_run(self._run)
 
     def keep_house(self) -> bool:
         """False once Flower has given the run up, as it does after a long pause of this machine."""
         # Flower drops a message that outlives its deadline, but not its objects.
-        for key, letter in list(self._letters.items()):
-            if time.time() > letter.sent.metadata.created_at + letter.sent.metadata.ttl:
+        for key, pending in list(self._pending.items()):
+            if time.time() > pending.sent.metadata.created_at + pending.sent.metadata.ttl:
                 self.forget(key)
         return self._state.acknowledge_task_heartbeat(self._task)
 
@@ -100,34 +100,34 @@ class Switchboard:
 
     def post(self, header: MessageHeader) -> None:
         """Its objects are in place by now, so the lab never has to wait for one."""
-        letter = _Letter(message_from_proto(header))
-        letter.lost = self._state.store_message_ins(letter.sent) is None
-        self._letters[header.metadata.message_id] = letter
+        pending = _Pending(message_from_proto(header))
+        pending.lost = self._state.store_message_ins(pending.sent) is None
+        self._pending[header.metadata.message_id] = pending
 
     def settled(self, keys: list[str]) -> Iterator[tuple[str, list[str] | None]]:
         """Each letter whose reply is wholly in, with its objects, root last; or None where none will come."""
         online = self._online()
-        for key, letter in list(self._letters.items()):
-            if letter.reply is None and not letter.lost:
-                letter.reply = next(iter(self._state.get_message_res({key}, self._run)), None)
+        for key, pending in list(self._pending.items()):
+            if pending.reply is None and not pending.lost:
+                pending.reply = next(iter(self._state.get_message_res({key}, self._run)), None)
             if key not in keys:
                 continue
-            if letter.reply and not letter.reply.has_error() and letter.reply.metadata.message_id in self.objects:
-                names = object_ids(self.objects.get_object_tree(letter.reply.metadata.message_id))
+            if pending.reply and not pending.reply.has_error() and pending.reply.metadata.message_id in self.objects:
+                names = object_ids(self.objects.get_object_tree(pending.reply.metadata.message_id))
                 if all(self.objects.get(name) for name in names):
                     yield key, names
                     continue
             if (
-                letter.lost
-                or letter.sent.metadata.dst_node_id not in online
-                or (letter.reply and letter.reply.has_error())
+                pending.lost
+                or pending.sent.metadata.dst_node_id not in online
+                or (pending.reply and pending.reply.has_error())
             ):
                 yield key, None
-        yield from ((key, None) for key in keys if key not in self._letters)
+        yield from ((key, None) for key in keys if key not in self._pending)
 
     def forget(self, key: str) -> None:
-        letter = self._letters.pop(key, None)
+        pending = self._pending.pop(key, None)
         self._state.delete_messages({key})
         self.objects.delete(key)
-        if letter and letter.reply:
-            self.objects.delete(letter.reply.metadata.message_id)
+        if pending and pending.reply:
+            self.objects.delete(pending.reply.metadata.message_id)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from fedsmear.heads.dense import random_waves
+from fedsmear.heads.dense import fourier_basis
 from fedsmear.heads.fitted import MODELS, Model
-from fedsmear.protocol.heads import WAVES, Lift, LossGradient
+from fedsmear.protocol.heads import WAVES, FourierFeatures, LossGradient
 from fedsmear.server.heads.fitting import Fitting
 
 REMEMBERED_STEPS = 30  # a sum costs far more than the coordinator's own arithmetic
@@ -19,8 +19,8 @@ def descend(fitting: Fitting, kind: Any, grid: list[float]) -> Iterator[Model]:
     request = LossGradient(member=fitting.member, head=kind, class_weights=fitting.class_weights.tolist())
     shapes, rng, fixed = request.attachment(fitting.plan), fitting.stream(kind), {}
     if kind == "svm":
-        fixed = {"waves": random_waves(fitting.width, WAVES, rng)}
-        fitting.federation.brief(Lift(member=fitting.member), fixed)
+        fixed = {"waves": fourier_basis(fitting.width, WAVES, rng)}
+        fitting.federation.broadcast(FourierFeatures(member=fitting.member), fixed)
     ends = np.cumsum([np.prod(shape) for shape in shapes.values()])
     penalised = np.concatenate([(np.indices(shape)[0] < shape[0] - 1).ravel() for shape in shapes.values()])
     flat = np.concatenate([rng.normal(0, np.sqrt(2 / sum(shape)), shape).ravel() for shape in shapes.values()])
@@ -31,7 +31,7 @@ def descend(fitting: Fitting, kind: Any, grid: list[float]) -> Iterator[Model]:
         return {name: part.reshape(shape) for (name, shape), part in parts}
 
     def objective(flat: np.ndarray, c: float) -> tuple[float, np.ndarray]:
-        sums, weights = fitting.federation.ask_sum(request, layers(flat)), flat * penalised
+        sums, weights = fitting.federation.aggregate(request, layers(flat)), flat * penalised
         gradient = np.concatenate([sums[name].ravel() for name in shapes]) + weights / c
         return (sums["loss"] + weights @ weights / (2 * c)) / fitting.images.sum(), gradient / fitting.images.sum()
 

@@ -9,7 +9,7 @@ import numpy as np
 from fedsmear.errors import some
 from fedsmear.heads.bins import quantile_edges
 from fedsmear.heads.scaler import Scaler, mean_and_variance, principal_components
-from fedsmear.protocol import heads
+from fedsmear.protocol.heads import Bin, ClassMoments, FeatureMoments, FeatureProducts, FineCounts, Prepare
 from fedsmear.protocol.requests import shapes_of
 from fedsmear.seeds import stream
 from fedsmear.server.attendance import StudyFailed
@@ -39,7 +39,7 @@ class Fitting:
         self.federation, self.member, self.plan = federation, member, federation.plan
         self.balance = balance
         self.settings, self.width = self.plan.settings.heads, self.plan.head_inputs(member)
-        moments = federation.ask_sum(heads.FeatureMoments(member=member))
+        moments = federation.aggregate(FeatureMoments(member=member))
         self.images = moments["images"]
         check_class_sizes(dict(zip(self.plan.classes, self.images, strict=True)))
         if lost := [
@@ -53,11 +53,11 @@ class Fitting:
         self.scaler = Scaler(mean, np.where(variance > LEAST_DEVIATION**2, np.sqrt(variance), 1))
         if self.width < len(mean):
             standardising = {"mean": mean, "scale": self.scaler.scale}
-            products = federation.ask_sum(heads.FeatureProducts(member=member), standardising)["products"]
+            products = federation.aggregate(FeatureProducts(member=member), standardising)["products"]
             self.scaler = replace(
                 self.scaler, projection=principal_components(products / self.images.sum(), self.width)
             )
-        federation.brief(heads.Prepare(member=member, shapes=shapes_of(vars(self.scaler))), vars(self.scaler))
+        federation.broadcast(Prepare(member=member, shapes=shapes_of(vars(self.scaler))), vars(self.scaler))
 
     @cached_property
     def class_weights(self) -> np.ndarray:
@@ -77,16 +77,14 @@ class Fitting:
 
     @cached_property
     def edges(self) -> np.ndarray:
-        edges = quantile_edges(
-            self.federation.ask_sum(heads.FineCounts(member=self.member))["counts"], self.settings.bins
-        )
-        self.federation.brief(heads.Bin(member=self.member), {"edges": edges})
+        edges = quantile_edges(self.federation.aggregate(FineCounts(member=self.member))["counts"], self.settings.bins)
+        self.federation.broadcast(Bin(member=self.member), {"edges": edges})
         return edges
 
     @cached_property
     def class_moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Means and variances, (classes, inputs)."""
-        moments = self.federation.ask_sum(heads.ClassMoments(member=self.member))
+        moments = self.federation.aggregate(ClassMoments(member=self.member))
         return mean_and_variance(self.images[:, None], moments["sums"], moments["squares"])
 
     def stream(self, kind: str) -> np.random.Generator:

@@ -78,7 +78,7 @@ class Grower:
                 "nodes": tuple((node.tree, node.number) for node in some),
                 "columns": tuple(tuple(node.columns.tolist()) for node in some if node.columns is not None),
             }
-            answer = fitting.federation.ask_sum(self._request.model_copy(update=asked), arrays)
+            answer = fitting.federation.aggregate(self._request.model_copy(update=asked), arrays)
             self.validation_loss = float(answer.get("validation_loss", math.inf))
             answer["histograms"] *= self._request.step
             for node, histogram in zip(some, answer["histograms"], strict=True):

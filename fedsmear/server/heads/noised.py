@@ -11,7 +11,7 @@ from fedsmear.heads.forest import Forest, boosted_classes
 from fedsmear.heads.scaler import Scaler
 from fedsmear.heads.summaries import Gaussians
 from fedsmear.protocol.heads import Prepare
-from fedsmear.protocol.noised_heads import DEPTH, HESSIAN_WEIGHT, LeafSums, LogisticGradient, Moments
+from fedsmear.protocol.noised_heads import DEPTH, HESSIAN_WEIGHT, LeafSums, LogisticGradient, NoisedMoments
 from fedsmear.protocol.promise import summed_noise
 from fedsmear.protocol.requests import shapes_of
 from fedsmear.seeds import stream
@@ -33,17 +33,17 @@ class NoisedFitting:
 
     @classmethod
     def begin(cls, federation: Federation, member: int) -> "NoisedFitting":
-        request = Moments(member=member)
+        request = NoisedMoments(member=member)
         scale, width = request.scale(federation.plan), federation.plan.head_inputs(member)
         noise = summed_noise(federation.plan, "moments") / scale
-        units, sums, squares = np.split(federation.ask_sum(request)["sums"] / scale, [1, 1 + width], axis=1)
+        units, sums, squares = np.split(federation.aggregate(request)["sums"] / scale, [1, 1 + width], axis=1)
         units = np.maximum(units, 2 * noise[0])  # a noised count can be tiny or negative
         mean, means = sums.sum(axis=0) / units.sum(), sums / units
         second = _shrunk(squares.sum(axis=0) / units.sum(), noise[-1] * np.sqrt(len(units)) / units.sum())
         total = _floored(second - mean**2, width)
         within = _floored(total - (units * (means - mean) ** 2).sum(axis=0) / units.sum(), width)
         scaler = Scaler(mean, np.sqrt(total * width) / INPUT_LENGTH, unit_length=np.array([1], np.uint8))
-        federation.brief(Prepare(member=member, shapes=shapes_of(vars(scaler))), vars(scaler))
+        federation.broadcast(Prepare(member=member, shapes=shapes_of(vars(scaler))), vars(scaler))
         return cls(federation, member, scaler, units[:, 0], (means - mean) / scaler.scale, within / scaler.scale**2)
 
     def fit(self, kind: str) -> Model:
@@ -57,7 +57,7 @@ class NoisedFitting:
         privacy = self.federation.plan.settings.privacy
         heads = [np.zeros((len(self.units), self.scaler.width + 1))]
         for number in range(1, privacy.head_rounds + 1):
-            sums = self.federation.ask_sum(LogisticGradient(member=self.member, round=number), {"head": heads[-1]})
+            sums = self.federation.aggregate(LogisticGradient(member=self.member, round=number), {"head": heads[-1]})
             heads.append(heads[-1] - privacy.head_lr * sums["sums"] / self.units.sum())
         return Linear(np.mean(heads[len(heads) // 2 :], axis=0).T.astype(np.float32))
 
@@ -72,7 +72,7 @@ class NoisedFitting:
             thresholds = (rng.choice(EDGES, inner) * INPUT_LENGTH / np.sqrt(len(apart))).astype(np.float32)
             trees = prefixed("forest/", vars(forest))
             request = LeafSums(member=self.member, round=number, shapes=shapes_of(trees))
-            sums = self.federation.ask_sum(request, trees | {"features": features, "thresholds": thresholds})["sums"]
+            sums = self.federation.aggregate(request, trees | {"features": features, "thresholds": thresholds})["sums"]
             for place, output in enumerate(boosted_classes(len(self.units))):
                 hessians = np.maximum(sums[:, 1, place], 0) / HESSIAN_WEIGHT + penalty
                 forest = _with_full_tree(forest, output, features, thresholds, sums[:, 0, place], hessians)

@@ -54,7 +54,7 @@ def fit_heads(
                 bar.set_postfix_str(f"{kind} on {backbone.name}")
                 stage = f"head-{member}-{kind}"
                 if fitting is None and not checkpoint.has(stage):
-                    federation.brief(Extract(member=member), checkpoint.progress(member).best)
+                    federation.broadcast(Extract(member=member), checkpoint.state(member).best)
                     fitting = (
                         NoisedFitting.begin(federation, member)
                         if plan.private
@@ -100,7 +100,7 @@ def search(fitting: Fitting, kind: str) -> tuple[Model, list[dict[str, Any]]]:
         values = values[:1]
     for value, model in zip(values, FITTERS[kind](fitting, kind, values), strict=True):
         arrays = vars(model)
-        sums = fitting.federation.ask_sum(
+        sums = fitting.federation.aggregate(
             HeadLosses(member=fitting.member, head=kind, shapes=shapes_of(arrays), prior=fitting.balance.prior), arrays
         )
         images = max(float(sums["images"]), 1)

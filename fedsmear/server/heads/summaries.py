@@ -21,7 +21,7 @@ def nearest_prototypes(fitting: Fitting, kind: str, grid: list[float]) -> Iterat
     cells, member, fewest = _cells_of_several_patients(fitting), fitting.member, fitting.settings.prototype_patients
     centres, classes = np.empty((0, fitting.width)), cells["classes"]
     if len(classes):
-        answer = fitting.federation.ask_sum(CellSums(member=member, cells=len(classes)), cells)
+        answer = fitting.federation.aggregate(CellSums(member=member, cells=len(classes)), cells)
         enough = answer["patients"] >= fewest  # a patient may have withdrawn since they were counted
         centres, classes = answer["sums"][enough] / answer["patients"][enough, None], classes[enough]
     votes = np.diag(fitting.class_weights)[classes]
@@ -35,7 +35,7 @@ def _cells_of_several_patients(fitting: Fitting) -> dict[str, np.ndarray]:
     directions = fitting.stream("knn").normal(size=(len(classes), fitting.width))
     while len(classes):
         cells = {"means": means, "directions": directions, "classes": classes}
-        counts = fitting.federation.ask_sum(CellPatients(member=fitting.member, cells=len(classes)), cells)
+        counts = fitting.federation.aggregate(CellPatients(member=fitting.member, cells=len(classes)), cells)
         patients = counts["patients"]
         if patients.min() >= fewest:
             return cells

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsmear.protocol import noised
+from fedsmear.protocol.noised import NOISED_BINS, NoisedTestCounts
 from fedsmear.protocol.promise import summed_noise
 from fedsmear.report.metrics import FUSED
 from fedsmear.report.noised import summarise_noised
@@ -22,14 +22,14 @@ def run_test(federation: Federation, checkpoint: Checkpoint, fusion: dict[str, A
     have_labs_predict(federation, checkpoint, "test")
     # Every further model would take budget from the one that matters.
     models = tuple(model for model in models_to_test(plan, fusion) if model.name == FUSED)
-    request = noised.TestCounts(temperatures=fusion["temperatures"], models=models)
+    request = NoisedTestCounts(temperatures=fusion["temperatures"], models=models)
     scale, classes = request.scale(plan), len(plan.classes)
-    counts = federation.ask_sum(request)["sums"] / scale
+    counts = federation.aggregate(request)["sums"] / scale
 
     def unflatten(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         confusion, histogram = np.split(rows, [classes**2], axis=-1)
         return confusion.reshape(*rows.shape[:-1], classes, classes), histogram.reshape(
-            *rows.shape[:-1], -1, 2, noised.BINS
+            *rows.shape[:-1], -1, 2, NOISED_BINS
         )
 
     noise = np.broadcast_to(summed_noise(plan, "test") / scale, counts.shape)

@@ -11,11 +11,11 @@ import numpy as np
 from fedsmear.models.weights import Weights
 from fedsmear.privacy.gradients import trainable
 from fedsmear.progress import progress_bar
-from fedsmear.protocol import noised
 from fedsmear.protocol.budget import checkpoints
+from fedsmear.protocol.noised import HeadGradient, NetworkGradient, NoisedAccuracy
 from fedsmear.protocol.promise import summed_noise
 from fedsmear.protocol.requests import Extract
-from fedsmear.server.checkpoint import Checkpoint, Progress
+from fedsmear.server.checkpoint import Checkpoint, TrainingState
 from fedsmear.server.federation import Federation
 
 AVERAGED_SHARE = 0.25  # the model offered is a moving average over about this share of the rounds so far
@@ -26,20 +26,20 @@ def train_backbones(federation: Federation, checkpoint: Checkpoint, census: dict
     rounds = checkpoints(plan)[-1]
     with progress_bar("Training", rounds * len(plan.trained), "rounds") as bar:
         for member, backbone in enumerate(plan.trained):
-            progress = checkpoint.progress(member)
-            trainer = _Trainer(federation, member, progress, census)
-            bar.n = bar.last_print_n = member * rounds + len(progress.history)
-            for number in range(len(progress.history) + 1, rounds + 1):
+            state = checkpoint.state(member)
+            trainer = _Trainer(federation, member, state, census)
+            bar.n = bar.last_print_n = member * rounds + len(state.history)
+            for number in range(len(state.history) + 1, rounds + 1):
                 trainer.take_round(number)
-                checkpoint.keep_progress(member, progress)
+                checkpoint.keep_state(member, state)
                 bar.update()
-            results[backbone.name] = progress.summary(backbone.parameters)
+            results[backbone.name] = state.summary(backbone.parameters)
     return results
 
 
 class _Trainer:
-    def __init__(self, federation: Federation, member: int, progress: Progress, census: dict[str, Any]) -> None:
-        self._federation, self._member, self._progress = federation, member, progress
+    def __init__(self, federation: Federation, member: int, state: TrainingState, census: dict[str, Any]) -> None:
+        self._federation, self._member, self._progress = federation, member, state
         self._plan, self._census = federation.plan, census
         self._privacy = self._plan.settings.privacy
         # A noised count can be tiny or negative, and dividing by it would make the steps wild.
@@ -48,45 +48,41 @@ class _Trainer:
         self._head = network.head_places()
         if self._privacy.finetune_rounds:
             self._moved = trainable(network, network.blank_image())
-        if len(progress.history) < self._privacy.head_rounds:
-            federation.brief(Extract(member=member), progress.current)
+        if len(state.history) < self._privacy.head_rounds:
+            federation.broadcast(Extract(member=member), state.current)
 
     def take_round(self, number: int) -> None:
-        progress, privacy = self._progress, self._privacy
-        average = progress.average or progress.current
+        state, privacy = self._progress, self._privacy
+        average = state.average or state.current
         # Fine-tuning starts from the averaged head, and then keeps an average of its own.
-        parameters = (average if number == privacy.head_rounds + 1 else progress.current)["parameters"].copy()
+        parameters = (average if number == privacy.head_rounds + 1 else state.current)["parameters"].copy()
         if number <= privacy.head_rounds:
-            request = noised.HeadGradient(member=self._member, round=number)
-            gradient = self._federation.ask_sum(request, {"head": parameters[self._head]})["sums"]
+            request = HeadGradient(member=self._member, round=number)
+            gradient = self._federation.aggregate(request, {"head": parameters[self._head]})["sums"]
             parameters[self._head] -= privacy.head_lr * gradient / self._units
             steps = number
         else:
-            weights = progress.current | {"parameters": parameters}
-            gradient = self._federation.ask_sum(noised.NetworkGradient(member=self._member, round=number), weights)[
-                "sums"
-            ]
+            weights = state.current | {"parameters": parameters}
+            gradient = self._federation.aggregate(NetworkGradient(member=self._member, round=number), weights)["sums"]
             parameters -= privacy.finetune_lr * self._moved * gradient / (self._units * privacy.sample_rate)
             steps = number - privacy.head_rounds
-        progress.current = progress.current | {"parameters": parameters}
+        state.current = state.current | {"parameters": parameters}
         share = np.float32(min(1, 1 / (AVERAGED_SHARE * steps)))
-        progress.average = average | {
-            "parameters": average["parameters"] + share * (parameters - average["parameters"])
-        }
-        progress.history.append({"round": number})
+        state.average = average | {"parameters": average["parameters"] + share * (parameters - average["parameters"])}
+        state.history.append({"round": number})
         if number in checkpoints(self._plan):
-            self._consider(number, progress.average)
+            self._consider(number, state.average)
 
     def _consider(self, number: int, weights: Weights) -> None:
         """A later round wins, unless validation shows beyond its noise that it is worse."""
-        progress = self._progress
+        state = self._progress
         if self._census["can_choose"]:
-            wrong, right = self._federation.ask_sum(noised.Accuracy(member=self._member, round=number), weights)["sums"]
+            wrong, right = self._federation.aggregate(NoisedAccuracy(member=self._member, round=number), weights)[
+                "sums"
+            ]
             units = self._census["units"]["validation"]
-            accuracy = progress.history[-1]["validation_accuracy"] = float(0.5 + (right - wrong) / (2 * units))
-            best = (
-                progress.history[progress.best_round - 1]["validation_accuracy"] if progress.best_round else -math.inf
-            )
+            accuracy = state.history[-1]["validation_accuracy"] = float(0.5 + (right - wrong) / (2 * units))
+            best = state.history[state.best_round - 1]["validation_accuracy"] if state.best_round else -math.inf
             if accuracy < best - 2 * summed_noise(self._plan, "accuracy") / units:
                 return
-        progress.best, progress.best_round = weights, number
+        state.best, state.best_round = weights, number

@@ -6,7 +6,7 @@ from typing import Any
 from fedsmear.fusion.calibration import temperature_from_counts
 from fedsmear.fusion.result import Fusion
 from fedsmear.fusion.threshold import threshold_for
-from fedsmear.protocol import noised
+from fedsmear.protocol.noised import NoisedBlends, NoisedPositives, NoisedReliability, blend_grid
 from fedsmear.protocol.promise import summed_noise
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.federation import Federation
@@ -23,15 +23,15 @@ def validate_and_fuse(federation: Federation, checkpoint: Checkpoint, census: di
     if can_choose:
         have_labs_predict(federation, checkpoint, "validation")
         noise = summed_noise(plan, "reliability")
-        counts = federation.ask_sum(noised.Reliability())["sums"]
+        counts = federation.aggregate(NoisedReliability())["sums"]
         temperatures = [temperature_from_counts(each, CLEARLY * noise) for each in counts]
         if members > 1:
-            gains = federation.ask_sum(noised.Blends(temperatures=tuple(temperatures)))["sums"]
+            gains = federation.aggregate(NoisedBlends(temperatures=tuple(temperatures)))["sums"]
             if gains.max() > CLEARLY * summed_noise(plan, "blends"):
-                weights, choice = noised.blend_grid(plan)[gains.argmax()].tolist(), "simplex"
+                weights, choice = blend_grid(plan)[gains.argmax()].tolist(), "simplex"
         if (target := plan.settings.fusion.target_sensitivity) is not None:
-            request = noised.Positives(temperatures=tuple(temperatures), weights=tuple(weights))
-            positives = federation.ask_sum(request)["sums"]
+            request = NoisedPositives(temperatures=tuple(temperatures), weights=tuple(weights))
+            positives = federation.aggregate(request)["sums"]
             if positives.sum() > CLEARLY * summed_noise(plan, "positives") * math.sqrt(len(positives)):
                 threshold = threshold_for(target, positives)
     fusion = Fusion(fitness="accuracy", temperatures=temperatures, weights=weights, choice=choice, threshold=threshold)
