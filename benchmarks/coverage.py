@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from fedsmear.detection.combination import Combination
-from fedsmear.detection.roles import Roles
+from fedsmear.models.detector.combination import Combination
+from fedsmear.models.detector.roles import Roles
 from fedsmear.report.detection import BOX_TITLES, own_match_sums, summarise_matches
 from fedsmear.report.match_tally import count_fields
 from fedsmear.report.metrics import TITLES, accuracy_gain, own_sums, summarise

@@ -22,11 +22,11 @@ from fedsmear.machine import usable_cores
 from fedsmear.protocol.messages import Close, pack
 from fedsmear.report.publish import read_results
 from fedsmear.server.checkpoint import Checkpoint
-from fedsmear.server.deploy.desk import LinkDown, SuperLinkGrid, link_status
-from fedsmear.server.deploy.home import CoordinatorHome, CoordinatorSettings
-from fedsmear.server.post import Channel
 from fedsmear.simulation.synthetic import write_smears
 from fedsmear.simulation.world import FederatedDataset, index_dataset
+from fedsmear.transport.channel import Channel
+from fedsmear.transport.superlink.control import LinkDown, SuperLinkGrid, link_status
+from fedsmear.transport.superlink.home import CoordinatorHome, CoordinatorSettings
 
 
 def until(condition: Callable[[], object], seconds: float = 1800) -> None:
@@ -120,9 +120,7 @@ def round_trip(targets: Targets, group: Consortium) -> None:
     with SuperLinkGrid(group.hub) as grid:
         for _ in range(20):
             started = time.perf_counter()
-            replies = list(
-                Channel(grid, grid.nodes).exchange(dict.fromkeys(group.labs, pack(Close(study="0" * 16))), 60)
-            )
+            replies = list(Channel(grid).exchange(dict.fromkeys(group.labs, pack(Close(study="0" * 16))), 60))
             seconds.append(time.perf_counter() - started)
             assert all(reply.outcome == "done" for _, reply, _ in replies)
     print(f"An empty round trip to four labs: median {median(seconds):.2f} s")

@@ -17,9 +17,9 @@ from common import Targets, simulate
 
 import fedsmear
 from fedsmear.data.cache import PixelCache
-from fedsmear.detection.bundle import DetectorBundle
-from fedsmear.detection.matching import judged
 from fedsmear.models.compute import choose_device
+from fedsmear.models.detector.bundle import DetectorBundle
+from fedsmear.models.detector.matching import judged
 from fedsmear.privacy.randomness import KeyStream
 from fedsmear.runfolder import RunFolder
 from fedsmear.simulation.world import FederatedDataset, index_dataset

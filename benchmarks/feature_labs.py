@@ -9,6 +9,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 import fedsmear
+from fedsmear.client.admission import admit
 from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Lab, LocalDataset
 from fedsmear.client.policy import Policy
@@ -16,13 +17,13 @@ from fedsmear.client.store import Store
 from fedsmear.data.imageset import ImageSet
 from fedsmear.models.architecture import Architecture
 from fedsmear.models.compute import choose_device
-from fedsmear.privacy.secure_sum import Masker
+from fedsmear.privacy.secure_aggregation import Masker
 from fedsmear.protocol.plan import SPLITS, Plan, PlannedBackbone
-from fedsmear.server.attendance import FaultTolerance
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
-from fedsmear.server.post import Channel
-from fedsmear.simulation.embedded import EmbeddedGrid
+from fedsmear.transport.channel import Channel
+from fedsmear.transport.embedded import EmbeddedGrid
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def gates_for(table: Table, folder: Path, *overrides: str) -> tuple[Plan, list[G
             name.encode(),
             choose_device("cpu"),
         )
-        context = lab.take_up(plan)
+        context = admit(lab, plan)
         for split in SPLITS[:2]:
             context.keep_rows("features", 0, table.features[splits[split].rows].astype(np.float32), split)
         gates.append(Gate(lab))
@@ -79,6 +80,6 @@ def federation_on(table: Table, folder: Path, *overrides: str, grid: type = Embe
     plan, gates = gates_for(table, folder, *overrides)
     Checkpoint(folder).keep_plan(plan)
     with grid(gates) as carrier:
-        federation = Federation(Channel(carrier, carrier.nodes), Checkpoint(folder), FaultTolerance())
+        federation = Federation(Channel(carrier), Checkpoint(folder), FaultTolerance())
         federation.grid = carrier
         yield federation

@@ -28,7 +28,8 @@ from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
 import fedsmear
-from fedsmear.client.tasks import TASKS
+from fedsmear.client.admission import admit
+from fedsmear.client.handlers import HANDLERS
 from fedsmear.configs.heads import KINDS, HeadSettings
 from fedsmear.data.cache import PixelCache
 from fedsmear.heads.forest import boosted_classes
@@ -36,10 +37,10 @@ from fedsmear.machine import reuse_freed_memory, usable_cores
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
 from fedsmear.models.pretrained import starting_network
-from fedsmear.server.heads.fitting import Fitting
-from fedsmear.server.heads.stage import FITTERS, search
 from fedsmear.simulation.allocation import allocate
 from fedsmear.simulation.world import FederatedDataset, index_dataset
+from fedsmear.tasks.classification.coordinator.heads.fitting import Fitting
+from fedsmear.tasks.classification.coordinator.heads.stage import FITTERS, search
 
 SKEW = ("labs=5", "partition=label")
 OURS = HeadSettings()
@@ -57,7 +58,7 @@ def tables(cache: Path, words: tuple[str, ...], run: Path | None = None, folds: 
                 network = Bundle.load(run / "model", choose_device("cpu")).model.backbones[0].network
             else:
                 network = starting_network(settings.backbones[0], settings, len(classes))
-            features = np.concatenate([network.embed(batch) for batch in dataset.images.batches(32)])
+            features = dataset.images.map(network.embed, network.features)
         each = [settings.model_copy(update={"folds": folds, "fold": fold + 1}) for fold in range(folds)] or [settings]
         places = [allocate(one, dataset.inventory, classes) for one in each]
         places = np.array([[place.splits, place.labs] for place in places])
@@ -148,17 +149,17 @@ def compare(targets: Targets, name: str, folds: list[Table], out: Path) -> None:
 
 
 class Direct:
-    """Stands for the federation, with no gate, log or message: only the labs' tasks and the sum."""
+    """Stands for the federation, with no gate, log or message: only the labs' handlers and the sum."""
 
     def __init__(self, table: Table, folder: Path, *words: str) -> None:
         self.plan, gates = gates_for(table, folder, *words)
-        self._works, self._pool = [gate.lab.take_up(self.plan) for gate in gates], ThreadPoolExecutor(usable_cores())
+        self._works, self._pool = [admit(gate.lab, self.plan) for gate in gates], ThreadPoolExecutor(usable_cores())
 
     def aggregate(self, request: Any, attached: Any = None) -> dict[str, np.ndarray]:
-        answers = list(self._pool.map(lambda context: TASKS[type(request)](context, request, attached), self._works))
+        answers = list(self._pool.map(lambda context: HANDLERS[type(request)](context, request, attached), self._works))
         return {name: np.asarray(sum(answer[name] for answer in answers), dtype=float) for name in answers[0]}
 
-    brief = aggregate
+    broadcast = aggregate
 
 
 def speed(targets: Targets, table: Table, out: Path) -> None:

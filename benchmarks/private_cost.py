@@ -13,23 +13,24 @@ import numpy as np
 from common import Targets
 
 import fedsmear
+from fedsmear.client.admission import admit
+from fedsmear.client.context import LabContext
 from fedsmear.client.gate import Gate
-from fedsmear.client.lab import LabContext
-from fedsmear.client.tasks.noised_gradients import network_gradient
-from fedsmear.client.tasks.train import train
 from fedsmear.data.cache import PixelCache
 from fedsmear.privacy.accounting import Release
 from fedsmear.privacy.mechanism import private_sum
-from fedsmear.protocol.noised import NetworkGradient
-from fedsmear.protocol.requests import Train
-from fedsmear.server.attendance import FaultTolerance
+from fedsmear.protocol.training import Train
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
 from fedsmear.server.planning import InitialState, open_study
-from fedsmear.server.post import Channel
-from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.synthetic import write_smears
 from fedsmear.simulation.world import FederatedDataset, index_dataset
+from fedsmear.tasks.classification.lab.noised_gradients import network_gradient
+from fedsmear.tasks.classification.lab.training import train
+from fedsmear.tasks.classification.noised_requests import NetworkGradient
+from fedsmear.transport.channel import Channel
+from fedsmear.transport.embedded import EmbeddedGrid
 
 BATCH = 64
 PLAIN_STEPS = 8
@@ -39,11 +40,11 @@ PLAIN_STEPS = 8
 def study(data: Path, *overrides: str) -> Iterator[tuple[InitialState, list[Gate], Checkpoint]]:
     settings = fedsmear.settings(f"data.root={data}", "strategy=fedavg", *overrides)
     found = index_dataset(settings)
-    opening = open_study(settings.study(), found.spec)
+    initial = open_study(settings.study(), found.spec)
     with tempfile.TemporaryDirectory() as folder, closing(PixelCache(settings.image.size)) as cache:
-        opening.keep(Checkpoint(Path(folder)))
+        initial.keep(Checkpoint(Path(folder)))
         yield (
-            opening,
+            initial,
             [Gate(lab) for lab in FederatedDataset(settings, found, cache).labs(Path(folder))],
             Checkpoint(Path(folder)),
         )
@@ -71,8 +72,8 @@ def private_step(targets: Targets, data: Path, backbone: str, unit: str) -> None
         f"privacy.unit={unit}",
     )
     steps = (f"train.batch_size={BATCH}", f"train.min_steps={PLAIN_STEPS}", "train.local_epochs=0.01")
-    with study(data, *words, *steps) as (opening, (gate,), _), EmbeddedGrid([gate]):
-        context, weights = gate.lab.take_up(opening.plan), opening.weights[0]
+    with study(data, *words, *steps) as (initial, (gate,), _), EmbeddedGrid([gate]):
+        context, weights = admit(gate.lab, initial.plan), initial.weights[0]
         images = context.splits["train"]
         one_batch = LabContext(
             context.lab, context.plan, {"train": images.subset(np.argsort(images.owners, kind="stable")[:BATCH])}
@@ -90,16 +91,16 @@ def private_step(targets: Targets, data: Path, backbone: str, unit: str) -> None
 def secure_sum(targets: Targets, data: Path) -> None:
     """Five labs take 8 steps of 32 images each: a shorter round than the default study's, so a harder test."""
     with (
-        study(data, "backbones=[resnet18]") as (opening, plain_gates, plain_checkpoint),
+        study(data, "backbones=[resnet18]") as (initial, plain_gates, plain_checkpoint),
         study(data, "backbones=[resnet18]", "privacy.secure_sums=true") as (_, gates, checkpoint),
         EmbeddedGrid(plain_gates) as plain_grid,
         EmbeddedGrid(gates) as grid,
     ):
 
         def rounds(grid: EmbeddedGrid, checkpoint: Checkpoint) -> Callable[[], object]:
-            federation, numbers = Federation(Channel(grid, grid.nodes), checkpoint, FaultTolerance()), count(1)
+            federation, numbers = Federation(Channel(grid), checkpoint, FaultTolerance()), count(1)
             return lambda: federation.aggregate(
-                Train(member=0, round=next(numbers), all_images=700), opening.weights[0]
+                Train(member=0, round=next(numbers), all_images=700), initial.weights[0]
             )
 
         plain, secure = side_by_side(rounds(plain_grid, plain_checkpoint), rounds(grid, checkpoint))

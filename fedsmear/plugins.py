@@ -1,7 +1,8 @@
-"""What other packages add through entry points. Nothing of theirs is imported until a study names it."""
+"""What other packages add: optional extras, and plugins, which are not imported until a study names them."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from importlib.util import find_spec
 from typing import Any, Literal
 
 from fedsmear.errors import UserError
@@ -19,3 +20,8 @@ def load(kind: Kind, name: str) -> Any:
         return installed(kind)[name].load()
     except Exception as error:
         raise UserError(f"The plugin {name} could not be loaded ({type(error).__name__}: {error}).") from error
+
+
+def require(extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise UserError(f"This needs fedsmear's {extra} extra. In the clone, run: pip install '.[{extra}]'")

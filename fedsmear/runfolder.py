@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
-from fedsmear import __version__
 from fedsmear.errors import UserError
 from fedsmear.faults import Damaged
 from fedsmear.files import DRAFTS, OPENING, check_unused, read_versioned, write_atomically, write_json
 from fedsmear.folders import filling, locked, remove
 from fedsmear.stopping import resumable
+from fedsmear.version import __version__
 
 FORMAT = 1
 # What a killed process leaves. safetensors makes a draft of its own.

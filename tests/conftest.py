@@ -2,6 +2,11 @@ import pytest
 from hypothesis import settings
 
 import fedsmear  # sets the offline switches before any test imports Flower
+from fedsmear.client.handlers import HANDLERS
+from fedsmear.protocol.request import REQUESTS
+from fedsmear.protocol.task import ADDED_STAGES
+from fedsmear.registry import Registry
+from fedsmear.server.study import RUNNERS
 from fedsmear.simulation.synthetic import write_fields, write_smears
 from tests.helpers import TINY
 
@@ -35,3 +40,11 @@ def fields(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data") / "fields é"
     write_fields(folder, patients=20)
     return folder
+
+
+@pytest.fixture
+def open_registries(monkeypatch):
+    """Lets a test define requests, stages and handlers, as a module of the package would, and forgets them after."""
+    for registry in (REQUESTS, ADDED_STAGES, HANDLERS, RUNNERS):
+        monkeypatch.setattr(registry, "_entries", dict(registry))
+    monkeypatch.setattr(Registry, "add", lambda self, key, value: self._entries.setdefault(key, value))

@@ -1,11 +1,12 @@
 from contextlib import contextmanager
 
-from fedsmear.protocol.messages import INSTRUCTION, Reply, unpack
-from fedsmear.server.attendance import FaultTolerance
+from fedsmear.protocol.messages import INSTRUCTION, Reply
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
-from fedsmear.server.post import Channel
-from fedsmear.simulation.embedded import EmbeddedGrid
+from fedsmear.transport.channel import Channel
+from fedsmear.transport.codec import from_records
+from fedsmear.transport.embedded import EmbeddedGrid
 
 
 class FlakyGrid(EmbeddedGrid):
@@ -24,13 +25,13 @@ class FlakyGrid(EmbeddedGrid):
             keys.append(str(next(self._ids)))
             message.metadata.__dict__["_message_id"] = keys[-1]
             lab = next(name for name, node in self.nodes.items() if node == message.metadata.dst_node_id)
-            instruction = INSTRUCTION.validate_json(unpack(message.content)[0])
+            instruction = INSTRUCTION.validate_json(from_records(message.content)[0])
             fault = self.faults.get((lab, instruction.step))
             if fault != "dies":
                 reply = self._deliver(message)
-                text, arrays = unpack(reply.content)
+                text, arrays = from_records(reply.content)
                 self.carried.append((lab, instruction, Reply.model_validate_json(text), arrays))
-                self.contents.append(message.content)
+                self.contents.append(from_records(message.content))
                 if fault != "late":
                     self._ready[keys[-1]] = reply
         return keys
@@ -43,4 +44,4 @@ class FlakyGrid(EmbeddedGrid):
 def flaky_federation(gates, folder, faults, patience=0.5, retry=60):
     with FlakyGrid(gates, faults) as grid:
         tolerance = FaultTolerance(quorum=3, deadline=0.2, patience=patience, retry=retry)
-        yield Federation(Channel(grid, grid.nodes), Checkpoint(folder), tolerance), grid
+        yield Federation(Channel(grid), Checkpoint(folder), tolerance), grid

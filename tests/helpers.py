@@ -9,14 +9,14 @@ from scipy.special import softmax
 import fedsmear
 from fedsmear.client.gate import Gate
 from fedsmear.data.cache import PixelCache
-from fedsmear.protocol.messages import Reply, pack, unpack
-from fedsmear.server.attendance import FaultTolerance
+from fedsmear.protocol.messages import Reply, pack
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
 from fedsmear.server.planning import open_study
-from fedsmear.server.post import Channel
-from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.world import FederatedDataset, index_dataset
+from fedsmear.transport.channel import Channel
+from fedsmear.transport.embedded import EmbeddedGrid
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 TINY = (
@@ -78,22 +78,22 @@ def opened_study(root, folder, *overrides, base=TINY):
     """The parts of a simulation, before anything is asked: (opening, world, gates)."""
     settings = fedsmear.settings(*base, f"data.root={root}", *overrides)
     found = index_dataset(settings)
-    opening = open_study(settings.study(), found.spec)
+    initial = open_study(settings.study(), found.spec)
     with closing(PixelCache(settings.image.size)) as cache:
         dataset = FederatedDataset(settings, found, cache)
-        opening.keep(Checkpoint(folder))
-        yield opening, dataset, [Gate(lab) for lab in dataset.labs(folder / "labs")]
+        initial.keep(Checkpoint(folder))
+        yield initial, dataset, [Gate(lab) for lab in dataset.labs(folder / "labs")]
 
 
 @contextmanager
 def federation_of(gates, folder):
     with EmbeddedGrid(gates) as grid:
-        yield Federation(Channel(grid, grid.nodes), Checkpoint(folder), FaultTolerance())
+        yield Federation(Channel(grid), Checkpoint(folder), FaultTolerance())
 
 
 def put(gate, instruction, arrays=None):
     """One letter straight to a gate: (reply, arrays)."""
-    text, answer = unpack(gate.handle(pack(instruction, arrays)))
+    text, answer = gate.handle(pack(instruction, arrays))
     return Reply.model_validate_json(text), answer
 
 

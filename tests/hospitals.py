@@ -12,19 +12,19 @@ from fedsmear.client.deploy.serve import lab_of
 from fedsmear.client.gate import Gate
 from fedsmear.configs.compose import deployed_settings
 from fedsmear.errors import Refusal
-from fedsmear.privacy.secure_sum import unmask
+from fedsmear.privacy.secure_aggregation import unmask
 from fedsmear.protocol.cards import FederationFile
 from fedsmear.protocol.fixed_point import decode
 from fedsmear.protocol.messages import Ask, Join, Unmask
 from fedsmear.report.publish import read_results
-from fedsmear.server.attendance import FaultTolerance
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
 from fedsmear.server.planning import StudySpec, open_study
-from fedsmear.server.post import Channel
-from fedsmear.server.study import run_study
-from fedsmear.simulation.embedded import EmbeddedGrid
+from fedsmear.server.study import coordinate
 from fedsmear.simulation.synthetic import write_smears
+from fedsmear.transport.channel import Channel
+from fedsmear.transport.embedded import EmbeddedGrid
 from tests.helpers import TINY, put
 
 STUDY = [word for word in TINY if not word.startswith("labs=")]
@@ -64,33 +64,33 @@ class Hospitals:
     def gate(self, name):
         return Gate(lab_of(self.home(name)))
 
-    def opening(self, *words, labs=None, classes=CLASSES):
+    def initial(self, *words, labs=None, classes=CLASSES):
         spec = StudySpec(tuple(labs or self.names), classes, 0, {}, secure_sums=True)
         return open_study(deployed_settings(*STUDY, *words).study(), spec)
 
     def joined(self, *words, labs=None):
         """A study whose coordinator may send each lab anything."""
-        opening = self.opening(*words, labs=labs)
-        gates = {name: self.gate(name) for name in opening.plan.labs}
+        initial = self.initial(*words, labs=labs)
+        gates = {name: self.gate(name) for name in initial.plan.labs}
         for gate in gates.values():
-            reply, _ = put(gate, Join(plan=opening.plan))
+            reply, _ = put(gate, Join(plan=initial.plan))
             assert reply.outcome == "done", reply.reason
-        return Coordinator(opening, gates)
+        return Coordinator(initial, gates)
 
     @contextmanager
-    def federation(self, opening):
-        run = self.folder / f"run-{opening.plan.study}"
-        opening.keep(Checkpoint(run))
-        with EmbeddedGrid([self.gate(name) for name in opening.plan.labs]) as grid:
-            yield Federation(Channel(grid, grid.nodes), Checkpoint(run), REAL), grid, run
+    def federation(self, initial):
+        run = self.folder / f"run-{initial.plan.study}"
+        initial.keep(Checkpoint(run))
+        with EmbeddedGrid([self.gate(name) for name in initial.plan.labs]) as grid:
+            yield Federation(Channel(grid), Checkpoint(run), REAL), grid, run
 
     def run(self, *words, labs=None):
-        with self.federation(self.opening(*words, labs=labs)) as (_, grid, run):
+        with self.federation(self.initial(*words, labs=labs)) as (_, grid, run):
             return self.carry_on(grid, run)
 
     @staticmethod
     def carry_on(grid, run):
-        run_study(Federation(Channel(grid, grid.nodes), Checkpoint(run), REAL), Checkpoint(run), run)
+        coordinate(grid, run, REAL)
         return read_results(run)
 
     @classmethod
@@ -107,8 +107,8 @@ class Hospitals:
 
 
 class Coordinator:
-    def __init__(self, opening, gates):
-        self.plan, self.weights, self.gates = opening.plan, opening.weights[0], gates
+    def __init__(self, initial, gates):
+        self.plan, self.weights, self.gates = initial.plan, initial.weights[0], gates
 
     def held(self, name, split):
         return self.gates[name].lab.load(self.plan).splits[split]

@@ -15,7 +15,7 @@ from fedsmear.errors import Refusal
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.members import predict_each
 from fedsmear.privacy.ledger import Budget
-from fedsmear.privacy.secure_sum import SecAggRound
+from fedsmear.privacy.secure_aggregation import SecAggRound
 from fedsmear.protocol.plan import Plan
 from fedsmear.server.checkpoint import Checkpoint
 

@@ -6,7 +6,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import TINY, read_csv
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import sys

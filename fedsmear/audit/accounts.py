@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from fedsmear.client.releases import ReleaseLog
+from fedsmear.client.release_log import ReleaseLog
 from fedsmear.errors import UserError
 from fedsmear.privacy.accounting import Release, epsilon_of
 from fedsmear.privacy.ledger import Budget, Ledger

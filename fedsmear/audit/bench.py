@@ -6,31 +6,33 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fedsmear.arrays import Arrays
 from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Lab, LocalDataset, Splits
-from fedsmear.client.tasks.train import steps_a_round
+from fedsmear.client.training import steps_a_round
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.data.imageset import ImageSet
 from fedsmear.errors import UserError
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.compute import choose_device, inference_batch
+from fedsmear.models.compute import choose_device
 from fedsmear.models.members import predict_each
-from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.messages import Instruction, Reply, pack, unpack
+from fedsmear.protocol.messages import Instruction, Reply, pack
 from fedsmear.protocol.plan import SPLITS, Plan
-from fedsmear.server.attendance import FaultTolerance
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
 from fedsmear.server.planning import InitialState, StudySpec, open_study
-from fedsmear.server.post import Channel
-from fedsmear.simulation.embedded import EmbeddedGrid
+from fedsmear.server.study import coordinate
 from fedsmear.simulation.labs import simulated_labs, uses_secure_sums
+from fedsmear.transport.channel import Channel
+from fedsmear.transport.embedded import EmbeddedGrid
 
 PIXELS_A_MODEL = 12_000 * 64 * 64  # what one of the audit's models may see in training, at an effort of 1
 PRIVATE_STEPS = 10
@@ -60,7 +62,7 @@ class LabRefused(UserError):
 
 def put(gate: Gate, instruction: Instruction, attached: Arrays | None = None) -> tuple[Reply, Arrays]:
     """One letter to a gate, and what that puts on the wire."""
-    text, answer = unpack(gate.handle(pack(instruction, attached)))
+    text, answer = gate.handle(pack(instruction, attached))
     return Reply.model_validate_json(text), answer
 
 
@@ -72,10 +74,7 @@ def only(**splits: ImageSet) -> Splits:
 
 def probabilities(bundle: Bundle, images: ImageSet) -> np.ndarray:
     """(images, models, classes): each member, and last the fused model."""
-    parts = [
-        predict_each(bundle.model.members, pixels) for pixels in images.batches(inference_batch(bundle.image.size))
-    ]
-    each = np.concatenate([np.empty((0, len(bundle.model.members), len(bundle.classes))), *parts])
+    each = images.map(partial(predict_each, bundle.model.members), len(bundle.model.members), len(bundle.classes))
     return np.concatenate([each, (np.array(bundle.model.weights) @ each)[:, None]], axis=1)
 
 
@@ -113,22 +112,20 @@ class Bench:
             yield [Gate(lab, **options) for lab in self.labs(initial.plan, held, folder / "labs")], folder
 
     @contextmanager
-    def federation(self, initial: InitialState, held: Sequence[Splits]) -> Iterator[tuple[Federation, Checkpoint]]:
-        with self.gates(initial, held) as (gates, folder), self.coordinator(gates, folder) as both:
-            yield both
+    def federation(self, initial: InitialState, held: Sequence[Splits]) -> Iterator[Federation]:
+        with self.gates(initial, held) as (gates, folder), self.coordinator(gates, folder) as federation:
+            yield federation
 
     @contextmanager
-    def coordinator(
-        self, gates: list[Gate], folder: Path, kind: type[Federation] = Federation
-    ) -> Iterator[tuple[Federation, Checkpoint]]:
+    def coordinator(self, gates: list[Gate], folder: Path, kind: type[Federation] = Federation) -> Iterator[Federation]:
         with self._grid(gates) as grid:
-            yield kind(Channel(grid, grid.nodes), Checkpoint(folder), FaultTolerance()), Checkpoint(folder)
+            yield kind(Channel(grid), Checkpoint(folder), FaultTolerance())
 
     def train(self, held: Sequence[Splits]) -> Bundle:
         """The run's recipe on its first backbone, with fewer rounds if that is all the effort allows."""
         bench = self._affordable([len(own["train"]) for own in held])
         with bench.gates(bench.initial(len(held)), held) as (gates, folder), self._grid(gates) as grid:
-            grid.run_study(folder)
+            coordinate(grid, folder)
             return Bundle.load(folder / "model", choose_device(self.settings.device))
 
     def _affordable(self, sizes: Sequence[int]) -> "Bench":

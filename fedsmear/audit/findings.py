@@ -16,7 +16,7 @@ from fedsmear.progress import say
 from fedsmear.report.charts import svg
 from fedsmear.report.metrics import FUSED
 from fedsmear.report.page import TEMPLATES
-from fedsmear.server.attendance import StudyFailed
+from fedsmear.server.client_manager import StudyFailed
 
 FORMAT = 1
 LEAKY_AUC = 0.7

@@ -13,18 +13,18 @@ from fedsmear.audit.bench import Bench, NotTested
 from fedsmear.audit.findings import Findings
 from fedsmear.audit.membership import infer_membership
 from fedsmear.audit.sample import Population
-from fedsmear.client.deploy.holdings import fold_splits
+from fedsmear.client.deploy.dataset import fold_splits
 from fedsmear.client.deploy.home import LabHome
 from fedsmear.configs.schema import BackboneSettings, Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
 from fedsmear.data.sources import list_for, spelt_as
-from fedsmear.detection.bundle import load_either
 from fedsmear.errors import UserError, some
 from fedsmear.files import read_versioned
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
+from fedsmear.models.detector.bundle import load_bundle
 from fedsmear.protocol.plan import FORMAT, Plan
 
 
@@ -39,7 +39,7 @@ def audit_lab(home: LabHome, study: str | None, receipt: str | None, effort: flo
         )
     study = study or next(reversed(trained), None)
     folder = results / study if study else home.folder
-    bundle = load_either(folder / "model", choose_device(home.settings().device)) if study else None
+    bundle = load_bundle(folder / "model", choose_device(home.settings().device)) if study else None
     findings = Findings(bundle.privacy if bundle else None, False, effort)
     findings.run(
         "accounts",
@@ -64,7 +64,7 @@ def _plan(folder: Path) -> Plan | None:
 
 def _membership(home: LabHome, study: str, bundle: Bundle, effort: float) -> dict[str, Any]:
     own, store, plan = home.settings(), home.store(), _plan(home.folder / "results" / study)
-    records = spelt_as(list_for(own.data, False, known=bundle.classes).records, bundle.classes, "model")
+    records = spelt_as(list_for(own.data, "classes", known=bundle.classes).records, bundle.classes, "model")
     with (
         tempfile.TemporaryDirectory(dir=home.folder) as scratch,
         closing(PixelCache(bundle.image.size, home.folder)) as cache,

@@ -10,17 +10,16 @@ from PIL import Image
 from fedsmear.audit.bench import Bench, NotTested, only
 from fedsmear.audit.inversion import Trap
 from fedsmear.audit.sample import Population
-from fedsmear.client.tasks.train import MAX_GRADIENT_NORM
+from fedsmear.client.training import MAX_GRADIENT_NORM
 from fedsmear.configs.heads import HeadSettings
 from fedsmear.configs.schema import AugmentSettings, PrivacySettings, TrainSettings
 from fedsmear.data.imageset import ImageSet
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.network import RELATIVE_GAIN, Network
-from fedsmear.protocol.noised import NetworkGradient
-from fedsmear.protocol.requests import Train
+from fedsmear.protocol.training import Train
 from fedsmear.seeds import stream
-from fedsmear.server.planning import open_study
-from fedsmear.strategies.schedule import schedule
+from fedsmear.tasks.classification.coordinator.planning import ClassificationPlanner
+from fedsmear.tasks.classification.noised_requests import NetworkGradient
 
 BATCH = 16  # at each of the two other labs in the sum
 ADAM_EPSILON = 1e-8
@@ -75,18 +74,18 @@ def reconstruct(bundle: Bundle, population: Population, bench: Bench) -> dict[st
 
 def _from_update(bench: Bench, trap: Trap, held: list[Any]) -> np.ndarray:
     """Adam's first step is g / (|g| + epsilon), which can be undone while g is that small."""
-    initial = open_study(bench.settings.study(), bench.spec(len(held)), [trap.network])
-    with bench.federation(initial, held) as (federation, _):
+    initial = ClassificationPlanner().open(bench.settings.study(), bench.spec(len(held)), [trap.network])
+    with bench.federation(initial, held) as federation:
         request = Train(member=0, round=1, all_images=sum(len(own["train"]) for own in held))
         change = federation.aggregate(request, initial.weights[0])["parameters"]
-    rate = initial.plan.backbones[0].lr * schedule(0.5, ONE_STEP.warmup)
+    rate = initial.plan.backbones[0].lr * ONE_STEP.schedule(0.5)
     steps = np.clip(-trap.first_layer(change) / rate, -0.999, 0.999)
     return ADAM_EPSILON * steps / (1 - np.abs(steps))
 
 
 def _from_private_gradient(bench: Bench, trap: Trap, held: list[Any]) -> np.ndarray:
-    initial = open_study(bench.settings.study(), bench.spec(len(held)), [trap.network])
-    with bench.federation(initial, held) as (federation, _):
+    initial = ClassificationPlanner().open(bench.settings.study(), bench.spec(len(held)), [trap.network])
+    with bench.federation(initial, held) as federation:
         return trap.first_layer(federation.aggregate(NetworkGradient(member=0, round=2), initial.weights[0])["sums"])
 
 
@@ -95,7 +94,7 @@ def _distance(image: np.ndarray, original: np.ndarray) -> float:
 
 
 def _nearest(network: Network, others: ImageSet, original: np.ndarray) -> tuple[np.ndarray, float]:
-    images = (image for pixels in others.batches(32) for image in network.standardise(pixels).numpy())
+    images = (network.standardise(pixels[None])[0].numpy() for pixels in others.fields())
     nearest = min(images, key=lambda image: _distance(image, original))
     return nearest, _distance(nearest, original)
 

@@ -20,15 +20,15 @@ from fedsmear.audit.releases.measure import measure_releases
 from fedsmear.audit.sample import Population
 from fedsmear.audit.splits import check_splits
 from fedsmear.audit.validation_round import attack_validation
-from fedsmear.client.releases import ReleaseLog
+from fedsmear.client.release_log import ReleaseLog
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
-from fedsmear.detection.bundle import load_either
 from fedsmear.errors import UserError, some
 from fedsmear.files import read_versioned
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
+from fedsmear.models.detector.bundle import load_bundle
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.runfolder import RunFolder
 from fedsmear.server.folds import wants_all_folds
@@ -56,7 +56,7 @@ def audit_run(
     folder = RunFolder(Path(run).resolve())
     settings, target = _settings_of(folder), Path(out or folder.path)
     target.mkdir(parents=True, exist_ok=True)
-    bundle = load_either(folder.path / "model", choose_device(settings.device))
+    bundle = load_bundle(folder.path / "model", choose_device(settings.device))
     findings = Findings(bundle.privacy, bundle.synthetic, effort)
     with (
         folder.locked(),

@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from fedsmear.audit.bench import Bench
-from fedsmear.client.deploy.holdings import load_dataset
+from fedsmear.client.admission import admit
+from fedsmear.client.deploy.dataset import load_dataset
 from fedsmear.client.lab import Splits
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import DataSettings, Settings
 from fedsmear.data.cache import PixelCache
-from fedsmear.data.records import fold
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.planning import open_study
 from fedsmear.simulation.synthetic import write_fields, write_smears
 from fedsmear.simulation.world import FederatedDataset, index_dataset
+from fedsmear.spelling import fold
 
 PATIENTS, REMOVALS = 60, 4
 SMALL: dict[str, Any] = {"labs": 2, "backbones": "resnet10t@2", "pretrained": False, "detect": {"width": 0.125}}
@@ -57,7 +58,7 @@ class _MadeUpLabs:
 
     def __init__(self, run: Settings, folder: Path, has_patients: bool) -> None:
         self._folder, self._root, self._secret = folder, folder / "data", secrets.token_bytes(32)
-        if run.detects:
+        if run.task == "detect":
             write_fields(self._root, PATIENTS, fields=2, across=3)
         else:
             write_smears(self._root, PATIENTS, cells=3, size=16)
@@ -92,7 +93,7 @@ class _MadeUpLabs:
         """What each lab's tasks are given."""
         with closing(PixelCache(self._settings.image.size, self._folder)) as cache:
             dataset = FederatedDataset(self._settings, index_dataset(self._settings), cache)
-            return [lab.take_up(self._plan).splits for lab in dataset.labs(self._new_folder())]
+            return [admit(lab, self._plan).splits for lab in dataset.labs(self._new_folder())]
 
     def _real(self) -> list[Splits]:
         """At a lab that remembers no earlier split, since memory would hide a split that depends on others."""

@@ -15,10 +15,9 @@ from fedsmear.fusion.calibration import with_temperature
 from fedsmear.fusion.choose import BINS
 from fedsmear.fusion.histograms import bin_of, scored_classes
 from fedsmear.models.bundle import Bundle
-from fedsmear.protocol.requests import ValidationRows
 from fedsmear.server.planning import open_from_bundle
-from fedsmear.server.predictions import have_labs_predict
-from fedsmear.server.validation import SummedEvidence
+from fedsmear.tasks.classification.coordinator.fusion import SummedEvidence, have_labs_predict
+from fedsmear.tasks.classification.requests import ValidationRows
 
 CANDIDATES = 1000  # on either side
 
@@ -32,8 +31,8 @@ def attack_validation(bundle: Bundle, population: Population, bench: Bench) -> d
     initial = open_from_bundle(bench.settings.study(), bench.spec(len(dealt)), bundle, evaluate_only=True)
     initial = replace(initial, plan=initial.plan.model_copy(update={"task": "train"}))
     temperatures = np.array([member.temperature for member in bundle.model.members])
-    with bench.federation(initial, dealt) as (federation, checkpoint):
-        have_labs_predict(federation, checkpoint, "validation")
+    with bench.federation(initial, dealt) as federation:
+        have_labs_predict(federation, "validation")
         sent = np.concatenate([own["probabilities"] for own in federation.collect(ValidationRows()).values() if own])
         counts = SummedEvidence(federation).calibrated(temperatures).counts(np.eye(len(temperatures)), BINS)
 

@@ -6,22 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from fedsmear.arrays import Arrays
 from fedsmear.audit.bench import Bench, LabRefused, only, put
 from fedsmear.audit.bound import bound_from
+from fedsmear.client.admission import admit
+from fedsmear.client.context import LabContext
 from fedsmear.client.gate import Gate
-from fedsmear.client.lab import LabContext, Splits
-from fedsmear.client.tasks import NOISED_TASKS
+from fedsmear.client.handlers import handler_for
+from fedsmear.client.lab import Splits
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
 from fedsmear.privacy.mechanism import Query
 from fedsmear.protocol.budget import releases
-from fedsmear.protocol.detection import DetectorGradient
-from fedsmear.protocol.fixed_point import Arrays, decode
+from fedsmear.protocol.fixed_point import decode
 from fedsmear.protocol.messages import Ask, Instruction, Join
-from fedsmear.protocol.noised import HeadGradient, NetworkGradient
-from fedsmear.protocol.noised_heads import LogisticGradient, NoisedMoments
 from fedsmear.protocol.plan import Plan
 from fedsmear.server.planning import InitialState
+from fedsmear.tasks.classification.noised_requests import HeadGradient, LogisticGradient, NetworkGradient, NoisedMoments
+from fedsmear.tasks.detection.requests import DetectorGradient
 
 CANARIES = 2000
 MOST_LABS = 32
@@ -46,7 +48,7 @@ class Spikes:
 
 def _spike_gradient(context: LabContext, request: Any, attached: Arrays) -> Query:
     """Stands for backpropagation alone. What a unit is, sampling, clipping and noise are the lab's own."""
-    query, rows = NOISED_TASKS[type(request)](context, request, attached), context.splits["train"].rows
+    query, rows = handler_for(request, context.plan)(context, request, attached), context.splits["train"].rows
     places = rows if query.units == len(rows) else np.unique(rows)
     return replace(query, per_unit=lambda sampled: [Spikes(places[sampled], LOUDNESS * query.clip)])
 
@@ -70,7 +72,7 @@ def _ask(gate: Gate, plan: Plan, request: Any, attached: Arrays | None) -> np.nd
 
 def _linear_evidence(gate: Gate, initial: InitialState, width: int) -> Iterator[np.ndarray]:
     """The real tasks run on planted features. With a head of zeros, a canary's gradient lies in its own column."""
-    plan, context = initial.plan, gate.lab.take_up(initial.plan)
+    plan, context = initial.plan, admit(gate.lab, initial.plan)
     planned, places, classes = releases(plan), context.splits["train"].rows, len(plan.classes)
     error = 1 / classes - np.eye(classes)[0]
     for member, backbone in enumerate(plan.backbones):
@@ -92,8 +94,8 @@ def _linear_evidence(gate: Gate, initial: InitialState, width: int) -> Iterator[
 
 def _network_evidence(gate: Gate, initial: InitialState, width: int) -> Iterator[np.ndarray]:
     plan, release = initial.plan, releases(initial.plan)["finetune"]
-    kind = DetectorGradient if plan.detects else NetworkGradient
-    for number in kind(member=0, round=1).rounds(plan):
+    kind = DetectorGradient if plan.settings.task == "detect" else NetworkGradient
+    for number in kind.rounds(plan):
         sums = _ask(gate, plan, kind(member=0, round=number), initial.weights[0])[:width]
         if_sampled = np.log(release.sample_rate) + (sums - 0.5) / release.noise_multiplier**2
         yield np.logaddexp(np.log(max(1 - release.sample_rate, 1e-300)), if_sampled)
@@ -101,9 +103,9 @@ def _network_evidence(gate: Gate, initial: InitialState, width: int) -> Iterator
 
 def _evidence(bench: Bench, initial: InitialState, included: np.ndarray, images: int, network: bool) -> np.ndarray:
     """For each lab and canary, the log of how much likelier the answers are with it than without."""
-    tasks = NOISED_TASKS | dict.fromkeys((NetworkGradient, DetectorGradient), _spike_gradient)
+    handlers = dict.fromkeys((NetworkGradient, DetectorGradient), _spike_gradient)
     cache, found = PixelCache(1), []
-    with bench.gates(initial, [_holdings(own, images, cache) for own in included], noised_tasks=tasks) as (gates, _):
+    with bench.gates(initial, [_holdings(own, images, cache) for own in included], handlers=handlers) as (gates, _):
         for gate in gates:
             _put(gate, Join(plan=initial.plan))
             found.append(sum((_network_evidence if network else _linear_evidence)(gate, initial, included.shape[1])))
@@ -128,7 +130,7 @@ def white_box(bench: Bench, unit: str, network: bool) -> dict[str, Any]:
 
 def noise_repeats(bench: Bench) -> bool:
     """The same study, with the same seed and data, twice. True noise never gives the same answers."""
-    brief = bench.changed("detect.private_rounds=2" if bench.settings.detects else "privacy.head_rounds=2")
+    brief = bench.changed("detect.private_rounds=2" if bench.settings.task == "detect" else "privacy.head_rounds=2")
     initial, included = brief.initial(1), np.ones((1, 8), dtype=bool)
     network = experiments(initial.plan)[0]
     first, second = (_evidence(brief, initial, included, 1, network) for _ in range(2))

@@ -3,15 +3,12 @@
 from argparse import Namespace
 from contextlib import suppress
 from datetime import UTC, datetime
-from pathlib import Path
 
 from fedsmear.cli.confirm import ask
 from fedsmear.configs import compose
-from fedsmear.errors import UserError
 from fedsmear.protocol.cards import LabCard
-from fedsmear.runfolder import RunFolder, default_out
-from fedsmear.server.deploy.certificates import expiry
-from fedsmear.server.deploy.home import CoordinatorHome, CoordinatorSettings
+from fedsmear.transport.superlink.certificates import expiry
+from fedsmear.transport.superlink.home import CoordinatorHome, CoordinatorSettings
 
 RENEW_WITHIN_DAYS = 30
 
@@ -58,7 +55,7 @@ def renew(arguments: Namespace) -> None:
 
 def start(arguments: Namespace) -> None:
     home = CoordinatorHome.open(arguments.home)
-    from fedsmear.server.deploy.link import serve
+    from fedsmear.transport.superlink.serve import serve
 
     serve(home)
 
@@ -70,7 +67,7 @@ def stop(arguments: Namespace) -> None:
 
 def status(arguments: Namespace) -> None:
     home = CoordinatorHome.open(arguments.home)
-    from fedsmear.server.deploy.desk import LinkDown, link_status
+    from fedsmear.transport.superlink.control import LinkDown, link_status
 
     link = None
     with suppress(LinkDown):
@@ -89,33 +86,8 @@ def status(arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    home, words = CoordinatorHome.open(arguments.home), arguments.overrides
+    home = CoordinatorHome.open(arguments.home)
     from fedsmear.cli.study import show_results
-    from fedsmear.data.classes import positive_class
-    from fedsmear.data.records import fold
-    from fedsmear.detection.bundle import DetectorBundle, load_either
-    from fedsmear.models.compute import choose_device
-    from fedsmear.server.deploy.run import start as start_study
+    from fedsmear.server.deploy import start as start_study
 
-    settings = compose.deployed_settings(*words)
-    bundle = load_either(settings.start_from, choose_device("cpu")) if settings.start_from else None
-    if bundle:
-        fixed = ("backbones", "image.", "classes", "positive", "detect.model", "detect.depth", "detect.w")
-        if clash := [word for word in words if word.startswith(fixed)]:
-            raise UserError(f"{clash[0]} cannot be set: the model in start_from decides it.")
-        if isinstance(bundle, DetectorBundle):
-            settings = settings if settings.detects else compose.deployed_settings(*words, "preset=detect")
-            classes, positive = bundle.classes, None
-        elif settings.detects:
-            raise UserError(f"{settings.start_from} is a classifier, so a detector cannot start from it.")
-        else:
-            classes, positive = bundle.classes, bundle.positive
-    else:
-        classes = settings.classes or home.settings().classes
-        if len({fold(name) for name in classes}) < max(1 if settings.detects else 2, len(classes)):
-            raise UserError("A study needs each class named once, and a classifier needs at least two.")
-        positive = None if settings.detects else positive_class(classes, settings.positive, setting="positive")
-    out: Path = settings.out or default_out()
-    show_results(
-        start_study(home, RunFolder(out), settings.model_copy(update={"classes": classes}), positive, bundle), out
-    )
+    show_results(*start_study(home, *arguments.overrides))

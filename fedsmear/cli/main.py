@@ -9,12 +9,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fedsmear import __version__
 from fedsmear.cli.deployment_commands import add_coordinator_commands, add_lab_commands
 from fedsmear.cli.interrupt import Interruption
 from fedsmear.cli.parsing import Parser, add_command, add_group, add_settings
 from fedsmear.errors import UserError
 from fedsmear.faults import explained
+from fedsmear.version import __version__
 
 EXAMPLE = """example:
   fedsmear simulate data.root=cells labs=5 partition=stain out=run

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import fedsmear
-from fedsmear.detection.bundle import is_detector
 from fedsmear.errors import UserError
 from fedsmear.fusion.boxes import CLASS
 from fedsmear.inference.detect import Detections, summary_files
+from fedsmear.models.detector.bundle import is_detector
 from fedsmear.models.drift import LIMIT
 from fedsmear.progress import say
 from fedsmear.report.wording import box_flaws, box_lines, gaps, score_lines

@@ -1,56 +1,70 @@
-"""The one place where an answer leaves a lab: policy, budget, task, fixed point, mask, release log."""
+"""The one place where an answer leaves a lab: policy, budget, handler, fixed point, mask, release log."""
 
 import json
 import math
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
-from flwr.app import RecordDict
-
-from fedsmear import __version__
-from fedsmear.client.lab import Lab, LabContext
-from fedsmear.client.log_entry import entry_for
-from fedsmear.client.tasks import NOISED_TASKS, TASKS, NoisedTasks, Tasks
+from fedsmear.arrays import Arrays
+from fedsmear.client.admission import admit
+from fedsmear.client.context import LabContext
+from fedsmear.client.handlers import Handler, handler_for
+from fedsmear.client.lab import Lab
+from fedsmear.client.release_log import entry_for
 from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.faults import DiskFull, as_fault
 from fedsmear.privacy.mechanism import private_sum
-from fedsmear.privacy.secure_sum import SecAggRound
+from fedsmear.privacy.secure_aggregation import SecAggRound
 from fedsmear.privacy.selftest import FailedSelfTest
 from fedsmear.protocol.budget import releases
-from fedsmear.protocol.disclosures import disclosures
-from fedsmear.protocol.fixed_point import Arrays, UnfitAnswer, check_range, encode
-from fedsmear.protocol.messages import INSTRUCTION, Ask, Close, Instruction, Join, Reply, Shelve, Unmask, pack, unpack
-from fedsmear.protocol.noised import Noised
+from fedsmear.protocol.fixed_point import UnfitAnswer, check_range, encode
+from fedsmear.protocol.messages import (
+    INSTRUCTION,
+    Ask,
+    Close,
+    Instruction,
+    Join,
+    Packet,
+    Reply,
+    Shelve,
+    UnknownRequest,
+    Unmask,
+    pack,
+)
 from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.requests import Request
+from fedsmear.protocol.request import Broadcast, Noised, Request
+from fedsmear.protocol.task import planned_broadcasts, planned_releases
+from fedsmear.protocol.training import GradientRequest
 from fedsmear.stopping import CalledOff
+from fedsmear.version import __version__
 
-BRIEFINGS_A_BACKBONE = 8  # of one kind. A study needs at most 6
 MOST_UNFIT = 2  # in a study. Each such refusal comes from this lab alone, and many would measure its counts
 FAILED = Reply(outcome="failed", reason="it met an error, which is in its errors.log")
 
 
 class Gate:
-    """Handles one message at a time."""
+    """All that stands between a lab's data and the wire. It handles one message at a time."""
 
-    def __init__(self, lab: Lab, tasks: Tasks = TASKS, noised_tasks: NoisedTasks = NOISED_TASKS) -> None:
-        """Other tasks are for a simulation's poisoned lab, and for an audit's made-up gradients."""
-        self.lab, self._tasks, self._noised_tasks = lab, tasks, noised_tasks
+    def __init__(self, lab: Lab, handlers: Mapping[type[Request], Handler] | None = None) -> None:
+        """Other `handlers` are for a simulation's poisoned lab, and for an audit's made-up gradients."""
+        self.lab, self.name, self.max_message_mb = lab, lab.name, lab.policy.max_message_mb
+        self._handlers = handlers or {}
         self._context: LabContext | None = None
 
-    def handle(self, content: RecordDict) -> RecordDict:
+    def handle(self, packet: Packet) -> Packet:
+        """The reply to an instruction, which is in the release log by then. It never raises."""
         instruction = None
         try:
-            instruction, attached = _read(content)
-            reply, answer = self._reply_to(instruction, attached)
+            instruction = _read(packet.text)
+            reply, answer = self._reply_to(instruction, packet.arrays)
         except Exception as error:
             reply, answer = self._notice_of(error), {}
         return self._release(instruction, reply, answer)
 
-    def turn_down(self, refusal: Refusal) -> RecordDict:
-        """For a message that never got as far as the gate."""
+    def turn_down(self, refusal: Refusal) -> Packet:
+        """The reply to a message that never got as far as the gate."""
         return self._release(None, self._notice_of(refusal), {})
 
     def _notice_of(self, error: Exception) -> Reply:
@@ -68,7 +82,7 @@ class Gate:
             )
         return FAILED
 
-    def _release(self, instruction: Instruction | None, reply: Reply, answer: Arrays) -> RecordDict:
+    def _release(self, instruction: Instruction | None, reply: Reply, answer: Arrays) -> Packet:
         """What is not in the log does not leave."""
         try:
             receipt = self.lab.store.releases.add(
@@ -111,15 +125,15 @@ class Gate:
             raise Refusal("it already joined this study with another plan")
         if any(self.lab.masker.roster.get(lab, b"").hex() != key for lab, key in mask_keys.items()):
             raise Refusal("its roster differs from the coordinator's; it must join the current federation file")
-        self._take_up(plan)
+        self._admit(plan)
         store.keep_plan(plan)
         return Reply(min_cohort=policy.min_cohort, answers_alone=policy.answers_alone)
 
-    def _take_up(self, plan: Plan) -> LabContext:
+    def _admit(self, plan: Plan) -> LabContext:
         context = self._context
         if context is None or context.plan != plan:
             self._context = context = None  # frees the earlier study's pixels first
-            self._context = context = self.lab.take_up(plan)
+            self._context = context = admit(self.lab, plan)
         return context
 
     def _answer(self, ask: Ask, attached: Arrays) -> tuple[Reply, Arrays]:
@@ -127,29 +141,31 @@ class Gate:
         plan = lab.store.study(ask.study).plan()
         if plan is None:
             raise Refusal("it has not joined this study")
-        context = self._take_up(plan)
-        request.check(plan, attached)
-        layout = request.layout(plan)
-        if layout and plan.private != isinstance(request, Noised):
+        context = self._admit(plan)
+        broadcast = isinstance(request, Broadcast)
+        most = (planned_broadcasts if broadcast else planned_releases)(plan).get(type(request))
+        if not most:
             raise Refusal("this question is not in the plan")
+        request.check(plan, attached)
+        layout = {} if broadcast else request.layout(plan)
+        handler = self._handlers.get(type(request)) or handler_for(request, plan)
         alone = ask.cohort is None or request.singles_out()
-        if layout and alone and not (request.may_stand_alone and lab.policy.answers_alone):
+        if not broadcast and alone and not (request.may_stand_alone and lab.policy.answers_alone):
             return Reply(outcome="withheld"), {}
         cohort = self._cohort(ask, plan)
         view = context.answering(request, attached, cohort)
-        if layout:
-            context.reserve()
-        else:  # nothing comes back, but the time that a doctored model takes could be a slow answer
-            most = BRIEFINGS_A_BACKBONE * len(plan.backbones)
+        if broadcast:
             lab.store.answers.count(plan.study, request.kind, view.provenance.asked, 1, most)
+        else:
+            context.reserve()
 
         labs = 1 if ask.cohort is None else view.headroom(request)
         if isinstance(request, Noised):
-            answer, content = self._draw_once(view, request, attached)
+            answer, content = self._draw_once(view, request, attached, handler)
             check_range(answer, layout, labs)
         else:
-            with self._counted(view, request, alone) if layout else nullcontext():
-                answer = encode(self._tasks[type(request)](view, request, attached), layout, labs)
+            with nullcontext() if broadcast else self._counted(view, request, alone, most):
+                answer = encode(handler(view, request, attached), layout, labs)
             content = view.provenance.digest()
         if not (cohort and ask.attempt):
             return Reply(), answer
@@ -177,11 +193,8 @@ class Gate:
         return cohort
 
     @contextmanager
-    def _counted(self, context: LabContext, request: Request, alone: bool) -> Iterator[None]:
+    def _counted(self, context: LabContext, request: Request, alone: bool, most: int) -> Iterator[None]:
         """Holds an exact answer to its row of the approval page. A failure may depend on the data, so it counts too."""
-        row = disclosures(context.plan).get(request.kind)
-        if row is None:
-            raise Refusal("this question is not in the plan")
         answers, study, wary = self.lab.store.answers, context.plan.study, self.lab.policy.blur
         if wary and answers.times(study, "unfit") >= MOST_UNFIT:
             raise Refusal("its answers were not finite, or too large, too often in this study")
@@ -195,7 +208,7 @@ class Gate:
             # Kept rows that are gone will be made again, and a lab that is stopped tells nothing.
             if not isinstance(sys.exception(), FileNotFoundError | KeyboardInterrupt | CalledOff):
                 release, content = request.kind + " alone" * alone, context.provenance.digest()
-                answers.count(study, release, content, request.times(), row.times)
+                answers.count(study, release, content, request.times(), most)
 
     def _open(self, opening: Unmask) -> Reply:
         envelopes = {peer: bytes.fromhex(sealed) for peer, sealed in opening.envelopes.items()}
@@ -203,21 +216,23 @@ class Gate:
             seeds = self.lab.masker.open(envelopes, attempt)
         return Reply(seeds={peer: seed.hex() for peer, seed in seeds.items()})
 
-    def _draw_once(self, context: LabContext, request: Noised, attached: Arrays) -> tuple[Arrays, str]:
+    def _draw_once(
+        self, context: LabContext, request: Noised, attached: Arrays, handler: Handler
+    ) -> tuple[Arrays, str]:
         """The noised answer, and the provenance of the request that it was drawn for.
 
         A draw is on disk and in the ledger before it leaves, so a replay can never get fresh noise.
         """
-        plan, ledger, task = context.plan, self.lab.store.ledger, self._noised_tasks[type(request)]
-        release, number = releases(plan).get(request.release), request.number(plan)
-        if release is None or number >= release.count:
+        plan, ledger = context.plan, self.lab.store.ledger
+        release, number = releases(plan)[request.release], request.number(plan)
+        if number >= release.count:
             raise Refusal("this question is not in the plan")
         draw = f"{self.lab.name}/{release.name}/{number}"
         kept_as = ledger.drawn(plan.study, draw)
         if kept_as is None:
             name, shape = f"draws/{release.name}/{number}-{secrets.token_hex(8)}", request.shape(plan)
             try:
-                sums = private_sum(task(context, request, attached), release, math.prod(shape)).reshape(shape)
+                sums = private_sum(handler(context, request, attached), release, math.prod(shape)).reshape(shape)
                 answer = encode({"sums": sums}, request.layout(plan), cohort=1)
             except (FileNotFoundError, FailedSelfTest):  # neither has seen an image
                 raise
@@ -226,21 +241,20 @@ class Gate:
                 raise
             context.store.keep(name, answer)
             kept_as = ledger.drawn(plan.study, draw, name)
-            if release.name == "finetune":
+            if isinstance(request, GradientRequest):
                 context.store.forget_draws(release.name, before=number - 1)
         if not context.store.has(str(kept_as)):
             raise Refusal("it has already answered this question, and no longer holds the answer")
         if not (origin := context.store.origin(str(kept_as))):  # kept without a stamp, so see what it would read
-            task(context, request, attached)
+            handler(context, request, attached)
         return context.store.load(str(kept_as)), origin or context.provenance.digest()
 
 
-def _read(content: RecordDict) -> tuple[Instruction, Arrays]:
+def _read(text: str) -> Instruction:
     try:
-        text, attached = unpack(content)
         # Before the rest, whose shape another version may have changed.
         if json.loads(text).get("version", __version__) != __version__:
             raise Refusal(f"it runs fedsmear {__version__}, which is not the coordinator's version")
-        return INSTRUCTION.validate_json(text), attached
+        return INSTRUCTION.validate_json(text)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Refusal("this is not a request that fedsmear knows") from error
+        raise UnknownRequest from error

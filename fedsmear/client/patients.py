@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fedsmear.database import Database
-from fedsmear.numerals import plain_number
 from fedsmear.privacy.ledger import Ledger, Owners
 from fedsmear.protocol.plan import SPLITS
+from fedsmear.spelling import plain_number
 
 FORMAT = 2
 TABLES = {

@@ -1,9 +1,12 @@
 """A lab's durable state."""
 
+import hashlib
+import json
 import shutil
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
@@ -12,14 +15,24 @@ from safetensors import safe_open
 
 from fedsmear.client.answers import Answers
 from fedsmear.client.patients import Patients
-from fedsmear.client.provenance import Provenance
-from fedsmear.client.releases import ReleaseLog
+from fedsmear.client.release_log import ReleaseLog
 from fedsmear.errors import Refusal, UserError
 from fedsmear.files import make_folder, write_atomically
-from fedsmear.privacy.attempts import SecAggRounds
 from fedsmear.privacy.ledger import Ledger
+from fedsmear.privacy.secagg_rounds import SecAggRounds
 from fedsmear.protocol.plan import Plan
 from fedsmear.sealed import read_arrays, reading, write_arrays
+
+
+@dataclass
+class Provenance:
+    """Kept features and scores come from earlier requests, so a task that reads them takes on their digests."""
+
+    asked: str = ""  # the digests of the plan and the request
+    read: set[str] = field(default_factory=set)
+
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps([self.asked, sorted(self.read)]).encode()).hexdigest()
 
 
 class Store:

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from pydantic import BaseModel, ValidationError
 
 from fedsmear.configs.schema import MIN_IMAGES, DeployedSettings, Settings, StudySettings
+from fedsmear.configs.task_rules import TASK_RULES
 from fedsmear.documents import MOST_DIGITS, parse_yaml
 from fedsmear.errors import UserError, brief, did_you_mean
 from fedsmear.files import check_format
@@ -39,16 +40,6 @@ TEXT_KEYS = {
 }
 CLASS_MAP = "data.class_map"
 ROUND_SIZE = ("train.min_steps", "train.batch_size", "train.local_epochs", "train=", "config=")
-ONLY_FOR = {
-    "detect": ("detect.", "image.scale"),
-    "classify": (
-        "backbones", "pretrained", "validation", "positive", "data.positive", "data.group_by", "data.class_level",
-        "image.crop", "train.balance", "train.head_lr_scale", "train.freeze_batch_norm", "augment.noise",
-        "train.rare_classes",
-        "augment.erasing", "fusion.fitness", "fusion.guard", "fusion.target_sensitivity", "fusion.tta",
-        "privacy.head_", "privacy.finetune_", "privacy.tree_rounds", "privacy.images_a_patient",
-    ),
-}  # fmt: skip
 MOST_RUNS = 10_000  # of a sweep
 MOST_BRACKETS = 10  # open at once in one word. Hydra's parser recurses on them
 Model = TypeVar("Model", bound=BaseModel)
@@ -86,7 +77,7 @@ def read_settings(schema: type[Model], file: Path, newest: int) -> Model:
 
 def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None = None) -> Study:
     changes = dict(_parse(override) for override in overrides)
-    preset = changes.pop("preset", "detect" if changes.get("task") == "detect" else "malaria")
+    preset = changes.pop("preset", TASK_RULES.get(str(changes.get("task")), StudySettings().rules).preset)
     tree = (
         base.model_dump(mode="json")
         if base
@@ -107,7 +98,7 @@ def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None =
         _merge(tree, value)
     chosen = validated(schema, tree)
     # A preset's strategy gives way to settings that cannot have one. A strategy that the user names is refused instead.
-    if suggested and chosen.privacy.epsilon is None and not chosen.compression:
+    if suggested and not chosen.private and not chosen.compression:
         chosen = validated(schema, tree | {"strategy": suggested | chosen.strategy.model_dump(exclude_unset=True)})
     # A run's own config.yaml lists every key, with `epsilon: null` where it had no budget.
     privacy = written["privacy"] if isinstance(written.get("privacy"), dict) else {}
@@ -117,18 +108,14 @@ def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None =
 
 def _check_effect(chosen: StudySettings, keys: Sequence[str]) -> None:
     """Someone who types a privacy setting must not get a run without privacy."""
-    for key in keys if chosen.privacy.epsilon is None else ():
+    for key in keys if not chosen.private else ():
         if key.startswith("privacy.") and key not in ("privacy.epsilon", "privacy.secure_sums"):
             raise UserError(f"{key} does nothing without a budget. Add privacy.epsilon, such as privacy.epsilon=8.")
     if getattr(chosen, "runtime", "ray") != "ray" and any(key.startswith("ray.") for key in keys):
         raise UserError("ray.* does nothing on the embedded runtime. Add runtime=ray.")
-    other = "classify" if chosen.detects else "detect"
-    if idle := [key for key in keys if key.startswith(ONLY_FOR[other])]:
-        raise UserError(
-            f"{idle[0]} does nothing for a detector. Drop it."
-            if chosen.detects
-            else f"{idle[0]} is for a detector. Add preset=detect."
-        )
+    for other in TASK_RULES.values():
+        if other is not chosen.rules and (idle := [key for key in keys if key.startswith(other.own_settings)]):
+            raise UserError(f"{idle[0]} {other.misplaced}")
 
 
 def sweep(overrides: Sequence[str]) -> list[tuple[str, list[str]]]:

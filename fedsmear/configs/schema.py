@@ -1,5 +1,6 @@
 """Every setting, with its type and default. docs/settings.md explains them."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -18,9 +19,10 @@ from fedsmear.configs.base import (
     Size,
     Steps,
 )
-from fedsmear.configs.detect import STRIDE, DetectSettings
+from fedsmear.configs.detect import DetectSettings
 from fedsmear.configs.federation import RaySettings, SelectionSettings, ShiftSettings, StrategySettings
 from fedsmear.configs.heads import HeadSettings
+from fedsmear.configs.task_rules import TASK_RULES, TaskRules
 
 Fitness = Literal["accuracy", "f1", "roc_auc", "f1_auc", "balanced_accuracy"]
 PARTITIONS = ("iid", "label", "quantity", "stain", "site")
@@ -131,7 +133,12 @@ class TrainSettings(Frozen):
         return round(images * self.local_epochs / self.batch_size)
 
     def steps_for(self, images: int) -> int:
+        """The steps in which so many images are seen."""
         return -(-images // self.batch_size)
+
+    def schedule(self, done: float) -> float:
+        """The share of the peak rate when `done` of the study is over: a linear warm-up, then a cosine down to zero."""
+        return min(done / self.warmup if self.warmup else 1.0, (1 + math.cos(math.pi * done)) / 2)
 
 
 class SearchSettings(Frozen):
@@ -215,8 +222,14 @@ class StudySettings(Frozen):
     tensorboard: Annotated[bool, ADDED] = False
 
     @property
-    def detects(self) -> bool:
-        return self.task == "detect"
+    def rules(self) -> TaskRules:
+        """Those of the study's task."""
+        return TASK_RULES[self.task]
+
+    @property
+    def private(self) -> bool:
+        """Whether the study has differential privacy."""
+        return self.privacy.epsilon is not None
 
     @field_validator("backbones", mode="before")
     @classmethod
@@ -230,41 +243,29 @@ class StudySettings(Frozen):
             raise ValueError("a backbone is listed twice")
         return backbones
 
-    def check_heads(self) -> None:
-        """For a study that trains. One that only evaluates may have any head."""
-        if self.privacy.epsilon is not None:
-            self.heads.check_private()
-
     def study(self) -> "StudySettings":
         """Without what a subclass adds."""
         return StudySettings(**{name: getattr(self, name) for name in StudySettings.model_fields})
 
     @model_validator(mode="after")
     def _fits_the_guarantee(self) -> Self:
-        if self.privacy.epsilon is not None and self.validation == "probabilities":
+        if self.private and self.validation == "probabilities":
             raise ValueError("Rows of probabilities cannot be made private. Drop validation=probabilities")
-        if self.privacy.epsilon is not None and self.fusion.fitness != "accuracy":
+        if self.private and self.fusion.fitness != "accuracy":
             raise ValueError("A private study can fuse by accuracy only. Drop fusion.fitness")
         return self
 
     @model_validator(mode="after")
-    def _fits_the_detector(self) -> Self:
-        if self.detects and (self.image.size % STRIDE or self.image.size < 2 * STRIDE):
-            raise ValueError(f"A detector needs an image.size of {2 * STRIDE} or a greater multiple of {STRIDE}")
-        if self.detects and self.heads.kinds:
-            raise ValueError("A detector has no heads. Drop them")
-        if self.detects and self.image.colour == "reinhard":
-            raise ValueError("A detector takes image.colour=relative or plain")
+    def _fits_the_task(self) -> Self:
+        self.rules.check(self)
         return self
 
     @model_validator(mode="after")
     def _fits_the_training(self) -> Self:
         for name in ("strategy", "selection", "personal", "compression"):
-            if self.privacy.epsilon is not None and getattr(self, name) != StudySettings.model_fields[name].default:
+            if self.private and getattr(self, name) != StudySettings.model_fields[name].default:
                 mend = "Use strategy=fedavg" if name == "strategy" else f"Drop {name}"
                 raise ValueError(f"Under DP labs send one noised gradient a step and keep no state. {mend}")
-        if self.personal and (self.detects or self.heads.kinds):
-            raise ValueError("Only backbones can be personal, not heads or detectors. Drop personal")
         return self
 
     @model_validator(mode="after")
@@ -300,15 +301,14 @@ class Settings(StudySettings):
 
     @model_validator(mode="after")
     def _can_hold(self) -> Self:
-        self.check_heads()
+        if self.private:
+            self.heads.check_private()
         if self.folds and self.lab.stores:
             raise ValueError("Labs with lab.stores keep each patient's split for good. Drop it, or folds")
         shift = self.shift
-        if self.privacy.epsilon is not None and (shift.dropout or shift.slow or shift.poisoned):
+        if self.private and (shift.dropout or shift.slow or shift.poisoned):
             raise ValueError("Dropouts, slow labs and poisoning are simulated without DP only. Drop them")
-        if self.detects and (shift.stain or shift.focus or shift.magnification or shift.label_noise or shift.poisoned):
-            raise ValueError("For a detector only shift.dropout and shift.slow are simulated")
-        if self.split == "image" and self.privacy.epsilon is not None and self.privacy.unit == "patient":
+        if self.split == "image" and self.private and self.privacy.unit == "patient":
             raise ValueError("split=image parts a patient's images, so patients cannot be protected. Drop it")
         return self
 
@@ -328,7 +328,8 @@ class DeployedSettings(StudySettings):
 
     @model_validator(mode="after")
     def _can_hold(self) -> Self:
-        self.check_heads()
+        if self.private:
+            self.heads.check_private()
         if self.evaluate_only and self.heads.kinds:
             raise ValueError("evaluate_only fits no heads. Drop heads")
         if self.evaluate_only and not self.start_from:

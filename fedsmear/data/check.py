@@ -6,7 +6,6 @@ from typing import Any
 
 from fedsmear.configs.compose import settings
 from fedsmear.data.boxes.listing import list_fields
-from fedsmear.data.classes import positive_class
 from fedsmear.data.inventory import take_inventory
 from fedsmear.data.own_split import NAMES, own_splits
 from fedsmear.data.sources import classes_of, list_either
@@ -16,9 +15,9 @@ def check_data(source: str | Path, *overrides: str) -> dict[str, Any]:
     """Opens every image in a folder or manifest, and describes the set."""
     chosen = settings(f"data.root={source}", *overrides)
     by_site = chosen.partition == "site"
-    listing = list_fields(chosen.data, by_site) if chosen.detects else list_either(chosen.data, by_site)
+    listing = list_fields(chosen.data, by_site) if chosen.rules.labels == "boxes" else list_either(chosen.data, by_site)
     classes, detects = classes_of(listing.records), bool(listing.records[0].marks)
-    positive = None if detects else positive_class(classes, chosen.data.positive)
+    positive = None if detects else chosen.rules.positive(classes, chosen.data.positive)
     inventory = take_inventory(listing.records, chosen.image)
     own = own_splits(inventory.records, inventory.groups)
     labels = Counter(name for each in inventory.placed or inventory.records for name in each.names)

@@ -5,17 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from fedsmear.data.records import Record, fold, usual_spellings, value_key
+from fedsmear.data.records import Record
 from fedsmear.errors import UserError, some
+from fedsmear.spelling import NO, YES, fold, usual_spellings, value_key
 
-DISEASED = frozenset(
-    {"parasitized", "parasitised", "parasite", "infected", "malaria", "positive", "pos", "abnormal"}
-    | {"all", "leukemia", "leukaemia", "malignant", "blast", "cancer", "diseased"}
-)
-HEALTHY = frozenset(
-    {"uninfected", "non-infected", "not infected", "negative", "neg", "healthy", "normal", "benign", "hem"}
-)
-YES, NO = frozenset({"1", "true", "yes", "y", "+"}), frozenset({"0", "false", "no", "n", "-"})
 MAX_CLASSES = 200
 
 
@@ -74,21 +67,3 @@ def _check_for_slips(records: Sequence[Record]) -> None:
             raise UserError(
                 f"The class {label!r} ({example}) {doubt}. Correct it, or merge or ignore it in data.class_map."
             )
-
-
-def positive_class(classes: Sequence[str], named: str | None, setting: str = "data.positive") -> int | None:
-    """The diseased class of two. With more classes there is none, and scores are macro averages."""
-    folded = [value_key(name) for name in classes]
-    if named is not None:
-        if value_key(named) not in folded:
-            raise UserError(f"{setting}={named} is not one of the classes: {some(classes)}.")
-        if len(classes) > 2:
-            raise UserError(f"{setting} needs exactly two classes. Drop it, or merge with data.class_map.")
-        return folded.index(value_key(named))
-    if len(classes) > 2:
-        return None
-    votes = {i for i in (0, 1) if folded[i] in DISEASED or folded[1 - i] in HEALTHY}
-    votes |= {i for i in (0, 1) if folded[i] in YES and folded[1 - i] in NO | {"-1"}}
-    if len(votes) != 1:
-        raise UserError(f"Which class is the diseased one, {classes[0]} or {classes[1]}? Add {setting}=NAME.")
-    return votes.pop()

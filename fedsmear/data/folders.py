@@ -4,11 +4,11 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from fedsmear.data.classes import DISEASED, HEALTHY
 from fedsmear.data.images import FORMAT_NAMES, IMAGE_SUFFIXES
 from fedsmear.data.own_split import are_split, without_split
-from fedsmear.data.records import Record, fold
+from fedsmear.data.records import Record
 from fedsmear.errors import UserError, some
+from fedsmear.spelling import DISEASED, HEALTHY, fold
 
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 

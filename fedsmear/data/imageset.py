@@ -1,12 +1,14 @@
 """A lab's images of one split."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.inventory import Inventory
+
+PIXELS_A_BATCH = 64 * 64 * 64
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,13 @@ class ImageSet:
     def pixels(self, indices: np.ndarray) -> np.ndarray:
         return self.cache.read(self.rows[indices])
 
-    def batches(self, size: int) -> Iterator[np.ndarray]:
-        for start in range(0, len(self), size):
-            yield self.cache.read(self.rows[start : start + size])
+    def map(self, function: Callable[[np.ndarray], np.ndarray], *shape: int) -> np.ndarray:
+        """(images, *shape), from a function of uint8 batches (batch, size, size, 3)."""
+        if not len(self):
+            return np.empty((0, *shape), np.float32)
+        step = inference_batch(self.cache.size(self.rows[0])[0])
+        starts = range(0, len(self), step)
+        return np.concatenate([function(self.cache.read(self.rows[start : start + step])) for start in starts])
 
     def fields(self) -> Iterator[np.ndarray]:
         return (self.cache.band(row) for row in self.rows)
@@ -53,3 +59,8 @@ class ImageSet:
         boxes = [self.boxes[index] for index in np.arange(len(self))[chosen]] if self.boxes else ()
         digests = self.digests[chosen] if len(self.digests) else self.digests
         return ImageSet(self.cache, rows, labels, patients, owners, columns, boxes, digests)
+
+
+def inference_batch(size: int) -> int:
+    """How many images of this side go through a network at once."""
+    return max(4, PIXELS_A_BATCH // size**2)

@@ -12,8 +12,9 @@ from fedsmear.configs.schema import ImageSettings
 from fedsmear.data.boxes.placing import Placed, place
 from fedsmear.data.decoding import decode_all
 from fedsmear.data.images import file_digest
-from fedsmear.data.records import Marks, Record, fold
+from fedsmear.data.records import Marks, Record
 from fedsmear.errors import UserError
+from fedsmear.spelling import fold
 
 
 @dataclass(frozen=True)

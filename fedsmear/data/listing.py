@@ -11,8 +11,9 @@ from fedsmear.data.folders import find_files, label_by_folder
 from fedsmear.data.manifest import read_manifest
 from fedsmear.data.own_split import with_own_split
 from fedsmear.data.patients import identify_patients, join_spellings
-from fedsmear.data.records import Record, usual_spellings
+from fedsmear.data.records import Record
 from fedsmear.errors import UserError
+from fedsmear.spelling import usual_spellings
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 

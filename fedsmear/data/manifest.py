@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsmear.configs.schema import DataSettings
-from fedsmear.data.classes import NO, YES
 from fedsmear.data.own_split import TEST, TRAIN, is_a_split, split_named
-from fedsmear.data.records import Record, fold, tidy, value_key
+from fedsmear.data.records import Record
 from fedsmear.data.tables import HEADER_WITHIN, Table, heading, read_table
 from fedsmear.errors import UserError, some
+from fedsmear.spelling import NO, YES, fold, tidy, value_key
 
 HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "image"),

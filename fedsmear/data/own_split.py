@@ -7,8 +7,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from fedsmear.data.records import Record, fold
+from fedsmear.data.records import Record
 from fedsmear.errors import UserError
+from fedsmear.spelling import fold
 
 TRAIN, VALIDATION, TEST, UNSAID = range(4)
 NAMES = ("train", "validation", "test")

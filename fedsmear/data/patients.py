@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedsmear.data.records import Record, usual_spellings
+from fedsmear.data.records import Record
 from fedsmear.errors import UserError, some
+from fedsmear.spelling import usual_spellings
 
 NIH_NAME = r"^(C\d+).*_cell_\d+"
 C_NMC_NAME = r"^UID_(H?\d+)_\d+_\d+"

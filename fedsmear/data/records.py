@@ -1,16 +1,10 @@
 """What is known about an image before it is opened."""
 
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 
-from fedsmear.numerals import plain_number
-
 Corners = tuple[float, float, float, float]  # left, top, right, bottom
-INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))  # what pasting leaves behind
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,29 +36,3 @@ class Record:
     @property
     def names(self) -> tuple[str, ...]:
         return self.marks.names if self.marks else (self.label,)
-
-
-def tidy(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def fold(text: str) -> str:
-    """Equal for two spellings that differ only in case, spacing or how accents are encoded."""
-    return unicodedata.normalize("NFKC", tidy(text)).casefold()
-
-
-@lru_cache(65536)
-def value_key(text: str) -> str:
-    """Like `fold`, and also equal for a whole number however a spreadsheet left it."""
-    return plain_number(fold(text.translate(INVISIBLE)))
-
-
-def usual_spellings(texts: Iterable[str]) -> dict[str, str]:
-    """Maps each spelling to the commonest one of the same value. A number that is spelt in several ways is plain."""
-    counts = Counter(texts)
-    usual: dict[str, str] = {}
-    for text in sorted(counts, key=lambda text: (-counts[text], text)):
-        key = value_key(text)
-        if fold(usual.setdefault(key, tidy(text))) != fold(text):
-            usual[key] = key
-    return {text: usual[value_key(text)] for text in counts}

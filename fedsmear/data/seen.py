@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from fedsmear.data.inventory import Inventory
-from fedsmear.data.records import value_key
 from fedsmear.files import write_csv
+from fedsmear.spelling import value_key
 
 FILE = "splits.csv"
 COLUMNS = ("path", "label", "patient", "lab", "split", "sha256")

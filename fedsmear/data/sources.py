@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedsmear.configs.schema import DataSettings
+from fedsmear.configs.task_rules import LabelKind
 from fedsmear.data.boxes.listing import NoBoxes, box_classes, list_fields, renamed
 from fedsmear.data.classes import known_spellings, match_classes, study_classes
 from fedsmear.data.listing import Listing, list_images
@@ -13,8 +14,9 @@ from fedsmear.data.tables import WORKBOOKS
 from fedsmear.errors import UserError
 
 
-def list_for(data: DataSettings, detects: bool, by_site: bool = False, known: Sequence[str] = ()) -> Listing:
-    return list_fields(data, by_site) if detects else list_images(data, by_site, known)
+def list_for(data: DataSettings, labels: LabelKind, by_site: bool = False, known: Sequence[str] = ()) -> Listing:
+    """The images that have such labels. `known` are the classes of a model or a study."""
+    return list_fields(data, by_site) if labels == "boxes" else list_images(data, by_site, known)
 
 
 def list_either(data: DataSettings, by_site: bool = False) -> Listing:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from fedsmear.data.records import fold
 from fedsmear.data.text import check_size, read_text
 from fedsmear.errors import UserError, some
+from fedsmear.spelling import fold
 
 HEADER_WITHIN = 50
 WORKBOOKS, OTHER_WORKBOOKS = (".xlsx", ".xlsm"), (".xls", ".xlsb", ".ods", ".numbers")

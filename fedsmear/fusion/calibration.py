@@ -1,4 +1,4 @@
-"""Temperature scaling (Guo et al. 2017), fitted from losses that add up over labs."""
+"""Calibration: temperature scaling, and the threshold for a wanted sensitivity."""
 
 import numpy as np
 from scipy.special import expit, log_softmax, logit, softmax
@@ -43,3 +43,15 @@ def temperature_from_counts(counts: np.ndarray, margin: float) -> float:
     gain = gains @ counts.ravel()
     clear = gain > margin * np.linalg.norm(gains, axis=1) + 1e-9
     return float(TEMPERATURES[np.where(clear, gain, -np.inf).argmax()]) if clear.any() else 1.0
+
+
+def decide(probabilities: np.ndarray, positive: int | None, threshold: float | None) -> np.ndarray:
+    if threshold is None or positive is None:
+        return probabilities.argmax(axis=-1)
+    return np.where(probabilities[..., positive] >= threshold, positive, 1 - positive)
+
+
+def threshold_for(sensitivity: float, positives: np.ndarray) -> float:
+    """The highest bin edge at which the target is met, given the histogram of diseased images."""
+    found = np.cumsum(positives[::-1])[::-1]
+    return float(lower_edges(len(positives))[found >= sensitivity * found[0] - 1e-9].max())

@@ -8,12 +8,11 @@ import numpy as np
 
 from fedsmear.configs.schema import FusionSettings
 from fedsmear.errors import UserError
-from fedsmear.fusion.calibration import best_temperatures
+from fedsmear.fusion.calibration import best_temperatures, threshold_for
 from fedsmear.fusion.counts import FOLDS, Counts
 from fedsmear.fusion.landscapes import Evidence, Landscape, landscape, table_size
 from fedsmear.fusion.result import Candidate, Choice, Fusion, PairSearch, Scored
 from fedsmear.fusion.search import SearchResult, woa_ga
-from fedsmear.fusion.threshold import threshold_for
 from fedsmear.seeds import stream
 
 BINS = 64  # for a ROC-AUC that only breaks ties. Finer bins would show single images

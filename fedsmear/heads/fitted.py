@@ -1,11 +1,11 @@
 """A finished head, and the named arrays that it is sent and kept as."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from fedsmear.arrays import Arrays, prefixed, under
 from fedsmear.heads.dense import KernelMachine, Linear, Perceptron
 from fedsmear.heads.forest import Forest, VotingForest
 from fedsmear.heads.scaler import Scaler
@@ -24,15 +24,6 @@ MODELS: dict[str, type[Model]] = {
     "svm": KernelMachine,
     "knn": Prototypes,
 }
-Arrays = Mapping[str, np.ndarray]
-
-
-def under(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
-    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-
-
-def prefixed(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
-    return {prefix + name: np.ascontiguousarray(array) for name, array in arrays.items()}
 
 
 def model_from(kind: str, arrays: Arrays, width: int, classes: int) -> Model:

@@ -5,8 +5,8 @@ from pathlib import Path
 from PIL import ImageDraw, ImageFont
 
 from fedsmear.data.images import open_upright
-from fedsmear.detection.roles import Roles
 from fedsmear.inference.detect import Detections
+from fedsmear.models.detector.roles import Roles
 
 COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#56b4e9")
 PARASITE = "#d50000"

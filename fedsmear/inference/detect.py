@@ -10,12 +10,12 @@ import numpy as np
 
 from fedsmear.data.decoding import decode_all
 from fedsmear.data.records import Record
-from fedsmear.detection.bundle import DetectorBundle
-from fedsmear.detection.matching import by_class
-from fedsmear.detection.roles import Roles, describe_roles
 from fedsmear.files import write_csv
 from fedsmear.fusion.boxes import SCORE
 from fedsmear.inference.parasitaemia import Load, estimate, load_of, unit_of
+from fedsmear.models.detector.bundle import DetectorBundle
+from fedsmear.models.detector.matching import by_class
+from fedsmear.models.detector.roles import Roles, describe_roles
 
 Summary = dict[str, Any]
 

@@ -12,11 +12,11 @@ from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
 from fedsmear.data.seen import seen_by
 from fedsmear.data.sources import list_for, spelt_as
-from fedsmear.detection import matching
-from fedsmear.detection.bundle import DetectorBundle, is_detector, load_either
 from fedsmear.errors import UserError
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.compute import choose_device, inference_batch
+from fedsmear.models.compute import choose_device
+from fedsmear.models.detector.bundle import DetectorBundle, is_detector, load_bundle
+from fedsmear.models.detector.matching import Found
 from fedsmear.report.detection import own_match_sums, summarise_matches
 from fedsmear.report.match_tally import count_fields
 from fedsmear.report.metrics import FUSED, own_sums, summarise
@@ -32,8 +32,10 @@ def evaluate(model: str | Path, source: str | Path, *overrides: str, include_see
         raise UserError(f"{unused[0]} does not apply to a saved model. `evaluate` takes data.*, seed and device.")
     detects = is_detector(Path(model))
     chosen = settings(*["preset=detect"] * detects, f"data.root={source}", *overrides)
-    bundle = load_either(Path(model), choose_device(chosen.device))
-    records = spelt_as(list_for(chosen.data, detects, known=bundle.classes).records, bundle.classes, "model")
+    bundle = load_bundle(Path(model), choose_device(chosen.device))
+    records = spelt_as(
+        list_for(chosen.data, chosen.rules.labels, known=bundle.classes).records, bundle.classes, "model"
+    )
     with closing(PixelCache(bundle.image.size)) as cache:
         inventory = take_inventory(records, bundle.image, cache.append)
         images = ImageSet.of(inventory, cache, bundle.classes)
@@ -74,20 +76,17 @@ def _flat(summary: dict[str, Any], has_patients: bool) -> dict[str, Any]:
     return {"images": summary["images"], "patients": patients, **summary["models"][FUSED]}
 
 
-def find_in_set(bundle: DetectorBundle, fields: ImageSet) -> list[matching.Found]:
+def find_in_set(bundle: DetectorBundle, fields: ImageSet) -> list[Found]:
     return [bundle.find(field) for field in fields.fields()]
 
 
-def score_fields(
-    bundle: DetectorBundle, fields: ImageSet, found: list[matching.Found], curves: bool = False
-) -> dict[str, Any]:
+def score_fields(bundle: DetectorBundle, fields: ImageSet, found: list[Found], curves: bool = False) -> dict[str, Any]:
     counts = count_fields(found, fields.boxes, fields.patients, [bundle.combination], bundle.roles, FINE_BINS)
     return summarise_matches(own_match_sums(counts), [FUSED], bundle.classes, curves)
 
 
 def predict_set(bundle: Bundle, images: ImageSet) -> np.ndarray:
-    parts = [bundle.predict(pixels) for pixels in images.batches(inference_batch(bundle.image.size))]
-    return np.concatenate([np.empty((0, len(bundle.classes))), *parts])
+    return images.map(bundle.predict, len(bundle.classes))
 
 
 def score_set(bundle: Bundle, images: ImageSet, probabilities: np.ndarray, curves: bool = False) -> dict[str, Any]:

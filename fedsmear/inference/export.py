@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from fedsmear.data.decoding import decode_all
-from fedsmear.detection.bundle import load_either
 from fedsmear.errors import UserError
-from fedsmear.extras import require
 from fedsmear.files import check_unused, write_atomically
 from fedsmear.folders import filling
 from fedsmear.inference.graph import FusedGraph
 from fedsmear.models.bundle import Bundle
+from fedsmear.models.detector.bundle import load_bundle
+from fedsmear.plugins import require
 from fedsmear.report.page import TEMPLATES
 from fedsmear.report.publish import read_results
 from fedsmear.report.wording import cautions
@@ -66,7 +66,7 @@ def features_for(model: str | Path, backbone: str, *images: str | Path) -> np.nd
 
 
 def _classifier(folder: Path) -> Bundle:
-    bundle = load_either(folder, torch.device("cpu"))
+    bundle = load_bundle(folder, torch.device("cpu"))
     if not isinstance(bundle, Bundle):
         raise UserError("Only classifiers can be exported, and this is a detector.")
     return bundle

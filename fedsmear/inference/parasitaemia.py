@@ -5,8 +5,8 @@ from dataclasses import astuple, dataclass
 import numpy as np
 from scipy.stats import binomtest
 
-from fedsmear.detection.roles import Roles
 from fedsmear.fusion.boxes import CLASS
+from fedsmear.models.detector.roles import Roles
 
 WHITE_CELLS_A_MICROLITRE = 8000
 INSIDE = 0.9  # of a parasite's box, for a red cell to be its host

@@ -12,20 +12,21 @@ from fedsmear.configs.schema import DataSettings
 from fedsmear.data.arrays import read_arrays
 from fedsmear.data.decoding import decode_all
 from fedsmear.data.folders import find_files
+from fedsmear.data.imageset import inference_batch
 from fedsmear.data.manifest import read_manifest
 from fedsmear.data.patients import identify_patients, join_spellings
 from fedsmear.data.records import Record
 from fedsmear.data.tables import TABLE_SUFFIXES
-from fedsmear.detection.bundle import DetectorBundle, load_either
 from fedsmear.errors import UserError
 from fedsmear.files import check_unused, write_csv
 from fedsmear.folders import filling
-from fedsmear.fusion.threshold import decide
+from fedsmear.fusion.calibration import decide
 from fedsmear.inference.annotate import write_annotated
 from fedsmear.inference.detect import Detections, detect
 from fedsmear.inference.explain import write_overlays
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.compute import choose_device, inference_batch
+from fedsmear.models.compute import choose_device
+from fedsmear.models.detector.bundle import DetectorBundle, load_bundle
 from fedsmear.models.drift import FEWEST_IMAGES, LIMIT, folded
 from fedsmear.models.members import Shared
 
@@ -57,7 +58,7 @@ def predict(
     patient_pattern: str | None = None,
 ) -> Predictions | Detections:
     """`images` are files, folders or manifests. `explain` names a new folder for Grad-CAM overlays or drawn boxes."""
-    bundle = load_either(Path(model), choose_device(device))
+    bundle = load_bundle(Path(model), choose_device(device))
     sources = [Path(source) for source in images]
     listed = (record for source in sources for record in _images_in(source, isinstance(bundle, DetectorBundle)))
     records = list({record.path: record for record in listed}.values())

@@ -1,6 +1,6 @@
 """All that is needed to rebuild a network, as plain values that can cross the wire or sit in a bundle."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -13,6 +13,9 @@ LARGEST_PATCH = 64
 
 
 class Architecture(Frozen):
+    """A classifier's backbone, where it is cut, and the images that it takes."""
+
+    task: ClassVar[str] = "classify"
     # No colon or slash: timm would take those as an address to load from.
     backbone: str = Field(pattern=r"^[\w.]+$")
     stride: int | None = None
@@ -35,6 +38,9 @@ class Architecture(Frozen):
 
 
 class DetectorArchitecture(Frozen):
+    """A YOLO model's family and scale, and the images that it takes."""
+
+    task: ClassVar[str] = "detect"
     backbone: YoloName
     classes: int = Field(ge=1, le=MOST_CLASSES)
     image: ImageSettings

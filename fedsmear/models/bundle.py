@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 
 from fedsmear.configs.schema import ImageSettings
+from fedsmear.models.architecture import Architecture
 from fedsmear.models.drift import DriftReference
 from fedsmear.models.manifest import damaged, opened_manifest, write_manifest
 from fedsmear.models.members import Ensemble, Shared
@@ -15,6 +16,9 @@ from fedsmear.models.members import Ensemble, Shared
 
 @dataclass(frozen=True)
 class Bundle:
+    """A finished classifier, with its classes, preprocessing and privacy statement."""
+
+    task: ClassVar[str] = Architecture.task
     classes: tuple[str, ...]
     positive: int | None
     image: ImageSettings

@@ -6,8 +6,6 @@ from torch import nn
 from fedsmear.errors import UserError
 from fedsmear.models.weights import FlatModule
 
-PIXELS_A_BATCH = 64 * 64 * 64
-
 
 def choose_device(wanted: str = "auto") -> torch.device:
     if wanted == "cpu":
@@ -15,10 +13,6 @@ def choose_device(wanted: str = "auto") -> torch.device:
     if wanted == "cuda" and not torch.cuda.is_available():
         raise UserError("device=cuda, but torch finds no CUDA device. Use device=cpu.")
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def inference_batch(size: int) -> int:
-    return max(4, PIXELS_A_BATCH // size**2)
 
 
 def low_precision(network: FlatModule) -> torch.dtype | None:

@@ -11,9 +11,10 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
+from fedsmear.arrays import prefixed
 from fedsmear.files import write_atomically
 from fedsmear.fusion.calibration import with_temperature
-from fedsmear.heads.fitted import Fitted, prefixed
+from fedsmear.heads.fitted import Fitted
 from fedsmear.heads.forest import Forest
 from fedsmear.heads.xgboost_json import from_xgboost, to_xgboost
 from fedsmear.models.architecture import Architecture

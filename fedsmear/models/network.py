@@ -35,7 +35,7 @@ class Network(FlatModule):
             elif getattr(module, "drop_rate", 0):
                 module.drop_rate = 0.0  # type: ignore[assignment]
         self.eval()
-        width = self._feature_width()
+        self.features = width = self._feature_width()
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, architecture.classes)
         nn.init.zeros_(self.head.weight)

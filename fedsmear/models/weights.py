@@ -10,6 +10,10 @@ Weights = dict[str, np.ndarray]  # "parameters" and "buffers", float32
 
 
 class FlatModule(nn.Module):
+    """A model that can give and take its weights as flat vectors."""
+
+    features = 0  # the width of what a head can be fitted on
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device

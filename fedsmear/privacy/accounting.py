@@ -25,6 +25,7 @@ class Release:
     share: float  # of its splits' budget, in mu squared
     sample_rate: float = 1.0
     noise_multiplier: float = math.inf  # the standard deviation that each lab adds, over the clipping norm
+    meaning: str = ""  # in plain words
 
     def stored(self) -> dict[str, Any]:
         """The release under the keys of metrics.json and audit.json."""

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from fedsmear.database import Database
 from fedsmear.errors import Refusal
-from fedsmear.numerals import plain_number
+from fedsmear.spelling import plain_number
 
 FORMAT = 2
 TABLES = {

@@ -1,60 +1,50 @@
-"""Every release of a private study. Each lab works out the noise for itself, from epsilon and the plan's shape."""
+"""The budget of a private study. Each lab works out the noise for itself, from epsilon and the plan's stages."""
+
+import math
+from collections import Counter
 
 from fedsmear.privacy.accounting import Release, with_noise
 from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.request import Noised
+from fedsmear.protocol.task import planned_releases
 
-CENSUS_SHARE = 0.05
-MEANINGS = {
-    "census": "how many there are, by split and class",
-    "head": "gradients of the head",
-    "finetune": "gradients of the whole network",
-    "moments": "feature moments, for scaling and bin edges",
-    "logistic": "gradients of logistic regression",
-    "leaves": "gradients in the leaves of trees",
-    "accuracy": "accuracy, to choose a round",
-    "reliability": "confidence counts, to calibrate",
-    "blends": "accuracy of blends, to choose weights",
-    "positives": "scores of diseased images, for the threshold",
-    "test": "confusion and score counts",
-    "matches": "right, found and labelled boxes",
-}
-
-
-def checkpoints(plan: Plan) -> list[int]:
-    """The rounds among which validation may choose: the middle and the end of each phase."""
-    head, finetune = plan.settings.privacy.head_rounds, plan.settings.privacy.finetune_rounds
-    return sorted({-(-head // 2), head, head + -(-finetune // 2), head + finetune})
+CENSUS_SHARE = 0.05  # of every split's budget, for a release that reads them all
+# Validation decides nothing unless its noise is below this share of the units that it counts.
+USABLE_NOISE = 0.02
 
 
 def releases(plan: Plan) -> dict[str, Release]:
-    privacy, kinds = plan.settings.privacy, plan.settings.heads.kinds
-    trained, backbones = len(plan.trained), len(plan.backbones)
+    """Every release with its noise, by name. Those on one split share its budget equally."""
+    privacy = plan.settings.privacy
     assert privacy.epsilon is not None
-    counts = {
-        "train": {
-            "head": trained * privacy.head_rounds,
-            "finetune": trained * privacy.finetune_rounds,
-            "moments": backbones * bool(kinds),
-            "logistic": backbones * privacy.head_rounds * ("logistic_regression" in kinds),
-            "leaves": backbones * privacy.tree_rounds * ("xgboost" in kinds),
-        },
-        "validation": {
-            "accuracy": trained * len(checkpoints(plan)),
-            "reliability": 1,
-            "blends": int(len(plan.members) > 1),
-            "positives": int(plan.settings.fusion.target_sensitivity is not None),
-        },
-        "test": {"test": 1},
-    }
-    if plan.detects:
-        counts = {"train": {"finetune": trained * plan.settings.detect.private_rounds}, "test": {"matches": 1}}
-    if plan.task == "evaluate":
-        (name,) = counts["test"]
-        return {name: with_noise((Release(name, ("test",), 1, 1.0),), privacy.epsilon, privacy.delta)[0]}
-    wanted = [Release("census", SPLITS, 1, CENSUS_SHARE)]
-    for split, planned in counts.items():
-        used = {name: count for name, count in planned.items() if count}
-        for name, count in used.items():
-            rate = privacy.sample_rate if name == "finetune" else 1.0
-            wanted.append(Release(name, (split,), count, (1 - CENSUS_SHARE) / len(used), rate))
+    planned = {kind: times for kind, times in planned_releases(plan).items() if issubclass(kind, Noised)}
+    sharing = Counter(kind.splits for kind in planned)
+    left = 1 - CENSUS_SHARE * sum(count for splits, count in sharing.items() if len(splits) > 1)
+    wanted = [
+        Release(
+            kind.release,
+            kind.splits,
+            planned[kind],
+            CENSUS_SHARE if len(kind.splits) > 1 else left / sharing[kind.splits],
+            kind.sample_rate(plan),
+            meaning=kind.meaning(plan),
+        )
+        for kind in sorted(planned, key=lambda kind: (-len(kind.splits), SPLITS.index(kind.splits[0])))
+    ]
     return {release.name: release for release in with_noise(tuple(wanted), privacy.epsilon, privacy.delta)}
+
+
+def summed_noise(plan: Plan, release: str) -> float:
+    """The standard deviation of a sum to which every lab added its noise."""
+    return releases(plan)[release].noise_multiplier * math.sqrt(len(plan.labs))
+
+
+def validation_noise(plan: Plan) -> float:
+    """The noise on a summed validation count, or 0 in a study that releases none."""
+    names = [name for name, release in releases(plan).items() if release.splits == ("validation",)]
+    return summed_noise(plan, names[0]) if names else 0
+
+
+def units_needed_to_choose(plan: Plan) -> int:
+    """The fewest validation patients or images whose counts are more than noise."""
+    return math.ceil(validation_noise(plan) / USABLE_NOISE)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedsmear.arrays import Arrays
 from fedsmear.errors import Refusal
 
 ANY_LENGTH = -1
@@ -31,7 +32,6 @@ class Field:
 
 
 Layout = Mapping[str, Field]
-Arrays = Mapping[str, np.ndarray]
 
 
 def check_shapes(arrays: Arrays, layout: Layout) -> None:

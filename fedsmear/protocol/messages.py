@@ -1,122 +1,31 @@
-"""What a Flower message carries: one typed letter as JSON, and named arrays as raw bytes. No pickle."""
+"""What the two sides tell each other: typed instructions and replies, each with named arrays."""
 
-from typing import Annotated, Literal, cast
+from typing import Annotated, Any, Literal, NamedTuple
 
-import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
-from pydantic import Field, TypeAdapter
+from pydantic import BeforeValidator, Field, SerializeAsAny, TypeAdapter
 
-from fedsmear import __version__
+from fedsmear.arrays import Arrays
 from fedsmear.configs.base import Frozen
-from fedsmear.protocol.detection import (
-    DeliverDetector,
-    DetectorGradient,
-    FieldCensus,
-    FindBoxes,
-    MatchCounts,
-    MatchSpread,
-    MatchTally,
-    NoisedFieldCensus,
-    NoisedMatches,
-    ValidateBoxes,
-)
-from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.heads import (
-    Bin,
-    CellPatients,
-    CellSums,
-    ClassMoments,
-    FeatureMoments,
-    FeatureProducts,
-    FineCounts,
-    FourierFeatures,
-    HeadLosses,
-    Histograms,
-    LossGradient,
-    Prepare,
-)
-from fedsmear.protocol.noised import (
-    HeadGradient,
-    NetworkGradient,
-    NoisedAccuracy,
-    NoisedBlends,
-    NoisedCensus,
-    NoisedPositives,
-    NoisedReliability,
-    NoisedTestCounts,
-)
-from fedsmear.protocol.noised_heads import LeafSums, LogisticGradient, NoisedMoments
+from fedsmear.errors import Refusal
 from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.requests import (
-    BlendCounts,
-    Census,
-    Deliver,
-    DriftMoments,
-    Extract,
-    Predict,
-    TemperatureLosses,
-    TestSpread,
-    TestTally,
-    Train,
-    Validate,
-    ValidationRows,
-)
+from fedsmear.protocol.request import REQUESTS, Request
+from fedsmear.version import __version__
 
-MESSAGE_TYPE = "query"
-DTYPES = {"<f4", "<f8", "<i2", "<i4", "<i8", "|u1"}
 StudyId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2}){16,64}$")]
-AnyRequest = Annotated[
-    Census
-    | Train
-    | Validate
-    | Predict
-    | Extract
-    | DriftMoments
-    | ValidationRows
-    | TemperatureLosses
-    | BlendCounts
-    | TestTally
-    | TestSpread
-    | Deliver
-    | FeatureMoments
-    | FeatureProducts
-    | Prepare
-    | ClassMoments
-    | FineCounts
-    | Bin
-    | Histograms
-    | FourierFeatures
-    | LossGradient
-    | CellPatients
-    | CellSums
-    | HeadLosses
-    | FieldCensus
-    | ValidateBoxes
-    | FindBoxes
-    | MatchCounts
-    | MatchTally
-    | MatchSpread
-    | DeliverDetector
-    | NoisedFieldCensus
-    | DetectorGradient
-    | NoisedMatches
-    | NoisedMoments
-    | LogisticGradient
-    | LeafSums
-    | NoisedCensus
-    | HeadGradient
-    | NetworkGradient
-    | NoisedAccuracy
-    | NoisedReliability
-    | NoisedBlends
-    | NoisedPositives
-    | NoisedTestCounts,
-    Field(discriminator="kind"),
-]
+
+
+def _registered(value: Any) -> Request:
+    if isinstance(value, Request):
+        return value
+    if not isinstance(value, dict) or str(value.get("kind")) not in REQUESTS:
+        raise ValueError("no such request")
+    return REQUESTS[value["kind"]].model_validate(value)
 
 
 class Join(Frozen):
+    """An invitation to a study. Joining costs nothing."""
+
     step: Literal["join"] = "join"
     version: str = __version__
     plan: Plan
@@ -124,15 +33,16 @@ class Join(Frozen):
 
     @property
     def study(self) -> str:
+        """The study's id, as every instruction has it."""
         return self.plan.study
 
 
 class Ask(Frozen):
-    """With a cohort, the answer is one part of their sum. Without, it stands alone and needs consent."""
+    """A request. With a cohort, the answer is one part of their sum. Without, it stands alone and needs consent."""
 
     step: Literal["ask"] = "ask"
     study: StudyId
-    request: AnyRequest
+    request: Annotated[SerializeAsAny[Request], BeforeValidator(_registered)]
     cohort: tuple[str, ...] | None
     attempt: Hex | None = None  # of a secure sum
     sequence: int = Field(0, ge=0, lt=2**63)  # of the attempt: a later one has a greater
@@ -162,6 +72,8 @@ class Close(Frozen):
 
 
 class Reply(Frozen):
+    """What a lab says besides its arrays."""
+
     outcome: Literal["done", "withheld", "waiting", "refused", "failed"] = "done"
     reason: str = Field("", max_length=1000, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")  # it is shown in a terminal
     receipt: Hex | None = None  # the head of the lab's release log
@@ -175,19 +87,20 @@ Instruction = Join | Ask | Unmask | Shelve | Close
 INSTRUCTION: TypeAdapter[Instruction] = TypeAdapter(Annotated[Instruction, Field(discriminator="step")])
 
 
-def pack(instruction: Instruction | Reply, arrays: Arrays | None = None) -> RecordDict:
-    packed = {
-        name: Array(dtype=array.dtype.str, shape=array.shape, stype="raw", data=array.tobytes())
-        for name, array in (arrays or {}).items()
-    }
-    return RecordDict({"letter": ConfigRecord({"json": instruction.model_dump_json()}), "arrays": ArrayRecord(packed)})
+class Packet(NamedTuple):
+    """An instruction or a reply as it is carried. The receiver has yet to check it."""
+
+    text: str
+    arrays: Arrays
 
 
-def unpack(content: RecordDict) -> tuple[str, dict[str, np.ndarray]]:
-    """The letter's JSON, and read-only views of the arrays."""
-    arrays = {}
-    for name, array in content.array_records["arrays"].items():
-        if array.dtype not in DTYPES:
-            raise ValueError("unknown array type")
-        arrays[name] = np.frombuffer(array.data, dtype=array.dtype).reshape(array.shape)
-    return cast(str, content.config_records["letter"]["json"]), arrays
+def pack(message: Instruction | Reply, arrays: Arrays | None = None) -> Packet:
+    """The packet for a message and the arrays that go with it."""
+    return Packet(message.model_dump_json(), arrays or {})
+
+
+class UnknownRequest(Refusal):
+    """A message that is no instruction of this release."""
+
+    def __init__(self) -> None:
+        super().__init__("this is not a request that fedsmear knows")

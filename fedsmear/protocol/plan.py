@@ -9,7 +9,6 @@ from fedsmear import plugins
 from fedsmear.configs.base import ADDED, Frozen
 from fedsmear.configs.schema import StudySettings
 from fedsmear.models.architecture import Architecture, DetectorArchitecture
-from fedsmear.models.network import Network
 from fedsmear.strategies import BUILT_IN
 from fedsmear.strategies.compression import Compression
 
@@ -18,6 +17,8 @@ SPLITS = ("train", "validation", "test")
 
 
 class PlannedBackbone(Frozen):
+    """One model of a study, with the sizes of its weights."""
+
     name: str = Field(pattern=r"^\w[\w.@ -]*$", max_length=100)
     architecture: Architecture | DetectorArchitecture
     parameters: int
@@ -26,16 +27,14 @@ class PlannedBackbone(Frozen):
     lr: PositiveFloat
     freeze_batch_norm: bool
 
-    def network(self) -> Network:
-        """With random weights."""
-        assert isinstance(self.architecture, Architecture)
-        return Network(self.architecture)
-
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of its flat weights."""
         return {"parameters": (self.parameters,), "buffers": (self.buffers,)}
 
 
 class Plan(Frozen):
+    """What a lab approves: the labs, classes, models and settings of one study."""
+
     format: int = FORMAT
     study: str = Field(pattern=r"^[0-9a-f]{16}$")
     labs: tuple[str, ...]
@@ -58,25 +57,21 @@ class Plan(Frozen):
 
     @property
     def trained(self) -> tuple[PlannedBackbone, ...]:
+        """The backbones whose weights change."""
         return () if self.settings.heads.frozen else self.backbones
 
     def head_inputs(self, member: int) -> int:
+        """The width of what the heads on one backbone see."""
         features = self.backbones[member].features
         return min(features, self.settings.heads.bottleneck or features)
 
     @property
     def private(self) -> bool:
-        return self.settings.privacy.epsilon is not None
-
-    @property
-    def detects(self) -> bool:
-        return self.settings.detects
-
-    @property
-    def measures_drift(self) -> bool:
-        return self.settings.drift and self.task == "train" and not (self.private or self.detects)
+        """Whether the study has differential privacy."""
+        return self.settings.private
 
     def compression(self, member: int) -> Compression | None:
+        """How one backbone's updates are thinned, if they are."""
         ratio, backbone = self.settings.compression, self.backbones[member]
         return Compression(ratio, backbone.parameters, backbone.lr, self.settings.seed) if ratio else None
 
@@ -88,12 +83,12 @@ class Plan(Frozen):
 
     @model_validator(mode="after")
     def _of_one_task(self) -> Self:
-        if any(isinstance(each.architecture, DetectorArchitecture) != self.detects for each in self.backbones):
+        if any(each.architecture.task != self.settings.task for each in self.backbones):
             raise ValueError("the models do not fit the task")
         return self
 
     def digest(self) -> str:
-        """Later settings count only where they are used, so an upgrade leaves approvals and charges valid."""
+        """The plan's SHA-256. Later settings count only where they are used, so approvals outlast an upgrade."""
         return hashlib.sha256(self.model_dump_json(exclude=_unused_additions(self)).encode()).hexdigest()
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from fedsmear.detection.matching import OVERLAPS, average_precision, curve
 from fedsmear.fusion.histograms import defined_mean, ratio
+from fedsmear.models.detector.matching import OVERLAPS, average_precision, curve
 from fedsmear.report.charts import by_round
 from fedsmear.report.jackknife import Counts, Estimate, Tally, coarse, estimate, left_out, tally, variance
 from fedsmear.report.metrics import FUSED

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedsmear.detection.combination import Combination
-from fedsmear.detection.matching import BINS, ROWS, Found, decided_counts, match_cells, to_find
-from fedsmear.detection.roles import Roles
+from fedsmear.models.detector.combination import Combination
+from fedsmear.models.detector.matching import BINS, ROWS, Found, decided_counts, match_cells, to_find
+from fedsmear.models.detector.roles import Roles
 from fedsmear.report.jackknife import ByPatient, Counts
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fedsmear import __version__
 from fedsmear.report import wording
 from fedsmear.report.charts import draw_all, svg
 from fedsmear.report.detection import BOX_TITLES, METHODS, draw_choices, draw_precision
 from fedsmear.report.metrics import BALANCED, FUSED, SHOWN
 from fedsmear.report.rounding import percent
+from fedsmear.version import __version__
 
 TEMPLATES = Environment(
     loader=PackageLoader("fedsmear.report"),

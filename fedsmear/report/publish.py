@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedsmear.detection.bundle import DetectorBundle
 from fedsmear.files import read_versioned, write_atomically, write_csv, write_json
 from fedsmear.models.bundle import Bundle
+from fedsmear.models.detector.bundle import DetectorBundle
 from fedsmear.report.detection import BOX_TITLES
 from fedsmear.report.earlier import upgraded
 from fedsmear.report.metrics import TITLES

@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
+from fedsmear.fusion.calibration import decide
 from fedsmear.fusion.histograms import bin_of, scored_classes
-from fedsmear.fusion.threshold import decide
 from fedsmear.report.jackknife import ByPatient, Counts
 
 BINS = 512  # of the scores that leave a lab

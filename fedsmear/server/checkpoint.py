@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fedsmear.arrays import Arrays
 from fedsmear.files import check_format
 from fedsmear.models.weights import Weights
 from fedsmear.progress import say
-from fedsmear.protocol.fixed_point import Arrays
 from fedsmear.protocol.plan import FORMAT, Plan
+from fedsmear.protocol.results import TrainingSummary
 from fedsmear.sealed import damaged, is_sealed, read_arrays, read_sealed, reading, write_arrays, write_sealed
 
 KEPT_WEIGHTS = ("current", "best", "average", "memory")
@@ -31,7 +32,8 @@ class TrainingState:
     average: Weights = field(default_factory=dict)  # of recent rounds, in private training
     memory: Weights = field(default_factory=dict)  # what the coordinator's own optimiser keeps
 
-    def summary(self, parameters: int) -> dict[str, Any]:
+    def summary(self, parameters: int) -> TrainingSummary:
+        """What metrics.json says of it."""
         return {"parameters": parameters, "best_round": self.best_round, "history": self.history}
 
 
@@ -39,7 +41,7 @@ class Checkpoint:
     """Each file carries a checksum, and is replaced whole."""
 
     def __init__(self, run: Path) -> None:
-        self.folder = run / "checkpoint"
+        self.run, self.folder = run, run / "checkpoint"
         self._plan_file = self.folder / "plan.json"
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The coordinator's two verbs."""
+"""Asking the labs: `aggregate` for a sum, `broadcast` for them to keep something, `collect` for their own answers."""
 
 import secrets
 import time
@@ -7,36 +7,40 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from fedsmear.privacy.secure_sum import unmask
+from fedsmear.arrays import Arrays
+from fedsmear.privacy.secure_aggregation import unmask
 from fedsmear.progress import say
-from fedsmear.protocol.detection import FieldCensus
-from fedsmear.protocol.fixed_point import Arrays, Layout, decode
-from fedsmear.protocol.messages import AnyRequest, Ask, Close, Reply, Shelve, Unmask, pack
-from fedsmear.protocol.requests import Census
-from fedsmear.server.attendance import ClientManager, FaultTolerance, StudyFailed
+from fedsmear.protocol.fixed_point import Layout, decode
+from fedsmear.protocol.messages import Ask, Close, Reply, Shelve, Unmask, pack
+from fedsmear.protocol.request import Request
+from fedsmear.protocol.training import CensusRequest
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.client_manager import ClientManager, FaultTolerance, StudyFailed
 from fedsmear.server.opened_sums import OpenedSum
-from fedsmear.server.post import Channel
+from fedsmear.transport.channel import Channel
 
 MOST_TRIES = 4  # of one question, at a lab that the study cannot do without
 FAREWELL_SECONDS = 1.5
 
 
 class Federation:
+    """The labs of one study, as the coordinator's stages see them."""
+
     def __init__(self, channel: Channel, checkpoint: Checkpoint, tolerance: FaultTolerance) -> None:
         self.plan, self.receipts = checkpoint.plan(), channel.receipts
-        self._channel, self._checkpoint, self._tolerance = channel, checkpoint, tolerance
+        self._channel, self.checkpoint, self._tolerance = channel, checkpoint, tolerance
         self._clients = ClientManager(channel, self.plan, tolerance, self._tell)
         self._bytes_before = {lab: Counter(own) for lab, own in checkpoint.kept_bytes().items()}
         self.traffic = Counter[str](sums=0, sent=0, received=0)  # so far, with the bytes of one lab's arrays
 
     def _tell(self, event: str) -> None:
         """Who was slow to approve or connect before the start is no event of the study."""
-        (self._checkpoint.record if self._checkpoint.has("begun") else say)(event)
+        (self.checkpoint.record if self.checkpoint.has("begun") else say)(event)
 
     def begin(self) -> None:
+        """Waits until every lab has joined, unless the study has begun before."""
         try:
-            self._checkpoint.stage("begun", self._clients.wait_for_all)
+            self.checkpoint.stage("begun", self._clients.wait_for_all)
         except (StudyFailed, KeyboardInterrupt):  # so that nobody is asked to approve it until it is resumed
             instructions = dict.fromkeys(self._clients.waiting, pack(Shelve(study=self.plan.study)))
             list(self._channel.exchange(instructions, min(FAREWELL_SECONDS, self._tolerance.deadline)))
@@ -44,31 +48,33 @@ class Federation:
 
     @property
     def has_real_labs(self) -> bool:
-        """Such labs can drop out, have floors, and have patients who withdraw."""
+        """Whether labs can drop out, have floors, and have patients who withdraw."""
         return self._tolerance.quorum is not None
 
     def present(self) -> tuple[str, ...]:
+        """The labs that take part just now, once they are a quorum."""
         return self._clients.cohort(time.monotonic())
 
     def can_sum(self) -> bool:
+        """Whether there are enough labs for every policy to allow a sum."""
         return len(self.plan.labs) >= self._clients.smallest_sum()
 
     def aggregate(
-        self, request: AnyRequest, attached: Arrays | None = None, among: Collection[str] = ()
+        self, request: Request, attached: Arrays | None = None, among: Collection[str] = ()
     ) -> dict[str, np.ndarray]:
         """The sum of the labs' answers."""
-        if self.plan.private or not self.has_real_labs or isinstance(request, Census | FieldCensus):
+        if self.plan.private or not self.has_real_labs or isinstance(request, CensusRequest):
             return decode(self._sum(request, attached, among), request.layout(self.plan))
-        opened = OpenedSum(self._checkpoint.folder, request, attached or {})
+        opened = OpenedSum(self.checkpoint.folder, request, attached or {})
         if (total := opened.recall()) is None:
             opened.keep(total := self._sum(request, attached, among))
         return decode(total, request.layout(self.plan))
 
-    def _sum(self, request: AnyRequest, attached: Arrays | None, among: Collection[str]) -> dict[str, np.ndarray]:
+    def _sum(self, request: Request, attached: Arrays | None, among: Collection[str]) -> dict[str, np.ndarray]:
         """In fixed point. If an answer is missing the attempt is dropped, and the others are asked anew."""
         layout, failed = request.layout(self.plan), Counter[str]()
         while max(failed.values(), default=0) < MOST_TRIES:
-            earlier = self._checkpoint.cohort_of(request.question())
+            earlier = self.checkpoint.cohort_of(request.question())
             cohort = self._clients.cohort(time.monotonic(), failed, exactly=earlier)
             cohort = cohort if earlier else self.narrowed(cohort, among, 1)
             attempt = secrets.token_hex(16) if self.plan.secure_sums else None
@@ -88,7 +94,7 @@ class Federation:
             if len(envelopes) == len(cohort):
                 # From here on the sum may become known, so the question stays with this cohort for good.
                 if (attempt or request.keeps_cohort) and not earlier:
-                    self._checkpoint.keep_cohort(request.question(), cohort)
+                    self.checkpoint.keep_cohort(request.question(), cohort)
                 self.traffic.update(sums=1, sent=_size(total), received=_size(attached or {}))
                 if attempt:
                     unmask(total, self._seeds(attempt, envelopes))
@@ -97,12 +103,12 @@ class Federation:
         raise self._clients.failure(f"The study cannot go on: `{request.kind}` failed {MOST_TRIES} times.")
 
     def narrowed(self, cohort: tuple[str, ...], among: Collection[str], fewest: int) -> tuple[str, ...]:
-        """If too few of the selected labs are there, all take part."""
+        """The selected labs of a cohort or, if too few of them are there, all of it."""
         chosen = tuple(lab for lab in cohort if lab in among)
         return chosen if len(chosen) >= max(fewest, self._clients.smallest_sum()) else cohort
 
     def collect_parts(
-        self, request: AnyRequest, attached: Arrays | None = None, among: Collection[str] = (), fewest: int = 1
+        self, request: Request, attached: Arrays | None = None, among: Collection[str] = (), fewest: int = 1
     ) -> dict[str, Arrays]:
         """The parts of a sum, which the coordinator sees anyway where labs have accepted sums without masks."""
         assert not self.plan.secure_sums
@@ -113,15 +119,15 @@ class Federation:
         )
 
     def bytes_so_far(self) -> dict[str, dict[str, int]]:
-        """Sent and received by each lab. They are kept, so that a resumed study counts on from there."""
+        """The bytes sent and received by each lab. They are kept, so that a resumed study counts on from there."""
         totals = {
             lab: dict(self._bytes_before.get(lab, Counter()) + self._channel.bytes[lab]) for lab in self.plan.labs
         }
-        self._checkpoint.keep_bytes(totals)
+        self.checkpoint.keep_bytes(totals)
         return totals
 
     def collect(
-        self, request: AnyRequest, attached: Arrays | None = None, needs_all: bool = False
+        self, request: Request, attached: Arrays | None = None, needs_all: bool = False
     ) -> dict[str, Arrays | None]:
         """Each lab's own answer, or None where it is withheld or the lab is out.
 
@@ -131,7 +137,7 @@ class Federation:
         nothing: dict[str, Arrays | None] = dict.fromkeys(self.plan.labs)
         clients.call_roll()
         willing = tuple(lab for lab in clients.present if clients.terms[lab].answers_alone)
-        summed = self._checkpoint.cohort_of(request.question()) or (() if self.plan.secure_sums else self.plan.labs)
+        summed = self.checkpoint.cohort_of(request.question()) or (() if self.plan.secure_sums else self.plan.labs)
         hiding = [clients.terms.get(lab, Reply()).min_cohort for lab in summed if lab not in willing]
         if len(hiding) < max(hiding, default=0) or (needs_all and len(willing) < len(self.plan.labs)):
             return nothing
@@ -139,15 +145,16 @@ class Federation:
         answers = {lab: decode(answer, layout) for lab, _, answer in self._answers(ask, attached, willing, layout)}
         return nothing | answers if len(answers) == len(willing) else nothing
 
-    def broadcast(self, request: AnyRequest, attached: Arrays) -> list[str]:
+    def broadcast(self, request: Request, attached: Arrays) -> list[str]:
         """Has labs keep something, and returns those that did. A lab that rejoins is briefed first."""
         ask = Ask(study=self.plan.study, request=request, cohort=None)
         reached = [lab for lab, _, _ in self._answers(ask, attached, self.present(), {})]
         if self.has_real_labs:
-            self._clients.briefing.append(pack(ask, attached))
+            self._clients.broadcasts.append(pack(ask, attached))
         return reached
 
     def close(self) -> None:
+        """Tells the labs that the study is over."""
         instructions = dict.fromkeys(self._clients.present, pack(Close(study=self.plan.study)))
         list(self._channel.exchange(instructions, self._tolerance.deadline))
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsmear.arrays import Arrays
 from fedsmear.faults import Damaged
-from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.requests import Request
+from fedsmear.protocol.request import Request
 from fedsmear.sealed import read_arrays, write_arrays
 
 

@@ -1,99 +1,85 @@
-"""The whole study, stage by stage. A stage that is in the checkpoint is not run again."""
+"""Running a study, stage by stage. A stage that is in the checkpoint is not run again."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from fedsmear.files import write_json
-from fedsmear.progress import say
+from fedsmear.protocol.guarantee import model_guarantee
+from fedsmear.protocol.results import StudyResult
+from fedsmear.protocol.task import Result, Stage, stages_of
+from fedsmear.registry import Registry
 from fedsmear.report.publish import publish
-from fedsmear.server import detection, private
-from fedsmear.server.balance import EVEN, Balance, balance_of
-from fedsmear.server.census import take_census, training_classes, training_images
 from fedsmear.server.checkpoint import Checkpoint
-from fedsmear.server.delivery import deliver
-from fedsmear.server.drift import measure_drift
+from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
-from fedsmear.server.heads.stage import check_census, fit_heads
-from fedsmear.server.private import detection as private_detection
-from fedsmear.server.round_length import lengthened
-from fedsmear.server.testing import run_test
-from fedsmear.server.training import train_backbones
-from fedsmear.server.validation import validate_and_fuse
+from fedsmear.transport.apps import run_server_app
+from fedsmear.transport.grid import BaseGrid
+
+RUNNERS = Registry[Stage[Any], Callable[[Federation], Any]]("fedsmear.tasks", "coordinator")
 
 
-def run_study(federation: Federation, checkpoint: Checkpoint, run: Path) -> None:
-    plan = federation.plan
+def runs(stage: Stage[Result]) -> Callable[[Callable[[Federation], Result]], Callable[[Federation], Result]]:
+    """A decorator that makes a function the coordinator's half of `stage`."""
+    return RUNNERS.adding(stage)
+
+
+def result_of(stage: Stage[Result], federation: Federation) -> Result:
+    """What a stage found, read back from the checkpoint so that a resumed study sees the same."""
+    return stage.result(**_stored(stage, federation))
+
+
+def _stored(stage: Stage[Any], federation: Federation) -> Any:
+    def run() -> Any:
+        result = RUNNERS[stage](federation)
+        return result.model_dump(mode="json") if isinstance(result, BaseModel) else result
+
+    return federation.checkpoint.stage(stage.name, run)
+
+
+def coordinate(grid: BaseGrid, run: Path, tolerance: FaultTolerance | None = None) -> None:
+    """Runs the study that has been opened in the folder `run`, on a grid's labs."""
+    checkpoint = Checkpoint(run)
+    if not checkpoint.has("published"):  # else labs may already have closed the study
+        run_server_app(grid, lambda channel: run_study(Federation(channel, checkpoint, tolerance or FaultTolerance())))
+
+
+def run_study(federation: Federation) -> None:
+    """Runs every stage, publishes the results and closes the study."""
     federation.begin()
-    found = (_detection_stages if plan.detects else _classification_stages)(federation, checkpoint)
-    by_patient = plan.private and plan.settings.privacy.unit == "patient"
-    split_by = "patient" if by_patient else found["census"].get("split_by", "unknown")
-    notes = {"split_by": split_by} | checkpoint.stage("notes", dict)
-    chosen = found["fusion"] | {"usual": found.get("drift", {}).pop("usual", None)}
-    bundle = deliver(federation, checkpoint, chosen, notes.get("synthetic", False), run / "model")
-    results = {
-        "task": plan.task,
-        "detects": plan.detects,
-        "labs": plan.labs,
-        "classes": plan.classes,
-        "positive": None if plan.positive is None else plan.classes[plan.positive],
-        "members": plan.members,
-        "strategy": plan.settings.strategy.name,
-        "personal": plan.settings.personal,
-        "bytes": federation.bytes_so_far(),
-        "notes": notes,
-        "events": checkpoint.events(),
-        "privacy": bundle.privacy,
-    }
-    publish(run, results | found)
-    _keep_receipts(federation, run)
-    checkpoint.stage("published", dict)
+    found = {}
+    for stage in stages_of(federation.plan):
+        if (result := _stored(stage, federation)) is not None:
+            found[stage.name] = {key: part for key, part in result.items() if key not in stage.unreported}
+    publish(federation.checkpoint.run, {**_facts(federation, found["census"]), **found})
+    _keep_receipts(federation)
+    federation.checkpoint.stage("published", dict)
     federation.close()
-    _keep_receipts(federation, run)
+    _keep_receipts(federation)
 
 
-def _classification_stages(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
-    stage, balance = checkpoint.stage, EVEN
-    if federation.plan.private:
-        census = stage("census", lambda: private.take_census(federation))
-        training = stage("training", lambda: private.train_backbones(federation, checkpoint, census))
-        heads = stage("heads", lambda: fit_heads(federation, checkpoint))
-        fusion = stage("fusion", lambda: private.validate_and_fuse(federation, checkpoint, census))
-        test = stage("test", lambda: private.run_test(federation, checkpoint, fusion))
-    else:
-        census = stage("census", lambda: take_census(federation))
-        check_census(federation, census)
-        balance = Balance(**stage("balance", lambda: balance_of(federation.plan, census).model_dump()))
-        training = stage("training", lambda: _train(federation, checkpoint, census, balance))
-        heads = stage("heads", lambda: fit_heads(federation, checkpoint, training_classes(census), balance))
-        fusion = stage("fusion", lambda: validate_and_fuse(federation, checkpoint, balance))
-        test = stage("test", lambda: run_test(federation, checkpoint, fusion, balance))
-    drift = stage("drift", lambda: measure_drift(federation, checkpoint))
-    found = {"census": census, "training": training, "heads": heads, "fusion": fusion, "test": test, "drift": drift}
-    return found | {"balance": balance.model_dump()}
+def _facts(federation: Federation, census: dict[str, Any]) -> StudyResult:
+    plan, checkpoint = federation.plan, federation.checkpoint
+    by_patient = plan.private and plan.settings.privacy.unit == "patient"
+    return StudyResult(
+        task=plan.task,
+        detects=plan.settings.task == "detect",
+        labs=plan.labs,
+        classes=plan.classes,
+        positive=None if plan.positive is None else plan.classes[plan.positive],
+        members=plan.members,
+        strategy=plan.settings.strategy.name,
+        personal=plan.settings.personal,
+        bytes=federation.bytes_so_far(),
+        notes={"split_by": "patient" if by_patient else census.get("split_by", "unknown")}
+        | checkpoint.stage("notes", dict),
+        events=checkpoint.events(),
+        privacy=model_guarantee(plan),
+    )
 
 
-def _detection_stages(federation: Federation, checkpoint: Checkpoint) -> dict[str, Any]:
-    stage = checkpoint.stage
-    if federation.plan.private:
-        census = stage("census", lambda: private_detection.take_census(federation))
-        training = stage("training", lambda: private_detection.train(federation, checkpoint))
-        fusion = stage("fusion", lambda: detection.unchosen(federation.plan))
-        test = stage("test", lambda: private_detection.run_test(federation, checkpoint, fusion))
-    else:
-        census = stage("census", lambda: take_census(federation))
-        training = stage("training", lambda: _train(federation, checkpoint, census))
-        fusion = stage("fusion", lambda: detection.choose(federation, checkpoint))
-        test = stage("test", lambda: detection.run_test(federation, checkpoint, fusion))
-    return {"census": census, "training": training, "fusion": fusion, "test": test}
-
-
-def _train(
-    federation: Federation, checkpoint: Checkpoint, census: dict[str, Any], balance: Balance = EVEN
-) -> dict[str, Any]:
-    if federation.plan.trained and (notice := lengthened(federation.plan.settings.train, census)):
-        say(notice)
-    return train_backbones(federation, checkpoint, training_images(census), balance)
-
-
-def _keep_receipts(federation: Federation, run: Path) -> None:
-    write_json(run / "receipts.json", {"format": 1, "study": federation.plan.study, "labs": federation.receipts})
+def _keep_receipts(federation: Federation) -> None:
+    receipts = {"format": 1, "study": federation.plan.study, "labs": federation.receipts}
+    write_json(federation.checkpoint.run / "receipts.json", receipts)

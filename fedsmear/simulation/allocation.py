@@ -75,7 +75,7 @@ def _check_enough(labs: int, available: int, records: Sequence[Record], which: s
 def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -> Allocation:
     names, labels, group = lab_names(settings, inventory.records), inventory.labels(classes), inventory.groups
     counts = class_counts(group, labels, len(classes))
-    private = settings.privacy.epsilon is not None
+    private = settings.private
     own = None if settings.folds else own_splits(inventory.records, group)
     if private:
         inventory.check_no_shared_images()

@@ -10,8 +10,8 @@ from fedsmear.configs.schema import Settings
 from fedsmear.errors import Refusal, UserError, brief
 from fedsmear.faults import Damaged, DiskFull, as_fault
 from fedsmear.protocol.messages import Reply
-from fedsmear.server.attendance import StudyFailed
-from fedsmear.simulation.shift import tasks_of
+from fedsmear.server.client_manager import StudyFailed
+from fedsmear.simulation.shift import handlers_of
 
 # A reply carries only text, on Ray too, so the faults that callers tell apart are known again by their words.
 FAULTS = {DiskFull: re.compile(r"Cannot write .* full \(.*"), Damaged: re.compile(r"(?<=study: ).* is damaged\b.*")}
@@ -36,7 +36,7 @@ class CandidGate(Gate):
 
 
 def gates_for(labs: Sequence[Lab], settings: Settings) -> list[Gate]:
-    return [CandidGate(lab, tasks_of(settings, number, len(labs))) for number, lab in enumerate(labs)]
+    return [CandidGate(lab, handlers_of(settings, number, len(labs))) for number, lab in enumerate(labs)]
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from fedsmear.configs.schema import Settings
 from fedsmear.errors import UserError
 from fedsmear.faults import MachineFault
 from fedsmear.progress import say
+from fedsmear.protocol.rules import check_feasible
 from fedsmear.report.comparison import Arm, Marks, publish_comparison
 from fedsmear.runfolder import RunFolder, default_out, repeatable
-from fedsmear.server.feasibility import check_feasible
 from fedsmear.simulation.exact import mark_test_images
 from fedsmear.simulation.run import cache_beside, check_outside_data, run_in
 from fedsmear.simulation.world import FederatedDataset, index_dataset
@@ -31,7 +31,7 @@ def compare(
 ) -> dict[str, Any]:
     """Each arm is an ordinary run in a subfolder, so a stopped comparison goes on where it was."""
     base = compose.settings(*overrides)
-    if base.detects or base.folds or base.privacy.epsilon is not None or base.train_at or base.pooled:
+    if "compare" not in base.rules.commands or base.folds or base.private or base.train_at or base.pooled:
         raise UserError(
             "`compare` is for classifiers without DP, folds, train_at or pooled. Use `simulate --multirun`."
         )

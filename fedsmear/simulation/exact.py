@@ -1,6 +1,7 @@
 """What only a simulation can know of its test images. It bypasses the gate, and nothing is ever chosen by it."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,12 @@ import numpy as np
 from fedsmear.client.store import Store
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.own_split import TEST
-from fedsmear.detection.bundle import DetectorBundle, load_either
 from fedsmear.files import read_versioned
-from fedsmear.fusion.threshold import decide
+from fedsmear.fusion.calibration import decide
 from fedsmear.inference.evaluate import find_in_set, predict_set, score_fields, score_set
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.compute import choose_device, inference_batch
+from fedsmear.models.compute import choose_device
+from fedsmear.models.detector.bundle import DetectorBundle, load_bundle
 from fedsmear.models.members import predict_each
 from fedsmear.report.comparison import Marks
 from fedsmear.report.jackknife import tally
@@ -29,7 +30,7 @@ Scorer = Callable[[np.ndarray, bool], dict[str, Any]]  # of some images, with or
 
 def exact_scores(model: Path, dataset: FederatedDataset) -> dict[str, Any]:
     """A private run's test scores without noise."""
-    bundle, in_test = load_either(model, choose_device(dataset.settings.device)), dataset.allocation.splits == TEST
+    bundle, in_test = load_bundle(model, choose_device(dataset.settings.device)), dataset.allocation.splits == TEST
     images, labs = dataset.images.subset(in_test), dataset.allocation.labs[in_test]
     scores, more = _classified(bundle, images) if isinstance(bundle, Bundle) else (_found(bundle, images), {})
     return more | {
@@ -59,8 +60,7 @@ def mark_test_images(run: Path, dataset: FederatedDataset) -> Marks:
 
 def _classified(bundle: Bundle, images: ImageSet) -> tuple[Scorer, dict[str, Any]]:
     members = bundle.model.members
-    parts = [predict_each(members, pixels) for pixels in images.batches(inference_batch(bundle.image.size))]
-    each = np.concatenate([np.empty((0, len(members), len(bundle.classes))), *parts])
+    each = images.map(partial(predict_each, members), len(members), len(bundle.classes))
     probabilities = np.array(bundle.model.weights) @ each
     counts = count_images(each, [None] * len(members), images.labels, images.patients, bundle.positive, FINE_BINS)
     alone = tally(counts, len(counts["confusion"]))

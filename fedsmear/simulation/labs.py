@@ -16,7 +16,7 @@ from fedsmear.configs.schema import Settings
 from fedsmear.files import make_folder
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.ledger import Ledger
-from fedsmear.privacy.secure_sum import Masker
+from fedsmear.privacy.secure_aggregation import Masker
 from fedsmear.simulation.shift import pace_of
 
 

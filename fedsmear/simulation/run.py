@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedsmear.client.lab import BoundsAtStake
+from fedsmear.client.admission import BoundsAtStake, admit
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
@@ -17,20 +17,22 @@ from fedsmear.errors import Refusal, UserError
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
 from fedsmear.progress import say
+from fedsmear.protocol.guarantee import describe
 from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.promise import describe
 from fedsmear.report.publish import publish, read_results
 from fedsmear.runfolder import RunFolder, default_out
 from fedsmear.sealed import damaged
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.folds import cross_validate, wants_all_folds
 from fedsmear.server.planning import InitialState, open_study
+from fedsmear.server.study import coordinate
 from fedsmear.simulation.allocation import UNUSED
 from fedsmear.simulation.candid import gates_for, lab_faults
-from fedsmear.simulation.embedded import EmbeddedGrid
 from fedsmear.simulation.exact import exact_scores
 from fedsmear.simulation.labs import shared_records
 from fedsmear.simulation.world import DatasetIndex, FederatedDataset, index_dataset
+from fedsmear.tasks.classification.coordinator.planning import ClassificationPlanner
+from fedsmear.transport.embedded import EmbeddedGrid
 
 MAY_CHANGE_IN_FUSE = {"fusion", "validation", "device", "out"}
 
@@ -55,7 +57,7 @@ def resume(run: str | Path) -> dict[str, Any]:
     if folder.facts()["finished"]:
         return read_results(folder.path)
     if "coordinator" in folder.facts():
-        from fedsmear.server.deploy.run import resume as resume_on_real_labs
+        from fedsmear.server.deploy import resume as resume_on_real_labs
 
         with folder.resumable():
             return resume_on_real_labs(folder)
@@ -88,9 +90,9 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
         raise UserError(f"A cross-validation has no one model. Name a fold, such as {earlier.path / 'fold-1'}.")
     if before.personal:
         raise UserError("The labs' personal layers are gone, so this run cannot be fused again. Start a new study.")
-    if before.detects:
+    if "fuse" not in before.rules.commands:
         raise UserError("`fuse` is for classifiers. A detector's report already compares its ensembles.")
-    if before.privacy.epsilon is not None:
+    if before.private:
         raise UserError("A private run cannot be fused again: its budget is spent. Start a new study.")
     settings = compose.settings(*overrides, base=before)
     if changed := [
@@ -100,7 +102,7 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
     model, results = Bundle.load(earlier.path / "model", choose_device("cpu")).model, read_results(earlier.path)
 
     def reopen(found: DatasetIndex) -> InitialState:
-        initial = open_study(settings.study(), found.spec, [backbone.network for backbone in model.backbones])
+        initial = ClassificationPlanner().open(settings.study(), found.spec, [each.network for each in model.backbones])
         return replace(
             initial,
             notes=initial.notes | {"fused_again": True},
@@ -172,7 +174,7 @@ def _check_budgets(dataset: FederatedDataset, plan: Plan) -> None:
     with tempfile.TemporaryDirectory() as empty:
         for lab in dataset.labs(rules.stores or Path(empty)):
             try:
-                lab.take_up(plan)
+                admit(lab, plan)
             except Refusal as refusal:
                 mend = "Ask for less, or leave such patients out with privacy.skip_spent=true."
                 if isinstance(refusal, BoundsAtStake):
@@ -186,9 +188,9 @@ def _grid(dataset: FederatedDataset, stores: Path) -> EmbeddedGrid:
     if dataset.settings.runtime == "ray":
         if not dataset.settings.ray.address:  # read at import; without it Ray probes a public address
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        from fedsmear.simulation.ray import RayGrid
+        from fedsmear.simulation.ray import ray_grid
 
-        return RayGrid(dataset, stores)
+        return ray_grid(dataset, stores)
     labs = dataset.labs(stores)
     return EmbeddedGrid(gates_for(labs, dataset.settings), side_by_side=labs[0].device.type == "cpu")
 
@@ -197,8 +199,8 @@ def _run(folder: RunFolder, dataset: FederatedDataset) -> dict[str, Any]:
     settings = dataset.settings
     stores = settings.lab.stores or folder.path / "labs"
     with _grid(dataset, stores) as grid, lab_faults():
-        grid.run_study(folder.path)
-    if settings.privacy.epsilon is not None and settings.lab.exact_scores:
+        coordinate(grid, folder.path)
+    if settings.private and settings.lab.exact_scores:
         publish(folder.path, read_results(folder.path) | {"exact": exact_scores(folder.path / "model", dataset)})
     folder.finish()
     return read_results(folder.path)

@@ -5,14 +5,15 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageFilter
 
-from fedsmear.client.lab import LabContext
-from fedsmear.client.tasks import TASKS, Tasks
+from fedsmear.arrays import Arrays
+from fedsmear.client.context import LabContext
+from fedsmear.client.handlers import Handler, handler_for
 from fedsmear.configs.schema import Settings
 from fedsmear.data.images import reinhard
 from fedsmear.data.imageset import ImageSet
 from fedsmear.errors import UserError
-from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.requests import Train
+from fedsmear.protocol.request import Request
+from fedsmear.protocol.training import Train
 from fedsmear.seeds import stream
 
 WIDEST_BLUR = 0.04  # of the image's side, at a strength of 1
@@ -65,12 +66,14 @@ def pace_of(settings: Settings, lab: int, labs: int) -> Callable[[int], float]:
     return lambda number: (1 - slowness) * (stream(settings.seed, "dropout", lab, number).random() >= absence)
 
 
-def tasks_of(settings: Settings, lab: int, labs: int) -> Tasks:
+def handlers_of(settings: Settings, lab: int, labs: int) -> dict[type[Request], Handler]:
+    """What a poisoned lab does in place of an honest round. Any other lab has nothing of its own."""
+
     def scaled(context: LabContext, request: Train, start: Arrays) -> Arrays:
-        answer = dict(TASKS[Train](context, request, start))
+        answer = dict(handler_for(request, context.plan)(context, request, start))
         # It stays within what the gate can send, as a real attacker would.
         field = request.layout(context.plan)["parameters"]
         most = (2 ** (field.bits - 1) // labs - 256) * 2.0**-field.fraction_bits
         return answer | {"parameters": (answer["parameters"] * settings.shift.poison_scale).clip(-most, most)}
 
-    return TASKS | {Train: scaled} if lab >= labs - settings.shift.poisoned else TASKS
+    return {Train: scaled} if lab >= labs - settings.shift.poisoned else {}

@@ -10,7 +10,6 @@ import numpy as np
 from fedsmear.client.lab import Lab, LocalDataset, Splits
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
-from fedsmear.data.classes import positive_class
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import Inventory, take_inventory
 from fedsmear.data.listing import Listing
@@ -18,8 +17,8 @@ from fedsmear.data.own_split import TEST
 from fedsmear.data.patients import describe_joined
 from fedsmear.data.sources import classes_of, list_for, ungrouped
 from fedsmear.errors import UserError
-from fedsmear.extras import require
 from fedsmear.models.compute import choose_device
+from fedsmear.plugins import require
 from fedsmear.progress import say
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.planning import StudySpec
@@ -40,12 +39,12 @@ class DatasetIndex:
 
 def index_dataset(settings: Settings) -> DatasetIndex:
     data = settings.data.model_copy(update={"patient_pattern": "none"}) if settings.split == "image" else settings.data
-    listing = list_for(data, settings.detects, by_site=settings.partition == "site")
+    listing = list_for(data, settings.rules.labels, by_site=settings.partition == "site")
     if listing.joined_ids:
         say(describe_joined(listing.joined_ids))
     if any(record.split is not None for record in listing.records):
         say("The folds replace the data's own split." if settings.folds else "The data's own split is kept.")
-    if settings.privacy.epsilon is not None:
+    if settings.private:
         listing = replace(listing, records=ungrouped(listing.records))
     classes, labs = classes_of(listing.records), lab_names(settings, listing.records)
     choose_device(settings.device)
@@ -70,7 +69,7 @@ def index_dataset(settings: Settings) -> DatasetIndex:
             f"Secure sums need at least {settings.lab.min_cohort} labs. Add labs, or set privacy.secure_sums=false."
             + (" Two labs can each work out the other's part; lab.min_cohort=2 accepts that." * (len(labs) == 2))
         )
-    positive = None if settings.detects else positive_class(classes, settings.data.positive)
+    positive = settings.rules.positive(classes, settings.data.positive)
     return DatasetIndex(listing, StudySpec(tuple(labs), classes, positive, subgroups, uses_secure_sums(settings)))
 
 
@@ -115,9 +114,9 @@ class FederatedDataset:
             "patients_ignored": self.settings.split == "image",
         }
         exact_counts = {"copies": len(self.inventory.copies), "other_files": len(self._found.listing.other_files)}
-        if self.settings.detects:
+        if self.inventory.placed:
             exact_counts |= self.inventory.box_flaws()
-        return notes | exact_counts if self.settings.privacy.epsilon is None else notes
+        return notes | exact_counts if not self.settings.private else notes
 
     def splits(self, lab: int) -> Splits:
         allocation = self.allocation

@@ -4,8 +4,7 @@ from fedsmear import plugins
 from fedsmear.configs.federation import StrategySettings
 from fedsmear.errors import UserError, did_you_mean
 from fedsmear.strategies.fedavg import FedAvg, LocalRound
-from fedsmear.strategies.fedavgm import FedAvgM
-from fedsmear.strategies.fedopt import FedAdam, FedYogi
+from fedsmear.strategies.fedopt import FedAdam, FedAvgM, FedYogi
 from fedsmear.strategies.fedprox import FedProx
 from fedsmear.strategies.qfedavg import QFedAvg
 from fedsmear.strategies.robust import Krum, Median, TrimmedMean

@@ -1,16 +1,14 @@
 """Federated averaging (McMahan et al. 2017), written as a sum. Every other strategy changes a part of it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
 
+from fedsmear.arrays import Arrays
 from fedsmear.configs.federation import StrategySettings
 from fedsmear.models.weights import Weights
-
-Arrays = Mapping[str, np.ndarray]
 
 
 @dataclass

@@ -31,3 +31,9 @@ class FedAdam(FedYogi):
     def _rate(self, round_number: int) -> float:
         first, second = (1 - decay ** (round_number + 1) for decay in (self.settings.momentum, SECOND_DECAY))
         return float(super()._rate(round_number) * np.sqrt(second) / first)
+
+
+class FedAvgM(FedAvg):
+    def step(self, change: np.ndarray, memory: Weights, round_number: int) -> np.ndarray:
+        memory["velocity"] = self.settings.momentum * memory.get("velocity", 0) + change
+        return (self.settings.server_lr or 1) * memory["velocity"]

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from fedsmear.arrays import Arrays
 from fedsmear.models.weights import Weights
-from fedsmear.strategies.fedavg import Arrays, FedAvg, LocalRound
+from fedsmear.strategies.fedavg import FedAvg, LocalRound
 
 
 class QFedAvg(FedAvg):

@@ -3,8 +3,9 @@
 import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
+from fedsmear.arrays import Arrays
 from fedsmear.models.weights import Weights
-from fedsmear.strategies.fedavg import Arrays, FedAvg, LocalRound
+from fedsmear.strategies.fedavg import FedAvg, LocalRound
 
 KINDS = ("parameters", "buffers")
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsmear.arrays import Arrays
 from fedsmear.models.weights import Weights, flatten, shaped_like
-from fedsmear.strategies.fedavg import Arrays, FedAvg, LocalRound
+from fedsmear.strategies.fedavg import FedAvg, LocalRound
 
 
 class Scaffold(FedAvg):

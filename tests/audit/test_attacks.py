@@ -5,6 +5,8 @@ import fedsmear
 from fedsmear.cli.main import main
 from tests.helpers import TINY, files_in, write_images
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def overfitted(tmp_path_factory):

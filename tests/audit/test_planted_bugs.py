@@ -11,10 +11,12 @@ import pytest
 import fedsmear
 from fedsmear.cli.main import main
 from fedsmear.client import gate
-from fedsmear.client.lab import LabContext
+from fedsmear.client.context import LabContext
 from fedsmear.privacy import mechanism
 from fedsmear.privacy.randomness import KeyStream
 from tests.helpers import TINY, TINY_DETECTOR
+
+pytestmark = pytest.mark.slow
 
 PRIVATE = (*TINY, "backbones=[resnet10t@8]", "privacy.epsilon=1", "privacy.head_rounds=2")
 ADD_NOISE = KeyStream.add_gaussian
@@ -30,10 +32,10 @@ def unclipped_sum(contributions, clip, size):
 def seeded_noise(monkeypatch):
     draw = gate.Gate._draw_once
 
-    def seeded(self, context, request, attached):
+    def seeded(self, context, request, *rest):
         rng = fedsmear.seeds.stream(context.plan.settings.seed, self.lab.name, request.question())
         monkeypatch.setattr(mechanism, "KeyStream", lambda: KeyStream(rng.bytes(32)))
-        return draw(self, context, request, attached)
+        return draw(self, context, request, *rest)
 
     monkeypatch.setattr(gate.Gate, "_draw_once", seeded)
 

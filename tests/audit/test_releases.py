@@ -4,28 +4,30 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 import pytest
-from pydantic import Field, TypeAdapter
 
 import fedsmear
 from fedsmear.audit.releases.replay import same_noise
 from fedsmear.cli.main import main
 from fedsmear.client import gate
-from fedsmear.client.tasks import NOISED_TASKS
-from fedsmear.client.tasks.noised_counts import unit_means
+from fedsmear.client.handlers import HANDLERS, handles
+from fedsmear.client.queries import unit_means
 from fedsmear.privacy import mechanism
-from fedsmear.privacy.accounting import Release
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.randomness import KeyStream
-from fedsmear.protocol import budget, messages
-from fedsmear.protocol.detection import DetectorGradient
-from fedsmear.protocol.noised import NetworkGradient, Noised, NoisedTestCounts
+from fedsmear.protocol import budget
+from fedsmear.protocol.request import Noised
+from fedsmear.protocol.task import Stage, add_stage
 from fedsmear.seeds import stream
-from fedsmear.server import federation, private
+from fedsmear.server.study import runs
+from fedsmear.tasks.classification.noised_requests import NetworkGradient, NoisedTestCounts
+from fedsmear.tasks.detection.requests import DetectorGradient
 from tests.helpers import TINY, TINY_DETECTOR
+
+pytestmark = pytest.mark.slow
 
 PRIVATE = (*TINY, "privacy.epsilon=4", "privacy.head_rounds=2")
 EVERY_RELEASE = (
@@ -154,7 +156,7 @@ def test_faults_in_independence_units_and_replays_are_named(full_run, tmp_path, 
     monkeypatch.setattr(gate.Gate, "_draw_once", keyed)
     monkeypatch.setattr(mechanism, "KeyStream", lambda: KeyStream(now.key))
     monkeypatch.setattr(Ledger, "drawn", forgetful)
-    count_test, network_gradient = NOISED_TASKS[NoisedTestCounts], NOISED_TASKS[NetworkGradient]
+    count_test, network_gradient = HANDLERS[NoisedTestCounts], HANDLERS[NetworkGradient]
 
     def trains_on_the_test(context, *rest):
         return network_gradient(replace(context, splits={"train": context.splits["test"]}), *rest)
@@ -164,8 +166,8 @@ def test_faults_in_independence_units_and_replays_are_named(full_run, tmp_path, 
             patch.setattr(context, "units", lambda split: np.arange(len(context.splits[split])))
             return count_test(context, *rest)
 
-    monkeypatch.setitem(NOISED_TASKS, NoisedTestCounts, counts_images)
-    monkeypatch.setitem(NOISED_TASKS, NetworkGradient, trains_on_the_test)
+    monkeypatch.setitem(HANDLERS.entries, NoisedTestCounts, counts_images)
+    monkeypatch.setitem(HANDLERS.entries, NetworkGradient, trains_on_the_test)
     expected = {
         "head": "in different rounds",
         "logistic": "at two labs",
@@ -186,39 +188,27 @@ def test_a_bug_in_the_accountant_shows_in_epsilon(small_run, tmp_path, monkeypat
     assert status == 3 and results["faults"] == ["As measured, the releases add up to epsilon 4.2, where 4 is claimed."]
 
 
-class Brightness(Noised):
-    """A release that the audit has never heard of."""
+def test_new_releases_need_no_new_audit_code(small_run, tmp_path, open_registries):
+    class Brightness(Noised):
+        """A release that the audit has never heard of."""
 
-    kind: Literal["brightness"] = "brightness"
-    release: ClassVar[str] = "brightness"
+        kind: Literal["brightness"] = "brightness"
+        release, splits, discloses = "brightness", ("test",), "new"
 
-    def shape(self, plan):
-        return (40,)
+        def shape(self, plan):
+            return (40,)
 
+    class Forgotten(Brightness):
+        kind: Literal["forgotten"] = "forgotten"
+        release = "forgotten"
 
-class WiderAsk(messages.Ask):
-    request: Annotated[messages.AnyRequest | Brightness, Field(discriminator="kind")]
-
-
-def test_new_releases_need_no_new_audit_code(small_run, tmp_path, monkeypatch):
+    @handles(Brightness)
     def brightness(context, request, attached):
         images = np.arange(len(context.splits["test"]))  # the bug: these are no patients
         return unit_means(images, context.splits["test"].pixels(images)[:, 0, :20, :2].reshape(-1, 40))
 
-    def run_test(federation, *rest):
-        federation.aggregate(Brightness())
-        return honest_test(federation, *rest)
-
-    honest_noise, honest_test = budget.with_noise, private.run_test
-    added = tuple(Release(name, ("test",), 1, 0.001) for name in ("brightness", "forgotten"))
-    instructions = TypeAdapter(messages.Join | WiderAsk | messages.Unmask | messages.Close)
-    monkeypatch.setattr(budget, "with_noise", lambda wanted, *rest: honest_noise(wanted + added, *rest))
-    for release in added:
-        monkeypatch.setitem(budget.MEANINGS, release.name, "new")
-    monkeypatch.setattr(messages.INSTRUCTION, "validate_json", instructions.validate_json)
-    monkeypatch.setattr(federation, "Ask", WiderAsk)
-    monkeypatch.setitem(NOISED_TASKS, Brightness, brightness)
-    monkeypatch.setattr(private, "run_test", run_test)
+    add_stage(stage := Stage("brightness", dict, lambda plan: {Brightness: 1, Forgotten: 1}), lambda plan: True)
+    runs(stage)(lambda federation: {"sum": federation.aggregate(Brightness())["sums"].sum()})
     assert_named(small_run, tmp_path, {"brightness": "is moved by 12 by one patient", "forgotten": "was not measured"})
 
 
@@ -229,7 +219,7 @@ def test_a_detector_that_gives_a_round_too_many_fails(fields, tmp_path, monkeypa
     monkeypatch.setattr(
         gate, "releases", lambda plan: {name: replace(each, count=2) for name, each in honest(plan).items()}
     )
-    monkeypatch.setattr(DetectorGradient, "rounds", lambda self, plan: [1, 2])
+    monkeypatch.setattr(DetectorGradient, "rounds", classmethod(lambda cls, plan: [1, 2]))
     results = assert_named(tmp_path, tmp_path, {"finetune": "gives 2 different answers, where the plan pays for 1"})
     assert [each["moved"] for each in results["releases"]["releases"]] == [True] * 3
 

@@ -10,10 +10,11 @@ import pytest
 import fedsmear
 from fedsmear.audit import splits as audited
 from fedsmear.cli.main import main
-from fedsmear.client.lab import Lab
 from fedsmear.data import splits
 from fedsmear.simulation import allocation
 from tests.helpers import TINY
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def test_a_patient_in_two_splits_of_the_runs_list(private_run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "where"), [(Lab, "take_up", "a simulation"), (audited, "load_dataset", "a real lab")]
+    ("owner", "name", "where"), [(audited, "admit", "a simulation"), (audited, "load_dataset", "a real lab")]
 )
 def test_test_patients_who_also_train(owner, name, where, private_run, tmp_path, monkeypatch):
     monkeypatch.setattr(owner, name, trains_on_the_test(getattr(owner, name)))
@@ -67,7 +68,7 @@ def test_splits_by_rank_let_one_patient_move_another(private_run, tmp_path, monk
 
 
 def test_a_fault_is_told_even_if_it_stops_a_later_audit(private_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(Lab, "take_up", trains_on_the_test(Lab.take_up))
+    monkeypatch.setattr(audited, "admit", trains_on_the_test(audited.admit))
     monkeypatch.setattr(allocation.Allocation, "fingerprint", lambda _: "other")
     assert "not disjoint" in faults_of(private_run, tmp_path, "splits,membership")
     assert "Membership inference: it could not run" in (tmp_path / "audit.html").read_text()

@@ -3,13 +3,14 @@ from dataclasses import replace
 import pytest
 
 from fedsmear.client.gate import Gate
+from fedsmear.client.handlers import HANDLERS
 from fedsmear.client.policy import Policy
-from fedsmear.client.tasks import TASKS
-from fedsmear.protocol.messages import Ask, Join, pack, unpack
-from fedsmear.protocol.requests import Census, ValidationRows
+from fedsmear.protocol.messages import Ask, Join, pack
 from fedsmear.report.publish import read_results
-from fedsmear.server.attendance import StudyFailed
-from fedsmear.simulation.embedded import EmbeddedGrid
+from fedsmear.server.client_manager import StudyFailed
+from fedsmear.server.study import coordinate
+from fedsmear.tasks.classification.requests import Census, ValidationRows
+from fedsmear.transport.embedded import EmbeddedGrid
 from tests.helpers import federation_of, opened_study
 
 
@@ -17,7 +18,7 @@ def test_a_study_completes_when_a_lab_gives_only_sums(smears, tmp_path):
     with opened_study(smears, tmp_path, "backbones=[test_resnet@4,test_resnet@2]") as (_, _, gates):
         gates[1] = Gate(replace(gates[1].lab, policy=Policy(secure_sums=False)))
         with EmbeddedGrid(gates) as grid:
-            grid.run_study(tmp_path)
+            coordinate(grid, tmp_path)
     results = read_results(tmp_path)
     assert results["fusion"]["validation"] == "counts"
     # The other two are not asked either: the total less theirs would be lab 2's.
@@ -27,10 +28,10 @@ def test_a_study_completes_when_a_lab_gives_only_sums(smears, tmp_path):
 
 
 def test_rows_cannot_be_had_by_calling_them_a_sum(smears, tmp_path):
-    with opened_study(smears, tmp_path) as (opening, _, gates):
-        gates[0].handle(pack(Join(plan=opening.plan)))
-        ask = Ask(study=opening.plan.study, request=ValidationRows(), cohort=("lab 1", "lab 2", "lab 3"))
-        text, arrays = unpack(gates[0].handle(pack(ask)))
+    with opened_study(smears, tmp_path) as (initial, _, gates):
+        gates[0].handle(pack(Join(plan=initial.plan)))
+        ask = Ask(study=initial.plan.study, request=ValidationRows(), cohort=("lab 1", "lab 2", "lab 3"))
+        text, arrays = gates[0].handle(pack(ask))
     assert "not a sum" in text and not arrays
 
 
@@ -38,7 +39,7 @@ def test_exception_text_stays_at_the_lab(smears, tmp_path, monkeypatch):
     def broken(*_):
         raise OSError("patient-4711.png")
 
-    monkeypatch.setitem(TASKS, Census, broken)
+    monkeypatch.setitem(HANDLERS.entries, Census, broken)
     with opened_study(smears, tmp_path, "labs=1") as (_, _, gates), federation_of(gates, tmp_path) as federation:
         with pytest.raises(StudyFailed, match="lab 1") as failure:
             federation.aggregate(Census())

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from fedsmear import UserError, settings
-from fedsmear.configs.compose import PRESETS, deployed_settings, known_keys, sweep
+from fedsmear import UserError
+from fedsmear.configs.compose import PRESETS, deployed_settings, known_keys, settings, sweep
 
 
 @pytest.mark.parametrize("preset", PRESETS)

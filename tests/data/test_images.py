@@ -5,9 +5,10 @@ import pytest
 import torch
 from PIL import Image
 
-from fedsmear import UserError, check_data
+from fedsmear import UserError
 from fedsmear.configs.schema import AugmentSettings, ImageSettings
 from fedsmear.data.augment import augment
+from fedsmear.data.check import check_data
 from fedsmear.data.images import decode, open_upright
 from tests.helpers import write_images
 

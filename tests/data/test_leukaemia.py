@@ -6,6 +6,8 @@ import fedsmear
 from fedsmear.data.images import crop_to_cell, open_upright
 from tests.helpers import SHARED_DATA, TINY, opened_study, read_csv, write_images
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = SHARED_DATA / "samples"
 real = pytest.mark.skipif(not SAMPLES.exists(), reason="the C-NMC samples are not here")
 
@@ -48,8 +50,8 @@ def test_c_nmc_as_it_ships_keeps_identical_files_in_one_split(tmp_path):
     for row in kept:
         (tmp_path / "data" / row["path"]).parent.mkdir(parents=True, exist_ok=True)
         Image.frombytes("L", (4, 2), bytes.fromhex(row["sha256_first16"])).save(tmp_path / "data" / row["path"])
-    with opened_study(tmp_path / "data", tmp_path / "run", "partition=iid") as (opening, dataset, _):
-        assert (opening.plan.classes, opening.plan.positive) == (("all", "hem"), 0)
+    with opened_study(tmp_path / "data", tmp_path / "run", "partition=iid") as (initial, dataset, _):
+        assert (initial.plan.classes, initial.plan.positive) == (("all", "hem"), 0)
         places = {}
         for record, *place in zip(
             dataset.inventory.records, dataset.allocation.labs, dataset.allocation.splits, strict=True

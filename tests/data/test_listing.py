@@ -2,12 +2,14 @@ import csv
 
 import pytest
 
-from fedsmear import UserError, check_data
+from fedsmear import UserError
 from fedsmear.configs.schema import DataSettings
-from fedsmear.data.classes import positive_class, study_classes
+from fedsmear.data.check import check_data
+from fedsmear.data.classes import study_classes
 from fedsmear.data.listing import list_images
 from fedsmear.data.patients import identify_patients
 from fedsmear.data.records import Record
+from fedsmear.tasks.classification.settings import ClassificationRules
 from tests.helpers import SHARED_DATA, write_images
 
 
@@ -71,13 +73,13 @@ def test_class_map_renames_merges_and_ignores(tmp_path):
     ],
 )
 def test_positive_class_is_the_diseased_one(classes, expected):
-    assert positive_class(classes, None) == expected
+    assert ClassificationRules().positive(classes, None) == expected
 
 
 @pytest.mark.parametrize("classes", [["1", "2"], ["infected", "malaria"], ["healthy", "normal"]])
 def test_unknown_positive_class_is_asked_for(classes):
     with pytest.raises(UserError, match=r"data\.positive"):
-        positive_class(classes, None)
+        ClassificationRules().positive(classes, None)
 
 
 def test_patient_ids_from_names(tmp_path):

@@ -12,18 +12,20 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import fedsmear
-from fedsmear import UserError, check_data
+from fedsmear import UserError
 from fedsmear.cli.main import main
-from fedsmear.client.deploy.holdings import load_dataset
+from fedsmear.client.deploy.dataset import load_dataset
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import DataSettings
 from fedsmear.data.arrays import read_arrays
-from fedsmear.data.classes import known_spellings, map_classes, positive_class, study_classes
+from fedsmear.data.check import check_data
+from fedsmear.data.classes import known_spellings, map_classes, study_classes
 from fedsmear.data.images import open_upright
 from fedsmear.data.listing import list_images
 from fedsmear.data.patients import join_spellings
 from fedsmear.data.records import Record
 from fedsmear.privacy.ledger import Budget, Charge
+from fedsmear.tasks.classification.settings import ClassificationRules
 from tests.helpers import opened_study, read_csv, write_images
 
 HEADER = ("path", "label", "patient")
@@ -92,7 +94,10 @@ def test_one_against_zero_is_the_positive_class_however_it_is_spelt(spellings, m
     records = [Record(None, "", spelling.format(row % 2)) for row, spelling in enumerate(spellings)]
     records = map_classes(records, {"1": "infected"} if mapped else {})
     classes = study_classes(records)
-    assert [record.label == classes[positive_class(classes, None)] for record in records] == [False, True] * 3
+    assert [record.label == classes[ClassificationRules().positive(classes, None)] for record in records] == [
+        False,
+        True,
+    ] * 3
 
 
 def test_respelt_ids_give_the_clean_files_study_and_are_named(table, tmp_path, capsys):
@@ -107,8 +112,8 @@ def test_a_ledger_and_a_withdrawal_match_any_spelling(table, smears, tmp_path):
     store.ledger.reserve(Charge("old", "", "patient", Budget(2, 0)), ["007", "7.0", "8.0"], CAP)
     store.patients.keep_splits({"007": 2, "7.0": 0, "8.0": 2})
     store.patients.withdraw("009")
-    with opened_study(smears, tmp_path / "run") as (opening, _, _):
-        plan = opening.plan.model_copy(update={"classes": ("infected", "healthy")})
+    with opened_study(smears, tmp_path / "run") as (initial, _, _):
+        plan = initial.plan.model_copy(update={"classes": ("infected", "healthy")})
     held = load_dataset(DataSettings(root=table()), store, b"secret", plan).splits
     assert "7" in held["train"].owners and "8" in held["test"].owners
     assert not any("9" in images.owners for images in held.values())
@@ -226,8 +231,8 @@ def test_a_labs_own_split_never_overrides_its_ledger(table, smears, tmp_path):
     store, file = Store(tmp_path / "lab"), table((*HEADER, "split"), [(*row, part_of(row[2])) for row in ROWS])
     store.ledger.reserve(Charge("old", ""), ["1", "12"], CAP)
     store.patients.keep_splits({"1": 2, "12": 0})
-    with opened_study(smears, tmp_path / "run") as (opening, _, _):
-        plan = opening.plan.model_copy(update={"classes": ("infected", "healthy")})
+    with opened_study(smears, tmp_path / "run") as (initial, _, _):
+        plan = initial.plan.model_copy(update={"classes": ("infected", "healthy")})
     held = load_dataset(DataSettings(root=file), store, b"secret", plan).splits
     assert [set(map(int, held[split].owners)) for split in held] == [{2, 3, 4, 5, 6, 12}, {7, 8, 9}, {1, 10, 11}]
 

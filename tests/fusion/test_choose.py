@@ -6,10 +6,9 @@ from scipy.special import softmax
 from sklearn.metrics import accuracy_score, recall_score, roc_auc_score
 
 from fedsmear.configs.schema import FusionSettings, SearchSettings
-from fedsmear.fusion.calibration import best_temperatures, temperature_losses, with_temperature
+from fedsmear.fusion.calibration import best_temperatures, decide, temperature_losses, with_temperature
 from fedsmear.fusion.choose import choose_fusion
 from fedsmear.fusion.rows import Rows, folds_by_position
-from fedsmear.fusion.threshold import decide
 from tests.helpers import noisy_models
 
 QUICK = SearchSettings(whales=400, population=400, generations=20)

@@ -71,17 +71,17 @@ def observe(name, folder):
         labs, spec = Hospitals(folder), StudySpec(tuple("ABC"), CLASSES, 0, {}, True)
     seeded = np.random.default_rng
     with patch("secrets.token_hex", lambda size: "ab" * size):
-        opening = open_study(settings, spec)
+        initial = open_study(settings, spec)
     with (
         patch("fedsmear.privacy.mechanism.KeyStream", lambda: KeyStream(bytes(32))),
         patch("numpy.random.default_rng", lambda seed=0: seeded(seed)),
-        labs.federation(opening) as (_, grid, run),
+        labs.federation(initial) as (_, grid, run),
     ):
         metrics = labs.carry_on(grid, run)
     (page,) = labs.home("A").approvals.folder.glob("*.html")
     kinds = [entry["kind"] for entry in labs.home("A").store().releases.verified()]
     return {
-        "digest": opening.plan.digest(),
+        "digest": initial.plan.digest(),
         "approval_code": page.stem,
         "approval_page": re.search(r'<p class="lead">.*(?=<details>)', page.read_text(), re.DOTALL)[0].splitlines(),
         "requests": [f"{kind} x{len(list(own))}" for kind, own in groupby(kind for kind in kinds if kind != "open")],

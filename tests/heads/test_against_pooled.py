@@ -22,8 +22,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 from benchmarks.feature_labs import Table, federation_on
 from fedsmear.heads.forest import Forest, boosted_classes
 from fedsmear.heads.xgboost_json import from_xgboost, to_xgboost
-from fedsmear.server.heads.fitting import Fitting
-from fedsmear.server.heads.stage import search
+from fedsmear.tasks.classification.coordinator.heads.fitting import Fitting
+from fedsmear.tasks.classification.coordinator.heads.stage import search
 from tests.faults import FlakyGrid
 
 

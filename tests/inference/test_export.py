@@ -9,6 +9,8 @@ from fedsmear.models.members import Backbone, Ensemble
 from tests.helpers import TINY
 from tests.models.test_backbones import network
 
+pytestmark = pytest.mark.slow
+
 SMALL_HEADS = ("heads=all", "heads.rounds=3", "heads.steps=5", "heads.forest_size=3", "heads.bottleneck=8")
 EVEN = ("fusion.tta=true", "fusion.target_sensitivity=0.9")
 

@@ -6,7 +6,8 @@ import safetensors.torch
 import timm
 import torch
 
-from fedsmear import UserError, settings
+from fedsmear import UserError
+from fedsmear.configs.compose import settings
 from fedsmear.inference.grad_cam import heat_map
 from fedsmear.models.architecture import Architecture
 from fedsmear.models.members import Backbone

@@ -10,7 +10,7 @@ import safetensors.numpy
 import torch
 
 import fedsmear
-from fedsmear.detection.bundle import load_either
+from fedsmear.models.detector.bundle import load_bundle
 
 FORMATS = Path(__file__).parents[1] / "formats"
 CELL = FORMATS / "1/synthetic-cell.png"
@@ -23,7 +23,7 @@ def refused(model, file):
 
 @pytest.mark.parametrize("stored", ["3/model", "2/detector"])
 def test_any_changed_cut_or_missing_file_is_named(stored, tmp_path):
-    load_either(FORMATS / stored, torch.device("cpu")).save(tmp_path)
+    load_bundle(FORMATS / stored, torch.device("cpu")).save(tmp_path)
     manifest = tmp_path / "manifest.json"
     files, text = [file for file in tmp_path.iterdir() if file != manifest], manifest.read_text()
     for file in files:

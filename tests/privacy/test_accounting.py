@@ -7,7 +7,7 @@ from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy.integrate import quad
 from scipy.stats import kstest, norm
 
-from fedsmear import settings
+from fedsmear.configs.compose import settings
 from fedsmear.privacy.accounting import Release, epsilon_of, with_noise
 from fedsmear.privacy.mechanism import Query, Vectors, clipped_sum, private_sum
 from fedsmear.protocol.budget import releases

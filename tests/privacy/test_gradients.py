@@ -5,7 +5,7 @@ from opacus.grad_sample import GradSampleModule
 from torch import nn
 from torch.nn import functional
 
-from fedsmear import settings
+from fedsmear.configs.compose import settings
 from fedsmear.errors import Refusal
 from fedsmear.models.pretrained import starting_network
 from fedsmear.models.weights import flatten

@@ -9,8 +9,8 @@ from fedsmear.client.gate import Gate
 from fedsmear.client.lab import LocalDataset
 from fedsmear.protocol.fixed_point import decode
 from fedsmear.protocol.messages import Ask, Join
-from fedsmear.protocol.requests import TestedModel, TestTally
 from fedsmear.report.metrics import SPREAD, TITLES, decision_scores
+from fedsmear.tasks.classification.requests import TestedModel, TestTally
 from tests.helpers import opened_study, put
 
 MODEL = TestedModel(name="m", weights=(1,))
@@ -21,11 +21,13 @@ PATIENTS = np.random.default_rng(0).choice(16, 360, p=np.arange(4, 20) / 184)
 @pytest.fixture
 def lab(smears, tmp_path, monkeypatch):
     """(ask, matrices): a lab that tests every image, and answers alone. Both take each image's patient."""
-    with opened_study(smears, tmp_path) as (opening, dataset, gates):
-        plan, labels = opening.plan, dataset.images.labels
+    with opened_study(smears, tmp_path) as (initial, dataset, gates):
+        plan, labels = initial.plan, dataset.images.labels
         scores = np.random.default_rng(1).normal(2 * labels - 1)
         probabilities = 1 / (1 + np.exp(np.column_stack([scores, -scores])))
-        monkeypatch.setattr("fedsmear.client.tasks.score.kept_probabilities", lambda *_: probabilities[:, None])
+        monkeypatch.setattr(
+            "fedsmear.tasks.classification.lab.scoring.kept_probabilities", lambda *_: probabilities[:, None]
+        )
 
         def ask(request, patients=PATIENTS, attached=None):
             splits = {**dataset.splits(0), "test": replace(dataset.images, patients=patients)}

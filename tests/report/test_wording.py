@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from fedsmear.protocol.promise import best_guess, meaning_of
+from fedsmear.protocol.guarantee import best_guess, meaning_of
 from fedsmear.report.charts import as_shares, svg
 from fedsmear.report.earlier import upgraded
 from fedsmear.report.metrics import BALANCED, own_sums, summarise

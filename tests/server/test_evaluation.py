@@ -1,21 +1,24 @@
+import pytest
 import torch
 
 from fedsmear.models.bundle import Bundle
 from fedsmear.report.publish import read_results
 from fedsmear.server.checkpoint import Checkpoint
-from fedsmear.server.delivery import salvage
-from fedsmear.server.planning import StudySpec, open_from_bundle
-from fedsmear.simulation.embedded import EmbeddedGrid
+from fedsmear.server.planning import StudySpec, open_from_bundle, salvage
+from fedsmear.server.study import coordinate
+from fedsmear.transport.embedded import EmbeddedGrid
 from tests.helpers import opened_study
+
+pytestmark = pytest.mark.slow
 
 
 def evaluate(run, smears, folder, *overrides):
-    with opened_study(smears, folder, "privacy.secure_sums=true", *overrides) as (opening, _, gates):
-        plan, bundle = opening.plan, Bundle.load(run / "model", torch.device("cpu"))
+    with opened_study(smears, folder, "privacy.secure_sums=true", *overrides) as (initial, _, gates):
+        plan, bundle = initial.plan, Bundle.load(run / "model", torch.device("cpu"))
         spec = StudySpec(plan.labs, plan.classes, plan.positive, {}, secure_sums=True)
         open_from_bundle(plan.settings, spec, bundle, evaluate_only=True).keep(Checkpoint(folder / "check"))
         with EmbeddedGrid(gates) as grid:
-            grid.run_study(folder / "check")
+            coordinate(grid, folder / "check")
         released = {entry["kind"] for entry in gates[0].lab.store.releases.verified() if entry["data"]}
     return read_results(folder / "check")["test"]["overall"], released
 
@@ -35,7 +38,7 @@ def test_a_private_evaluation_releases_one_noised_sum(run, smears, tmp_path):
 def test_a_failed_study_keeps_what_it_trained(smears, tmp_path):
     with opened_study(smears, tmp_path) as (_, _, gates), EmbeddedGrid(gates) as grid:
         assert not salvage(Checkpoint(tmp_path), tmp_path / "early")
-        grid.run_study(tmp_path)
+        coordinate(grid, tmp_path)
     assert salvage(Checkpoint(tmp_path), tmp_path / "saved")
     saved, final = ((tmp_path / name / "test_resnet@4.safetensors").read_bytes() for name in ("saved", "model"))
     assert saved == final

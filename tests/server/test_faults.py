@@ -7,20 +7,21 @@ import numpy as np
 import pytest
 
 from fedsmear.client import gate as gate_module
-from fedsmear.client.deploy.holdings import load_dataset
+from fedsmear.client.deploy.dataset import load_dataset
 from fedsmear.client.gate import Gate
+from fedsmear.client.handlers import HANDLERS
 from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store
-from fedsmear.client.tasks import TASKS
 from fedsmear.configs.schema import DataSettings
 from fedsmear.faults import DiskFull
 from fedsmear.privacy.ledger import Budget, Charge
 from fedsmear.protocol.messages import Ask, Join
-from fedsmear.protocol.outcome import attach
-from fedsmear.protocol.requests import Census, Deliver, Predict, TemperatureLosses, Train
-from fedsmear.server.attendance import StudyFailed
+from fedsmear.protocol.training import Train
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.client_manager import StudyFailed
 from fedsmear.simulation.synthetic import write_smears
+from fedsmear.tasks.classification.bundle import attach
+from fedsmear.tasks.classification.requests import Census, Deliver, Predict, TemperatureLosses
 from tests.faults import flaky_federation
 from tests.helpers import opened_study, put
 
@@ -36,7 +37,7 @@ def four_labs(smears, tmp_path):
 )
 def test_a_faulty_lab_is_named_and_left_out(four_labs, tmp_path, monkeypatch, fault, reason):
     _, dataset, gates = four_labs
-    honest_task, honest_encode = TASKS[Census], gate_module.encode
+    honest_task, honest_encode = HANDLERS[Census], gate_module.encode
 
     def task(context, *arguments):
         answer = honest_task(context, *arguments)
@@ -48,7 +49,7 @@ def test_a_faulty_lab_is_named_and_left_out(four_labs, tmp_path, monkeypatch, fa
         answer = honest_encode(values, *arguments)
         return answer | {"images": answer["images"][:1]} if values["images"].sum() < 0 else answer
 
-    monkeypatch.setitem(TASKS, Census, task)
+    monkeypatch.setitem(HANDLERS.entries, Census, task)
     monkeypatch.setattr(gate_module, "encode", encode)
     with flaky_federation(gates, tmp_path, {}, retry=0) as (federation, _):
         federation.begin()
@@ -58,9 +59,9 @@ def test_a_faulty_lab_is_named_and_left_out(four_labs, tmp_path, monkeypatch, fa
 
 
 def test_a_lab_that_comes_back_catches_up_first(four_labs, tmp_path):
-    opening, _, gates = four_labs
+    initial, _, gates = four_labs
     with flaky_federation(gates, tmp_path, {("lab 1", "ask"): "dies"}, retry=0) as (federation, grid):
-        federation.broadcast(Predict(member=0, split="validation"), opening.weights[0])
+        federation.broadcast(Predict(member=0, split="validation"), initial.weights[0])
         grid.faults.clear()
         federation.aggregate(TemperatureLosses())
     assert len(Checkpoint(tmp_path).cohort_of("fusion")) == 4
@@ -90,12 +91,12 @@ def test_the_labs_smallest_cohort_raises_the_quorum(four_labs, tmp_path):
 
 
 def test_a_stale_roster_never_gives_a_sum(four_labs, tmp_path):
-    opening, _, gates = four_labs
+    initial, _, gates = four_labs
     masker = gates[3].lab.masker
     stale = masker.roster | {"lab 1": masker.roster["lab 2"]}
     gates[3] = Gate(replace(gates[3].lab, masker=replace(masker, roster=stale)))
     current = {name: key.hex() for name, key in masker.roster.items()}
-    assert "roster differs" in put(gates[3], Join(plan=opening.plan, mask_keys=current))[0].reason
+    assert "roster differs" in put(gates[3], Join(plan=initial.plan, mask_keys=current))[0].reason
     with (
         flaky_federation(gates, tmp_path, {}) as (federation, _),
         pytest.raises(StudyFailed, match="cannot be trusted"),
@@ -113,29 +114,29 @@ def test_a_lab_that_withdraws_consent_is_not_exposed_by_subtraction(four_labs, t
 
 
 def test_consent_does_not_cover_a_labs_own_update(four_labs):
-    opening, _, gates = four_labs
-    put(gates[0], Join(plan=opening.plan))
-    ask = Ask(study=opening.plan.study, request=Train(member=0, round=1, all_images=99), cohort=None)
-    reply, arrays = put(gates[0], ask, opening.weights[0])
+    initial, _, gates = four_labs
+    put(gates[0], Join(plan=initial.plan))
+    ask = Ask(study=initial.plan.study, request=Train(member=0, round=1, all_images=99), cohort=None)
+    reply, arrays = put(gates[0], ask, initial.weights[0])
     assert gates[0].lab.policy.answers_alone and reply.outcome == "withheld" and not arrays
 
 
 def test_a_failed_local_report_is_not_told(four_labs, tmp_path):
-    opening, _, gates = four_labs
+    initial, _, gates = four_labs
     gate = Gate(replace(gates[0].lab, results=tmp_path / "results"))
-    put(gate, Join(plan=opening.plan))
+    put(gate, Join(plan=initial.plan))
     request = Deliver(temperatures=(1,), weights=(1,), threshold=None, synthetic=False)
-    weights = attach([{kind: vector * np.nan for kind, vector in opening.weights[0].items()}])
-    assert put(gate, Ask(study=opening.plan.study, request=request, cohort=None), weights)[0].outcome == "done"
+    weights = attach([{kind: vector * np.nan for kind, vector in initial.weights[0].items()}])
+    assert put(gate, Ask(study=initial.plan.study, request=request, cohort=None), weights)[0].outcome == "done"
     assert gate.lab.store.errors.exists()
 
 
 def test_a_full_disk_damages_nothing_and_lets_nothing_out(four_labs, tmp_path, monkeypatch):
-    opening, _, gates = four_labs
+    initial, _, gates = four_labs
     checkpoint, store = Checkpoint(tmp_path), gates[0].lab.store
-    put(gates[0], Join(plan=opening.plan))
+    put(gates[0], Join(plan=initial.plan))
     store.ledger.reserve(Charge("a", "plan", "patient", Budget(1, 0)), ["ann"], Budget(9, 1))
-    census = Ask(study=opening.plan.study, request=Census(), cohort=None)
+    census = Ask(study=initial.plan.study, request=Census(), cohort=None)
     replies = [put(gates[0], census)]
 
     def full(_):
@@ -165,10 +166,10 @@ def test_a_full_disk_damages_nothing_and_lets_nothing_out(four_labs, tmp_path, m
 @pytest.mark.parametrize("privacy", [[], ["privacy.epsilon=1"]])
 def test_growing_data_moves_no_patient_that_was_used(smears, tmp_path, privacy):
     store, splits = Store(tmp_path / "lab"), []
-    with opened_study(smears, tmp_path, *privacy) as (opening, _, _):
+    with opened_study(smears, tmp_path, *privacy) as (initial, _, _):
         for patients in (20, 22, 40):
             write_smears(tmp_path / str(patients), patients, cells=3, size=16)
-            held = load_dataset(DataSettings(root=tmp_path / str(patients)), store, b"secret", opening.plan)
+            held = load_dataset(DataSettings(root=tmp_path / str(patients)), store, b"secret", initial.plan)
             splits.append({(owner, name) for name, images in held.splits.items() for owner in images.owners})
             store.ledger.reserve(Charge(str(patients), "plan"), {str(owner) for owner, _ in splits[-1]}, Budget(1, 1))
     assert splits[0] < splits[1] < splits[2] and len(splits[2]) == 40

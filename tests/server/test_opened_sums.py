@@ -1,7 +1,7 @@
 import numpy as np
 
-from fedsmear.protocol.requests import Validate
 from fedsmear.server.opened_sums import OpenedSum
+from fedsmear.tasks.classification.requests import Validate
 
 
 def test_only_the_last_rounds_sum_is_kept_and_a_damaged_one_is_asked_again(tmp_path):

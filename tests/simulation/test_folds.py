@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import fedsmear
 from fedsmear.cli.main import main
-from fedsmear.client.deploy.holdings import load_dataset
+from fedsmear.client.deploy.dataset import load_dataset
 from fedsmear.client.policy import DEFAULT_CAP
 from fedsmear.client.store import Store
 from fedsmear.data.splits import deal_folds, split_for_fold
@@ -76,9 +76,9 @@ def test_the_first_private_fold_is_refused_unless_all_fit_the_cap(smears, tmp_pa
 
 def test_folds_at_a_new_lab_leave_its_test_patients_alone(smears, tmp_path):
     store, seen = Store(tmp_path / "lab"), []
-    with opened_study(smears, tmp_path, "folds=3", "fold=1") as (opening, dataset, _):
+    with opened_study(smears, tmp_path, "folds=3", "fold=1") as (initial, dataset, _):
         for fold in (1, 2, 3):
-            plan = opening.plan.model_copy(update={"settings": opening.plan.settings.model_copy(update={"fold": fold})})
+            plan = initial.plan.model_copy(update={"settings": initial.plan.settings.model_copy(update={"fold": fold})})
             splits = load_dataset(dataset.settings.data, store, b"secret", plan).splits
             seen.append({str(owner) for split in splits.values() for owner in split.owners})
             store.ledger.reserve(Charge(str(fold), ""), seen[-1], DEFAULT_CAP)

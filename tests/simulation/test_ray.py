@@ -2,9 +2,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import fedsmear
 from fedsmear.machine import usable_cores
 from tests.helpers import TINY, files_in
+
+pytestmark = pytest.mark.slow
 
 # Every Python process of the run, Ray's own too, refuses and records any address but this machine's loopback.
 GUARD = """

@@ -15,8 +15,11 @@ import fedsmear
 from fedsmear import UserError
 from fedsmear.data import decoding
 from fedsmear.report.publish import read_results
-from fedsmear.server import study
+from fedsmear.server.study import RUNNERS
+from fedsmear.tasks.classification.task import TRAINING
 from tests.helpers import TINY, files_in, read_csv
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_study_learns_and_leaves_a_tidy_folder(run):
@@ -54,7 +57,7 @@ def test_the_page_stands_alone(run):
 
 
 def test_fusing_again_needs_no_training_and_counts_match_rows(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(study, "train_backbones", None)
+    monkeypatch.setitem(RUNNERS.entries, TRAINING, None)
     before = files_in(run)
     again = fedsmear.fuse(run, "validation=counts", "fusion.target_sensitivity=1", f"out={tmp_path / 'again'}")
     first = read_results(run)["fusion"]

@@ -14,6 +14,8 @@ from fedsmear.report.publish import read_results
 from fedsmear.simulation.synthetic import write_smears
 from tests.helpers import TINY, files_in, opened_study, read_csv
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_shift_spares_the_first_lab_and_the_test_labels(smears, tmp_path):
     def held(*words):

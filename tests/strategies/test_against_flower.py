@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsmear.configs.federation import StrategySettings
-from fedsmear.protocol.grid import BaseGrid
 from fedsmear.strategies import LocalRound, strategy_for
 from fedsmear.strategies.compression import Compression
 from fedsmear.strategies.selection import select
+from fedsmear.transport.grid import BaseGrid
 
 ADAPTIVE = {"eta": 0.01, "beta_1": 0.5, "beta_2": 0.99, "tau": 1e-3}
 TWINS = {

@@ -15,13 +15,16 @@ import fedsmear
 from fedsmear import plugins
 from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store
-from fedsmear.client.tasks.train import batches
+from fedsmear.client.training import shuffled_batches
 from fedsmear.errors import Refusal
 from fedsmear.models.weights import flatten
 from fedsmear.seeds import derive_seed
 from fedsmear.server.checkpoint import Checkpoint
-from fedsmear.server.training import train_backbones
+from fedsmear.tasks.classification.bundle import network_of
+from fedsmear.tasks.classification.coordinator.training import train_backbones
 from tests.helpers import TINY, federation_of, files_in, opened_study, read_csv
+
+pytestmark = pytest.mark.slow
 
 PLAIN = (
     "labs=2",
@@ -40,14 +43,17 @@ def accuracy(summary):
     return summary["models"]["fused"]["accuracy"]["value"]
 
 
-def by_hand(name, opening, labs):
+def by_hand(name, initial, labs):
     """Two rounds, with a model and an optimiser for each lab, and FedProx as a term of the loss."""
-    networks = [opening.plan.backbones[0].network().train() for _ in labs]
+    networks = [network_of(initial.plan, 0).train() for _ in labs]
     optimisers = [torch.optim.AdamW(network.parameters(), weight_decay=0.01) for network in networks]
-    orders = [batches(len(own), 16, derive_seed(0, f"lab {lab + 1}", "test_resnet@2")) for lab, own in enumerate(labs)]
+    orders = [
+        shuffled_batches(len(own), 16, derive_seed(0, f"lab {lab + 1}", "test_resnet@2"))
+        for lab, own in enumerate(labs)
+    ]
     shares, shared, controls = (
         np.array([len(own) for own in labs]) / sum(map(len, labs)),
-        opening.weights[0],
+        initial.weights[0],
         np.zeros((2, 1)),
     )
     for number in range(2):
@@ -89,12 +95,12 @@ def test_two_rounds_equal_a_calculation_by_hand(name, smears, tmp_path):
         else (f"strategy={name}", "strategy.mu=5", "privacy.secure_sums=true", "lab.min_cohort=2")
     )
     with (
-        opened_study(smears, tmp_path, *PLAIN, *words) as (opening, dataset, gates),
+        opened_study(smears, tmp_path, *PLAIN, *words) as (initial, dataset, gates),
         federation_of(gates, tmp_path) as federation,
     ):
         labs = [dataset.splits(lab)["train"] for lab in range(2)]
-        train_backbones(federation, Checkpoint(tmp_path), sum(map(len, labs)))
-        expected, plain = by_hand(name, opening, labs), by_hand("fedavg", opening, labs)
+        train_backbones(federation)
+        expected, plain = by_hand(name, initial, labs), by_hand("fedavg", initial, labs)
     ours = Checkpoint(tmp_path).state(0).current["parameters"]
     # By the median, since Adam magnifies rounding wherever a gradient is almost nothing.
     assert np.median(np.abs(ours - expected)) < 0.02 * np.median(np.abs(plain - expected))
@@ -183,12 +189,12 @@ def test_what_cannot_hold_is_refused_before_training(words, reason, smears, tmp_
 
 def test_a_lab_that_withholds_its_size_refuses_changing_groups(smears, tmp_path):
     with opened_study(smears, tmp_path, "labs=4", "selection.share=0.75", "privacy.secure_sums=true") as (
-        opening,
+        initial,
         _,
         _,
     ):
         with pytest.raises(Refusal, match="would show its size"):
-            Policy().check(opening.plan)
+            Policy().check(initial.plan)
 
 
 def test_the_plugin_tutorial(smears, tmp_path, monkeypatch, request):
@@ -213,7 +219,7 @@ def test_the_plugin_tutorial(smears, tmp_path, monkeypatch, request):
         == 1
     )
 
-    with opened_study(smears, tmp_path / "plan", *words) as (opening, _, _):
+    with opened_study(smears, tmp_path / "plan", *words) as (initial, _, _):
         with pytest.raises(Refusal, match="does not allow the plugin slim_resnet"):
-            Policy(secure_sums=False, plugins=["damped"]).check(opening.plan)
-        Policy(secure_sums=False, plugins=["damped", "slim_resnet"]).check(opening.plan)
+            Policy(secure_sums=False, plugins=["damped"]).check(initial.plan)
+        Policy(secure_sums=False, plugins=["damped", "slim_resnet"]).check(initial.plan)

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,9 @@ from fedsmear.audit.releases.rehearsal import Script, rehearse
 from fedsmear.audit.releases.sampling import count_sample
 from fedsmear.audit.releases.sensitivity import MOVED, OVER, measure_sensitivity
 from fedsmear.privacy.accounting import Release
-from fedsmear.protocol.budget import MEANINGS, releases
+from fedsmear.protocol.budget import releases
 from fedsmear.protocol.plan import SPLITS, Plan
-from fedsmear.server.attendance import StudyFailed
+from fedsmear.server.client_manager import StudyFailed
 
 SLACK = 1.005  # for the error of the audit's accountant
 MEMORY, ROOM = Path("/dev/shm"), 4 * 2**30
@@ -71,7 +71,7 @@ def _measure(script: Script, plan: Plan) -> tuple[list[dict[str, Any]], list[str
         rows.append(
             {
                 "name": name,
-                "meaning": MEANINGS.get(name, name),
+                "meaning": release.meaning or name,
                 "planned": _planned(release),
                 "noise": {end: scale * getattr(size, end) for end in ("value", "low", "high")},
                 "numbers": size.numbers,
@@ -84,11 +84,11 @@ def _measure(script: Script, plan: Plan) -> tuple[list[dict[str, Any]], list[str
         )
     for row in rows:
         row["passed"] = all(fault.release != row["name"] for fault in faults)
-    return rows, _sentences(faults)
+    return rows, _sentences(faults, releases(plan))
 
 
 def _planned(release: Release) -> dict[str, Any]:
-    return {name: getattr(release, name) for name in ("noise", "count", "sample_rate", "splits")}
+    return {name: release.stored()[name] for name in ("noise", "count", "sample_rate", "splits")}
 
 
 def _mechanisms(rows: list[dict[str, Any]], split: str) -> list[Mechanism]:
@@ -103,12 +103,14 @@ def _mechanisms(rows: list[dict[str, Any]], split: str) -> list[Mechanism]:
     return found
 
 
-def _sentences(faults: Iterable[Fault]) -> list[str]:
+def _sentences(faults: Iterable[Fault], planned: Mapping[str, Release]) -> list[str]:
     firsts: dict[str, dict[str, str]] = defaultdict(dict)
     for fault in faults:
         firsts[fault.release].setdefault(fault.kind, fault.words)
     return [
-        f"The release `{name}` ({MEANINGS[name]}) {words}." if name in MEANINGS else f"The answer to `{name}` {words}."
+        f"The release `{name}` ({planned[name].meaning}) {words}."
+        if name in planned
+        else f"The answer to `{name}` {words}."
         for name, own in firsts.items()
         for words in own.values()
     ]

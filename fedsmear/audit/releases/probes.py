@@ -34,7 +34,7 @@ class Probes:
     def varied(self, split: str, images: int = MOST_IMAGES) -> Unit:
         """A unit of different images, in several classes."""
         pictures = self._rng.integers(2**62, size=min(images, self._most))
-        if self._plan.detects:  # a crop is cut from any of a patient's fields, at random
+        if self._plan.settings.task == "detect":  # a crop is cut from any of a patient's fields, at random
             pictures[:] = pictures[0]
         labels = (self._rng.integers(2**16) + np.arange(len(pictures))) % len(self._plan.classes)
         return Unit(split, next(self._patients), tuple(pictures.tolist()), tuple(labels.tolist()))
@@ -42,7 +42,7 @@ class Probes:
     def loudest(self, split: str) -> list[Unit]:
         """Two units with copies of one image, which all pull the same way. A model gets at least one of them wrong."""
         picture, first = int(self._rng.integers(2**62)), self._plan.positive or 0
-        labels = [first] if self._plan.detects else [first, (first + 1) % len(self._plan.classes)]
+        labels = [first] if self._plan.settings.task == "detect" else [first, (first + 1) % len(self._plan.classes)]
         return [Unit(split, next(self._patients), (picture,) * self._most, (label,) * self._most) for label in labels]
 
     def alike(self, unit: Unit, number: int) -> list[Unit]:
@@ -59,7 +59,7 @@ class Probes:
         patients = np.array([unit.patient for unit, _, _ in images], dtype=int)
         labels = np.array([label for _, _, label in images], dtype=int)
         owners = np.array([f"{patient % 3} probe {patient}" for patient in patients], dtype=str)
-        boxes = [self._boxes(picture) for _, picture, _ in images] if self._plan.detects else ()
+        boxes = [self._boxes(picture) for _, picture, _ in images] if self._plan.settings.task == "detect" else ()
         everyone = ImageSet(cache, np.arange(len(images)), labels, patients, owners, boxes=boxes)
         return {
             split: everyone.subset(np.array([unit.split == split for unit, _, _ in images], dtype=bool))

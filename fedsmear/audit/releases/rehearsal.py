@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fedsmear.arrays import Arrays
 from fedsmear.audit.bench import Bench
 from fedsmear.audit.releases.probes import MOST_IMAGES, Probes
 from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Lab
 from fedsmear.configs.base import Frozen
-from fedsmear.protocol.fixed_point import Arrays
-from fedsmear.protocol.messages import INSTRUCTION, Ask, unpack
-from fedsmear.protocol.noised import Noised
+from fedsmear.protocol.messages import INSTRUCTION, Ask, Packet
 from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.request import Noised
 from fedsmear.server.federation import Federation
 from fedsmear.server.study import run_study
 
@@ -72,11 +72,11 @@ class _RecordingGate(Gate):
         super().__init__(lab)
         self.questions: list[Question] = []
 
-    def handle(self, content: Any) -> Any:
-        text, attached = unpack(content)
+    def handle(self, packet: Packet) -> Packet:
+        text, attached = packet
         if isinstance(instruction := INSTRUCTION.validate_json(text), Ask):
             self.questions.append(Question(instruction, attached))
-        return super().handle(content)
+        return super().handle(packet)
 
 
 class _LargeFederation(Federation):
@@ -96,15 +96,15 @@ def rehearse(bench: Bench, labs: int) -> Script:
     nobody = Probes(initial.plan).holding([])
     with bench.gates(initial, [nobody] * len(initial.plan.labs)) as (gates, folder):
         first = _RecordingGate(gates[0].lab)
-        with bench.coordinator([first, *gates[1:]], folder, _LargeFederation) as (federation, checkpoint):
-            run_study(federation, checkpoint, folder)
+        with bench.coordinator([first, *gates[1:]], folder, _LargeFederation) as federation:
+            run_study(federation)
     return Script(bench, initial.plan, first.questions)
 
 
 def _shortened(bench: Bench) -> Bench:
     """With fewer rounds, and nothing random in what one unit adds."""
     privacy, detect = bench.settings.privacy, bench.settings.detect
-    if bench.settings.detects:
+    if bench.settings.task == "detect":
         detect = _capped(detect, private_rounds=NETWORK_ROUNDS, private_crops=2)
     else:  # steps of pure noise would wreck the network
         privacy = _capped(privacy, finetune_rounds=NETWORK_ROUNDS, finetune_lr=1e-6)

@@ -12,13 +12,13 @@ from unittest.mock import patch
 
 import numpy as np
 
+from fedsmear.arrays import Arrays
 from fedsmear.audit.bench import LabRefused, put
 from fedsmear.audit.releases.rehearsal import Question, Script
 from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Splits
 from fedsmear.privacy.randomness import KeyStream
-from fedsmear.privacy.secure_sum import Masker
-from fedsmear.protocol.fixed_point import Arrays
+from fedsmear.privacy.secure_aggregation import Masker
 from fedsmear.protocol.messages import Close, Join, Reply
 from fedsmear.protocol.plan import Plan
 

@@ -47,11 +47,11 @@ class Sample:
 def count_sample(script: Script, release: Release) -> Sample | None:
     """None if the unit that it tried adds nothing."""
     probes, question = Probes(script.plan), script.by_release[release.name][0]
-    briefing = [each for each in script.questions[: script.questions.index(question)] if not each.release]
+    broadcasts = [each for each in script.questions[: script.questions.index(question)] if not each.release]
 
     def draws(units: list[Unit], times: int) -> np.ndarray:
         with joined(script, probes.holding(units)) as lab:
-            lab.answers(briefing)
+            lab.answers(broadcasts)
             return np.array([answer.ravel() for answer in lab.draws(question, times)])
 
     units = min(MOST_UNITS, math.ceil(EXPECTED / release.sample_rate))

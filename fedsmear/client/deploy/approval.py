@@ -14,10 +14,11 @@ from fedsmear.client.policy import Policy
 from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.files import write_atomically
 from fedsmear.progress import say
-from fedsmear.protocol.budget import MEANINGS, releases
-from fedsmear.protocol.disclosures import disclosures
+from fedsmear.protocol.budget import releases
+from fedsmear.protocol.guarantee import guarantee
 from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.promise import guarantee
+from fedsmear.protocol.task import planned_releases
+from fedsmear.protocol.training import Train
 from fedsmear.report.page import TEMPLATES
 
 CODE_LENGTH = 12
@@ -169,18 +170,19 @@ class PageApprover:
 
 
 def _rows(plan: Plan, policy: Policy) -> list[dict[str, str]]:
-    own = "the coordinator, as this lab's own"
-    summed = f"the coordinator, only as a sum over at least {policy.min_cohort} labs" if plan.secure_sums else own
+    alone = "the coordinator, as this lab's own"
+    summed = f"the coordinator, only as a sum over at least {policy.min_cohort} labs" if plan.secure_sums else alone
     rows: list[tuple[str, int, str, str]] = []
     if plan.private and policy.can_sum(plan):
-        for name, release in releases(plan).items():
-            rows.append((MEANINGS[name], release.count, summed, f"noise of {release.noise_multiplier:.2f}"))
+        rows += [
+            (own.meaning, own.count, summed, f"noise of {own.noise_multiplier:.2f}") for own in releases(plan).values()
+        ]
     blurred = "blurred if labs or images have changed" if policy.blur else "none"
-    for kind, row in disclosures(plan).items():
-        protection = f"at least {policy.floor}; {blurred}" if kind == "train" and policy.floor else blurred
-        protection = "noise, though with no guarantee" if row.noised else protection
-        if row.summed and policy.can_sum(plan):
-            rows.append((row.meaning, row.times, summed, protection))
-        if row.alone and policy.answers_alone:
-            rows.append((row.meaning, row.times, own, protection))
+    for request, times in () if plan.private else planned_releases(plan).items():
+        protection = f"at least {policy.floor}; {blurred}" if request is Train and policy.floor else blurred
+        protection = "noise, though with no guarantee" if request.adds_noise else protection
+        if request.summable and policy.can_sum(plan):
+            rows.append((request.meaning(plan), times, summed, protection))
+        if request.may_stand_alone and policy.answers_alone:
+            rows.append((request.meaning(plan), times, alone, protection))
     return [dict(zip(("meaning", "times", "recipient", "protection"), map(str, row), strict=True)) for row in rows]

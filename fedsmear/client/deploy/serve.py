@@ -6,16 +6,16 @@ from datetime import datetime
 from functools import partial
 
 from fedsmear.client.deploy.approval import PageApprover
-from fedsmear.client.deploy.holdings import load_dataset, preview_dataset, study_records, tie_images_to_patients
+from fedsmear.client.deploy.dataset import load_dataset, preview_dataset, study_records, tie_images_to_patients
 from fedsmear.client.deploy.home import LabHome
-from fedsmear.client.deploy.node import LinkError, SuperNode, explain
 from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Lab
 from fedsmear.errors import UserError
 from fedsmear.machine import reuse_freed_memory
 from fedsmear.models.compute import choose_device
-from fedsmear.privacy.secure_sum import Masker
+from fedsmear.privacy.secure_aggregation import Masker
 from fedsmear.progress import say
+from fedsmear.transport.supernode import LinkError, SuperNode, explain
 
 REDIAL_SECONDS = 2
 

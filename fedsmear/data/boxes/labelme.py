@@ -7,8 +7,9 @@ from typing import Any
 
 from fedsmear.data.boxes.json_sets import Entry
 from fedsmear.data.boxes.parsing import Images, around, class_name, is_set, number
-from fedsmear.data.records import Corners, Marks, fold
+from fedsmear.data.records import Corners, Marks
 from fedsmear.errors import UserError
+from fedsmear.spelling import fold
 
 WITHOUT_EXTENT = ("point", "points", "line", "linestrip")
 Point = tuple[float, float]

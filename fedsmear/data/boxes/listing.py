@@ -16,8 +16,9 @@ from fedsmear.data.folders import files_below, find_files
 from fedsmear.data.listing import Listing, finish_listing
 from fedsmear.data.manifest import read_manifest
 from fedsmear.data.own_split import are_split, without_split
-from fedsmear.data.records import Marks, Record, fold, usual_spellings
+from fedsmear.data.records import Marks, Record
 from fedsmear.errors import UserError, some
+from fedsmear.spelling import fold, usual_spellings
 
 ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]+$")
 

@@ -7,8 +7,9 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 from fedsmear.data.images import IMAGE_SUFFIXES
-from fedsmear.data.records import Corners, fold
+from fedsmear.data.records import Corners
 from fedsmear.errors import UserError, some
+from fedsmear.spelling import fold
 
 
 def number(value: object, what: str, where: str) -> float:

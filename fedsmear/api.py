@@ -1,0 +1,29 @@
+"""The documented Python names. Each is loaded on first use, so that `fedsmear --help` does not wait for torch."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from fedsmear.faults import explained
+
+MODULES = {
+    "settings": "configs.compose",
+    "simulate": "simulation.run",
+    "resume": "simulation.run",
+    "fuse": "simulation.run",
+    "compare": "simulation.compare",
+    "predict": "inference.predict",
+    "evaluate": "inference.evaluate",
+    "export": "inference.export",
+    "features_for": "inference.export",
+    "pixels_for": "inference.export",
+    "check_data": "data.check",
+    "audit_run": "audit.run",
+}
+
+
+def load(name: str) -> Callable[..., Any]:
+    """The function of that name. A full disk or a damaged file reaches its caller as a UserError."""
+    function = explained()(getattr(import_module(f"fedsmear.{MODULES[name]}"), name))
+    function.__module__ = "fedsmear"  # where pickle looks for it
+    return function

@@ -1,0 +1,75 @@
+"""Whether a lab takes part in a study: its policy, a person's approval and its patients' budgets."""
+
+from dataclasses import astuple, replace
+
+import numpy as np
+
+from fedsmear import plugins
+from fedsmear.client.context import LabContext
+from fedsmear.client.floor import GROUP_PATIENTS
+from fedsmear.client.lab import Lab, LocalDataset
+from fedsmear.errors import Refusal, UserError
+from fedsmear.privacy.ledger import Budget
+from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.rules import check_feasible
+from fedsmear.protocol.task import TASKS
+from fedsmear.strategies import BUILT_IN
+
+
+def admit(lab: Lab, plan: Plan) -> LabContext:
+    """The lab's part in a study. Raises a Refusal if its policy, its staff or its ledger do not allow that."""
+    lab.policy.check(plan)
+    if lab.name not in plan.labs:
+        raise Refusal("it is not one of the study's labs")
+    if plan.settings.strategy.name not in (*BUILT_IN, *plugins.installed("strategies")):
+        raise Refusal(f"it has not installed the strategy {plan.settings.strategy.name}")
+    if not TASKS[plan.settings.task].is_installed():
+        raise Refusal(f"it has not installed fedsmear's {plan.settings.task} extra")
+    try:
+        check_feasible(plan.settings, len(plan.labs), plan.secure_sums)
+    except UserError as error:
+        raise Refusal(f"the plan breaks a rule. {error}") from None
+    if lab.approver:
+        lab.approver.check(plan, lambda dataset: _vetted(lab, plan, dataset).losing_bounds())
+    if plan.private:
+        _check_declared_sizes(plan)
+    context = _vetted(lab, plan, lab.load(plan))
+    # Not before approval: the coordinator could count the lab's patients by trying numbers of folds.
+    if context.floor and len(context.patients) < GROUP_PATIENTS * (plan.settings.folds or 0):
+        raise Refusal("it has too few patients for so many folds")
+    if lab.approver:
+        lab.approver.confirm(plan, context.losing_bounds())
+    elif not lab.gives_up_bounds and (count := context.losing_bounds()):
+        raise BoundsAtStake(f"{count:,} patients would lose the bound that private studies have kept for them")
+    return context
+
+
+def _vetted(lab: Lab, plan: Plan, dataset: LocalDataset) -> LabContext:
+    privacy, ledger, folds = plan.settings.privacy, lab.store.ledger, plan.settings.folds or 0
+    if plan.private and privacy.unit == "patient" and not dataset.has_patient_ids:
+        raise Refusal("it has no patient ids, so it cannot protect patients")
+    context = LabContext(lab, plan, dataset.splits, dataset.has_patient_ids)
+    if plan.task == "train" and context.floor and (shortfall := lab.policy.shortfall(context.splits["train"])):
+        raise Refusal("it has too few images or patients for its policy's floor") from UserError(shortfall)
+    if plan.private and privacy.skip_spent:
+        able = list(ledger.affording(context.charge, context.patients, lab.policy.cap, context.owners))
+        context.splits = {name: split.subset(np.isin(split.owners, able)) for name, split in context.splits.items()}
+    charge = context.charge
+    if charge.cost and folds and plan.settings.fold == 1:  # else budget could go on half the folds
+        charge = replace(charge, cost=Budget(*(folds * part for part in astuple(charge.cost))))
+    ledger.check(charge, context.patients, lab.policy.cap, context.owners)
+    return context
+
+
+class BoundsAtStake(Refusal):
+    """A study without differential privacy on patients whom private studies have protected so far."""
+
+
+def _check_declared_sizes(plan: Plan) -> None:
+    """With a false size, a step would fail or not according to the data, and that would be a release."""
+    for backbone in plan.backbones:
+        network, architecture = TASKS[plan.settings.task].model(backbone.architecture), backbone.architecture
+        shapes = {kind: vector.shape for kind, vector in network.weights().items()}
+        real = (shapes, architecture.classes, network.features, architecture.image)
+        if real != (backbone.shapes(), len(plan.classes), backbone.features, plan.settings.image):
+            raise Refusal("the plan's sizes do not fit its models")

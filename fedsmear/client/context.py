@@ -1,0 +1,220 @@
+"""A lab's part in one study: all that a handler may use."""
+
+import hashlib
+import hmac
+import json
+import math
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from fedsmear.arrays import Arrays
+from fedsmear.client.blur import Blur, audience_of
+from fedsmear.client.floor import Floor
+from fedsmear.client.lab import Lab, Splits
+from fedsmear.client.store import Provenance, StudyStore
+from fedsmear.data.imageset import ImageSet
+from fedsmear.models.weights import FlatModule
+from fedsmear.privacy.ledger import Budget, Charge
+from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.request import Broadcast, Request
+from fedsmear.protocol.task import TASKS
+from fedsmear.protocol.training import Train
+from fedsmear.seeds import derive_seed, stream
+
+# One network a thread rather than a lab, so that a hundred simulated labs need no more memory than two.
+_workbench = threading.local()
+Model = TypeVar("Model", bound=FlatModule)
+
+
+@dataclass
+class LabContext:
+    """A lab's images, store and secrets for one study. Each handler gets a view of its own, from `answering`."""
+
+    lab: Lab
+    plan: Plan
+    splits: Splits
+    has_patient_ids: bool = True
+    self_tested: set[int] = field(default_factory=set)
+    provenance: Provenance = field(default_factory=Provenance)
+    _whole: "LabContext | None" = None  # of which this is a view
+    _blur: Blur | None = None
+    _positions: Mapping[str, np.ndarray] = field(default_factory=dict)
+    _reserved: bool = False
+    _memory: dict[Any, dict[Any, Any]] = field(default_factory=dict)
+    _views: dict[tuple[str, ...], tuple[Blur | None, dict[str, np.ndarray]]] = field(default_factory=dict)
+
+    def answering(self, request: Request, attached: Arrays, cohort: tuple[str, ...]) -> "LabContext":
+        """The view for one request. An exact answer sees only the images that blurring and the floor leave."""
+        blur, positions = None, dict[str, np.ndarray]()
+        if not isinstance(request, Broadcast) and not self.plan.private:
+            blur, positions = self._blurred(cohort)
+            if request.sums_by_class and self.floor:
+                kept = positions.get("train", np.arange(len(self.splits["train"])))
+                images = self.splits["train"].subset(kept)
+                positions = positions | {"train": kept[self.floor.large_groups(images.labels, images.patients)]}
+        return replace(
+            self,
+            splits={**self.splits, **{name: self.splits[name].subset(own) for name, own in positions.items()}},
+            provenance=Provenance(self._plan_digest + request.content(attached)),
+            _whole=self,
+            _blur=blur,
+            _positions=positions,
+        )
+
+    @cached_property
+    def _plan_digest(self) -> str:
+        return self.plan.digest()
+
+    def _blurred(self, cohort: tuple[str, ...]) -> tuple[Blur | None, dict[str, np.ndarray]]:
+        if self.lab.policy.blur and cohort not in self._views:
+            store, audience = self.lab.store, audience_of(cohort, self.splits, self.plan.classes)
+            # Exact answers from before this record began went to an audience that is not known.
+            first = store.answers.first_audience("unknown" if None in store.ledger.costs().values() else audience)
+            blur = None if audience == first else Blur(self.lab.secret, audience)
+            kept = {name: blur.kept(name, own) for name, own in self.splits.items() if blur}
+            patients = self.splits["train"].patients
+            if kept and len(np.unique(patients[kept["train"]])) < self.floor.patients:  # the floor needs them all
+                kept["train"] = np.union1d(kept["train"], np.unique(patients, return_index=True)[1])
+            self._views[cohort] = blur, kept
+        return self._views.get(cohort, (None, {}))
+
+    @property
+    def floor(self) -> Floor:
+        """The policy's floor. Differential privacy has none, since a refusal would depend on the data."""
+        return Floor() if self.plan.private else self.lab.policy.floor
+
+    def unblurred(self, split: str) -> ImageSet:
+        """All of a split's images, for an answer that brings its own noise."""
+        return (self._whole or self).splits[split]
+
+    def positions(self, split: str) -> np.ndarray:
+        """Where this view's images lie among all of the split's, and so among rows that were kept."""
+        return self._positions.get(split, np.arange(len(self.splits[split])))
+
+    def count_patients(self, split: str) -> int:
+        """The number of a split's patients, as the lab may report it."""
+        if self._blur and self.has_patient_ids:
+            return self._blur.patients(split, len(np.unique(self.unblurred(split).patients)))
+        return len(np.unique(self.splits[split].patients))
+
+    def batch_seed(self, backbone: str) -> int | bytes:
+        """The seed of a backbone's batches. A real lab's is new in each study, or two sums could differ by one lab."""
+        if self.lab.seeded:
+            return derive_seed(self.plan.settings.seed, self.lab.name, backbone)
+        purpose = ["batches", self.plan.study, backbone, self._blur and self._blur.audience]
+        return hmac.digest(self.lab.secret, json.dumps(purpose).encode(), "sha256")
+
+    def headroom(self, request: Request) -> int:
+        """How many labs' answers of this size must fit into a sum.
+
+        Refusing a number as too large tells on this lab alone, so a lab that blurs keeps the limit a little secret.
+        """
+        clipped = isinstance(request, Train) and self.plan.settings.compression  # to the public limit, so never refused
+        fuzzy = self.lab.policy.blur and not (self.plan.private or clipped)
+        return math.ceil(
+            len(self.plan.labs) * (self.secret_stream(self.provenance.asked).uniform(1, 8) if fuzzy else 1)
+        )
+
+    def state_before(self, name: str, round_number: int) -> dict[str, np.ndarray] | None:
+        """What the lab kept from its last round. Under masks, only a round that its peers were also told counts."""
+
+        def usable(origin: str) -> bool:
+            return not (self.plan.secure_sums and origin) or self.lab.store.attempts.was_opened(self.plan.study, origin)
+
+        return self.store.state_before(name, round_number, usable)
+
+    def reserve(self) -> None:
+        """Charges the whole study to the ledger, once."""
+        if not self._reserved:
+            self.lab.store.ledger.reserve(self.charge, self.patients, self.lab.policy.cap, self.owners)
+            self._reserved = True
+
+    def losing_bounds(self) -> int:
+        """How many patients' bounds the study would end. None are lost if nothing can leave."""
+        if not (self.lab.policy.can_sum(self.plan) or self.lab.policy.answers_alone):
+            return 0
+        return self.lab.store.ledger.losing_bounds(self.charge, self.patients, self.owners)
+
+    def kept_name(self, what: str, split: str, member: int) -> str:
+        """A name for kept rows that changes with the split's images, since rows match them by position."""
+        images = self.unblurred(split)
+        digest = hashlib.sha256(images.owners.tobytes() + images.labels.tobytes() + images.digests.tobytes())
+        return f"{what}-{split}-{member}-{digest.hexdigest()[:32]}"
+
+    def memory(self, member: int) -> dict[Any, Any]:
+        """A cache in memory. It lasts until another backbone's turn, or another choice of images."""
+        key = (member, self._blur, len(self.splits["train"]))
+        if key not in self._memory:
+            self._memory.clear()
+        return self._memory.setdefault(key, {})
+
+    def keep_rows(self, what: str, member: int, rows: np.ndarray, split: str = "train") -> None:
+        """Stores a backbone's features, or something made from them: a row for each image."""
+        self.store.keep(self._rows_name(what, member, split), {"features": np.ascontiguousarray(rows)})
+        self._memory.clear()
+
+    def rows(self, what: str, member: int, split: str = "train", order: Literal["C", "F"] = "C") -> np.ndarray:
+        """What `keep_rows` kept, for this view's images."""
+        memory = self.memory(member)
+        if (what, split) not in memory:
+            name = self._rows_name(what, member, split)
+            rows = self.store.load(name)["features"][self._positions.get(split, slice(None))]
+            memory[what, split] = np.asarray(rows, order=order), self.store.origin(name)
+        rows, origin = memory[what, split]
+        self.provenance.read.add(origin)
+        return rows
+
+    def _rows_name(self, what: str, member: int, split: str) -> str:
+        """All begin alike, which is how a withdrawal finds them."""
+        return self.kept_name(what if what == "features" else f"features-{what}", split, member)
+
+    @property
+    def patients(self) -> set[str]:
+        """The ledger's names of all who take part."""
+        return {str(owner) for split in self.splits.values() for owner in split.owners}
+
+    @property
+    def owners(self) -> dict[str, str]:
+        """Each image's patient, by the image's digest."""
+        return {digest: name for split in self.splits.values() for digest, name in split.owners_by_digest().items()}
+
+    @property
+    def charge(self) -> Charge:
+        """What the study costs each patient."""
+        privacy = self.plan.settings.privacy
+        if privacy.epsilon is None:
+            return Charge(self.plan.study, self.plan.digest())
+        return Charge(self.plan.study, self.plan.digest(), privacy.unit, Budget(privacy.epsilon, privacy.delta))
+
+    def units(self, split: str) -> np.ndarray:
+        """For each image, the number from 0 of the unit that differential privacy protects."""
+        images = self.splits[split]
+        if self.plan.settings.privacy.unit == "image":
+            return np.arange(len(images))
+        return np.unique(images.owners, return_inverse=True)[1]
+
+    @property
+    def store(self) -> StudyStore:
+        """The study's working files."""
+        return self.lab.store.study(self.plan.study, self.provenance)
+
+    def secret_stream(self, purpose: str) -> np.random.Generator:
+        """Random numbers that repeat for the same purpose, and that the coordinator cannot know."""
+        return stream(self.lab.secret, purpose)
+
+    def model(self, kind: type[Model], member: int, weights: Arrays) -> Model:
+        """One of the plan's models with these weights, in evaluation mode. It is good until the next call."""
+        wanted = (self.plan.backbones[member].architecture, self.lab.device)
+        if getattr(_workbench, "holds", None) != wanted:
+            _workbench.holds = _workbench.model = None  # free the old one first
+            _workbench.model = TASKS[self.plan.settings.task].model(wanted[0]).to(self.lab.device)
+            _workbench.holds = wanted
+        model = _workbench.model
+        assert isinstance(model, kind)
+        model.load_weights(weights)
+        return model.eval()

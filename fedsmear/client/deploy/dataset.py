@@ -1,0 +1,120 @@
+"""A real lab's images for a study: read afresh, under the study's class names, in splits that last."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedsmear.client.lab import LocalDataset
+from fedsmear.client.patients import FREE
+from fedsmear.client.store import Store
+from fedsmear.configs.schema import DataSettings, ImageSettings
+from fedsmear.data.cache import PixelCache
+from fedsmear.data.imageset import ImageSet
+from fedsmear.data.inventory import Inventory, read_owners, take_inventory
+from fedsmear.data.own_split import TRAIN, UNSAID, completed, own_splits
+from fedsmear.data.records import Record
+from fedsmear.data.sources import list_either, list_for, spelt_as, ungrouped
+from fedsmear.data.splits import class_counts, hold_out, split_by_hash, split_for_fold
+from fedsmear.errors import UserError
+from fedsmear.files import make_folder
+from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.seeds import stream
+from fedsmear.spelling import fold
+
+FEWEST_TO_STRATIFY = 5
+THUMBNAILS = ImageSettings(size=16, colour="plain")
+
+
+def study_records(data: DataSettings, plan: Plan) -> list[Record]:
+    """The lab's images, with the study's names for their classes."""
+    return spelt_as(list_for(data, plan.settings.rules.labels, known=plan.classes).records, plan.classes, "study")
+
+
+def load_dataset(data: DataSettings, store: Store, secret: bytes, plan: Plan) -> LocalDataset:
+    """The images of an approved study. Their splits are written down."""
+    make_folder(store.cache)
+    cache = PixelCache(plan.settings.image.size, store.cache)
+    records = _consenting(study_records(data, plan), store, plan.private)
+    inventory = take_inventory(records, plan.settings.image, cache.append)
+    lasting = _lasting_splits(inventory, data, store, secret, plan.private)
+    store.patients.keep_splits(dict(zip(inventory.owners().tolist(), lasting.tolist(), strict=True)))
+    images = ImageSet.of(inventory, cache, plan.classes)
+    return _dealt(images, fold_splits(lasting, images, data, secret, plan), inventory)
+
+
+def preview_dataset(data: DataSettings, store: Store, secret: bytes, plan: Plan | None = None) -> LocalDataset:
+    """Who would be in which split, without pixels. It ignores a plan's classes and folds, which could probe the lab."""
+    private = bool(plan and plan.private)
+    inventory = take_inventory(_consenting(list_either(data).records, store, private), THUMBNAILS)
+    classes = sorted({name for record in inventory.records for name in record.names})
+    images = ImageSet.of(inventory, PixelCache(THUMBNAILS.size), classes)
+    lasting = _lasting_splits(inventory, data, store, secret, private)
+    spared = bool(plan and plan.settings.folds) & (lasting == SPLITS.index("test"))
+    return _dealt(images, np.where(spared, -1, lasting), inventory)
+
+
+def tie_images_to_patients(data: DataSettings, store: Store) -> None:
+    """Brings records of format 1, which know patients by id alone, to where they can follow the images."""
+    if store.ledger.lacks_images():
+        records = list_either(data).records
+        store.ledger.remember(dict(read_owners(records)))
+        _consenting(records, store, private=False)
+
+
+def _consenting(records: Sequence[Record], store: Store, private: bool) -> list[Record]:
+    """Without those who withdrew, under this name or an earlier one."""
+    if named := store.patients.withdrawn():
+        names, by_owner = read_owners(records), defaultdict(list)
+        for digest, owner in names:
+            by_owner[owner].append(digest)
+        for patient in named.keys() & by_owner.keys():
+            store.patients.withdraw(patient, by_owner[patient])
+        # An image that also lies under its withdrawn patient's name is a copy, and no sign of a new name.
+        gone = store.patients.withdrawn(dict(sorted(names, key=lambda pair: pair[1] in named)))
+        records = [record for record, (_, owner) in zip(records, names, strict=True) if owner not in gone]
+    if not records:
+        raise UserError("Every patient has withdrawn.")
+    return ungrouped(records) if private else list(records)
+
+
+def _dealt(images: ImageSet, splits: np.ndarray, inventory: Inventory) -> LocalDataset:
+    return LocalDataset(
+        {name: images.subset(splits == index) for index, name in enumerate(SPLITS)}, inventory.has_patients
+    )
+
+
+def fold_splits(lasting: np.ndarray, images: ImageSet, data: DataSettings, secret: bytes, plan: Plan) -> np.ndarray:
+    """In a cross-validation the lasting test patients stay unseen, and in no fold."""
+    if not (plan.settings.folds and plan.settings.fold):
+        return lasting
+    first_owners = images.owners[np.unique(images.patients, return_index=True)[1]]
+    of_group = split_for_fold(
+        secret, first_owners, data.validation_share_of_rest, plan.settings.folds, plan.settings.fold
+    )
+    return np.where(lasting == SPLITS.index("test"), -1, of_group[images.patients])
+
+
+def _lasting_splits(inventory: Inventory, data: DataSettings, store: Store, secret: bytes, private: bool) -> np.ndarray:
+    """Each image's split. Once a study has used a patient it is fixed, so growing data moves nobody into the test."""
+    if private:
+        inventory.check_no_shared_images()
+    groups, owners = inventory.groups, inventory.owners_by_digest()
+    store.ledger.remember(owners)
+    # Under DP the hash sees to it that unused test patients stay so.
+    of_group = store.patients.fixed_splits(store.ledger, owners, groups, spare_test=not private)
+    free, own = of_group == FREE, own_splits(inventory.records, groups)
+    new = np.flatnonzero(free if own is None else free & np.isin(own, (TRAIN, UNSAID)))
+    if private or len(new) < FEWEST_TO_STRATIFY:
+        first_owners = inventory.owners()[np.unique(groups, return_index=True)[1]]
+        of_group[new] = split_by_hash(secret, first_owners[new], data.validation_share, data.test_share)
+    else:
+        classes, labels = np.unique([fold(record.label) for record in inventory.records], return_inverse=True)
+        counts, rng = class_counts(groups, labels, len(classes)), stream(secret, "splits")
+        test = hold_out(counts[new], data.test_share, rng)
+        validation = hold_out(counts[new[~test]], data.validation_share_of_rest, rng)
+        of_group[new[test]], of_group[new[~test]] = SPLITS.index("test"), validation * SPLITS.index("validation")
+    # The lab's own split is only for those who have none yet.
+    if own is not None:
+        of_group = np.where(free, completed(own, np.where(of_group == FREE, TRAIN, of_group)), of_group)
+    return of_group[groups]

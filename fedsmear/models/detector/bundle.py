@@ -1,0 +1,85 @@
+"""The saved detector: one safetensors file a checkpoint, and one JSON manifest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from fedsmear.configs.schema import ImageSettings
+from fedsmear.files import write_atomically
+from fedsmear.models.architecture import DetectorArchitecture
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.detector.combination import Combination, Source
+from fedsmear.models.detector.matching import Found
+from fedsmear.models.detector.network import Detector
+from fedsmear.models.detector.roles import Roles
+from fedsmear.models.manifest import damaged, load_weights, opened_manifest, write_manifest
+
+
+@dataclass(frozen=True)
+class DetectorBundle:
+    """A finished detector, with its classes, thresholds and privacy statement."""
+
+    task: ClassVar[str] = DetectorArchitecture.task
+    positive: ClassVar[None] = None
+    classes: tuple[str, ...]
+    networks: Mapping[Source, Detector]  # those that the combination uses
+    combination: Combination
+    roles: Roles
+    privacy: dict[str, Any]
+    synthetic: bool = False
+    folder: Path | None = None  # that it was loaded from
+
+    @property
+    def architecture(self) -> DetectorArchitecture:
+        return next(iter(self.networks.values())).architecture
+
+    @property
+    def image(self) -> ImageSettings:
+        return self.architecture.image
+
+    def find(self, field: np.ndarray) -> Found:
+        found = {}
+        for source, network in self.networks.items():
+            try:
+                found[source] = network.find(field, strict=True)
+            except FloatingPointError as error:
+                raise damaged(self.folder, f"{_file(source)} gives values that are not finite") from error
+        return found
+
+    def save(self, folder: Path) -> None:
+        for source, network in self.networks.items():
+            weights = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
+            write_atomically(folder / _file(source), safetensors.torch.save(weights))
+        parts = {name: getattr(self, name).model_dump(mode="json") for name in ("architecture", "combination", "roles")}
+        facts = {"task": "detect", "classes": self.classes, "privacy": self.privacy, "synthetic": self.synthetic}
+        write_manifest(folder, facts | parts, map(_file, self.networks))
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device) -> Self:
+        with opened_manifest(folder) as manifest:
+            combination, networks = Combination.model_validate(manifest["combination"]), {}
+            for source in combination.sources:
+                networks[source] = Detector(DetectorArchitecture.model_validate(manifest["architecture"])).to(device)
+                load_weights(networks[source], folder / _file(source))
+            classes, roles = tuple(manifest["classes"]), Roles.model_validate(manifest["roles"])
+            if len(combination.thresholds) != len(classes):
+                raise ValueError("it needs one threshold a class")
+            return cls(classes, networks, combination, roles, manifest["privacy"], manifest["synthetic"], folder)
+
+
+def _file(source: Source) -> str:
+    return f"{source}.safetensors"
+
+
+def is_detector(folder: Path) -> bool:
+    with opened_manifest(folder, verify=False) as manifest:
+        return manifest.get("task") == "detect"
+
+
+def load_bundle(folder: Path, device: torch.device) -> Bundle | DetectorBundle:
+    return (DetectorBundle if is_detector(folder) else Bundle).load(folder, device)

@@ -1,0 +1,129 @@
+"""The detector as our loops see it: a loss on crops, and boxes on a field of any size."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+from torchvision.ops import box_convert
+
+from fedsmear.configs.detect import FIELD_GREY, STRIDE
+from fedsmear.fusion.boxes import CLASS, box_classes, is_difficult, suppress
+from fedsmear.models.architecture import DetectorArchitecture
+from fedsmear.models.detector import yolo
+from fedsmear.models.weights import FlatModule
+
+LEAST_SCORE = 0.002  # the tail of the precision-recall curve
+TILE = 1024
+SEAM = 8  # two tiles may each place a box on the other's side, so both keep what lies this near their border
+NO_LOSS = -100.0  # a logit that costs nothing where there is no object
+LEAST_REACH = 8  # pixels from its middle within which Ultralytics lets places answer for a box, however small
+SPREAD = {"relative": 32.0, "plain": 64.0}  # roughly a field's deviation, in levels
+
+
+class Detector(FlatModule):
+    centre: torch.Tensor
+    spread: torch.Tensor
+
+    def __init__(self, architecture: DetectorArchitecture) -> None:
+        super().__init__()
+        self.architecture, self.yolo = architecture, yolo.build_model(architecture)
+        self.register_buffer("centre", torch.tensor([float(FIELD_GREY)]))
+        self.register_buffer("spread", torch.tensor([SPREAD[architecture.image.colour]]))
+        for block in list(self.yolo.modules()):
+            if isinstance(norm := getattr(block, "bn", None), nn.BatchNorm2d):
+                norm.momentum = 0.1  # rounds are short, and the statistics must keep up
+                if architecture.group_norm:
+                    block.bn = nn.GroupNorm(math.gcd(norm.num_features, 4), norm.num_features)
+        self._frozen().requires_grad_(False)
+        self.to(memory_format=torch.channels_last).eval()
+        self._loss: Any = None
+
+    def backbone_layers(self) -> int:
+        return len(self.yolo.yaml["backbone"])
+
+    def _frozen(self) -> nn.Module:
+        return self.yolo.model[: self.backbone_layers() * self.architecture.frozen_backbone]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self._frozen().eval()
+        return self
+
+    def trainable(self) -> np.ndarray:
+        return np.concatenate([np.full(each.numel(), each.requires_grad) for each in self.parameters()])
+
+    def standardise(self, pixels: np.ndarray) -> torch.Tensor:
+        images = torch.tensor(pixels, device=self.device).permute(0, 3, 1, 2).contiguous()
+        return (images - self.centre) / self.spread
+
+    def loss(self, images: torch.Tensor, boxes: Sequence[np.ndarray], precision: torch.dtype | None = None) -> Any:
+        """Ultralytics' loss. It is normalised over all of `images`, so under DP they must be one unit's."""
+        with torch.autocast(self.device.type, precision, enabled=precision is not None):
+            output = self.yolo(images.contiguous(memory_format=torch.channels_last))
+        raw = output if isinstance(output, dict) else output[1]
+        if any(is_difficult(own).any() for own in boxes):
+            unsure = _unsure_scores(boxes, raw["feats"], images.shape[-1], self.architecture.classes)
+            raw = raw | {"scores": raw["scores"].masked_fill(torch.tensor(unsure, device=self.device), NO_LOSS)}
+            boxes = [own[~is_difficult(own)] for own in boxes]
+        rows = torch.tensor(np.concatenate(boxes), dtype=torch.float32)
+        targets = {
+            "batch_idx": torch.tensor(np.repeat(np.arange(len(boxes)), [len(own) for own in boxes])).float(),
+            "cls": rows[:, CLASS],
+            "bboxes": box_convert(rows[:, :4], "xyxy", "cxcywh") / images.shape[-1],
+        }
+        if self._loss is None or self._loss.device != self.device:
+            self._loss = yolo.loss_for(self.yolo)
+        parts, _ = self._loss(raw | {name: raw[name].float() for name in ("boxes", "scores")}, targets)
+        return parts.sum() / len(images)
+
+    def find(self, field: np.ndarray, strict: bool = False) -> np.ndarray:
+        """Boxes with scores. An object may appear under several classes.
+
+        What is not finite raises FloatingPointError if `strict`. Otherwise, as in a lab's answers, it is left out.
+        """
+        margin = STRIDE * math.ceil(min(max(self.architecture.image.size, 128), TILE // 4) / STRIDE)
+        (height, width), found = field.shape[:2], []
+        for (down, own_down), (across, own_across) in product(_tiles(height, margin), _tiles(width, margin)):
+            boxes = self._find_in_tile(field[down, across], strict)
+            boxes[:, :4] += (across.start, down.start) * 2
+            middles, (low, high) = (boxes[:, :2] + boxes[:, 2:4]) / 2, np.transpose([own_across, own_down])
+            found.append(boxes[((middles >= low - SEAM) & (middles <= high + SEAM)).all(axis=1)])
+        boxes = np.concatenate(found)
+        boxes[:, :4] = boxes[:, :4].clip(0, (width, height) * 2)
+        return suppress(boxes[(boxes[:, 2:4] > boxes[:, :2]).all(axis=1)])
+
+    @torch.no_grad()
+    def _find_in_tile(self, tile: np.ndarray, strict: bool) -> np.ndarray:
+        padding = [(0, -side % STRIDE) for side in tile.shape[:2]]
+        images = self.standardise(np.pad(tile, [*padding, (0, 0)], constant_values=FIELD_GREY)[None])
+        rows = self.eval().yolo(images.contiguous(memory_format=torch.channels_last))[0][0].T.cpu()
+        if strict and not rows.isfinite().all():
+            raise FloatingPointError
+        places, classes = torch.nonzero(rows[:, 4:] >= LEAST_SCORE, as_tuple=True)
+        corners = box_convert(rows[places, :4], "cxcywh", "xyxy")
+        boxes = torch.column_stack([corners, classes, rows[places, 4 + classes]]).double().numpy()
+        return suppress(boxes[np.isfinite(boxes).all(axis=1)])
+
+
+def _unsure_scores(boxes: Sequence[np.ndarray], maps: Sequence[torch.Tensor], size: int, classes: int) -> np.ndarray:
+    """(crops, classes, places): where a difficult box lies and no other of its class, so that nothing is taught."""
+    sides = [each.shape[-1] for each in maps]
+    places = np.concatenate([(np.indices((side, side))[::-1].reshape(2, -1).T + 0.5) * size / side for side in sides])
+    covered = np.zeros((2, len(boxes), classes, len(places)), bool)  # by sure boxes, and by difficult ones
+    for crop, own in enumerate(boxes):
+        middles, halves = (own[:, None, :2] + own[:, None, 2:4]) / 2, (own[:, None, 2:4] - own[:, None, :2]) / 2
+        inside = (np.abs(places - middles) < np.maximum(halves, LEAST_REACH)).all(axis=2)
+        box, place = np.nonzero(inside)
+        covered[is_difficult(own)[box].astype(int), crop, box_classes(own)[box], place] = True
+    return covered[1] & ~covered[0]
+
+
+def _tiles(length: int, margin: int) -> Iterator[tuple[slice, tuple[int, int]]]:
+    """Along one side: what each tile sees, and the part that it answers for."""
+    step = length if length <= TILE else TILE - 2 * margin
+    for start in range(0, length, step):
+        yield slice(max(0, start - margin), start + step + margin), (start, start + step)

@@ -1,0 +1,96 @@
+"""A study's privacy guarantee, in numbers and in words."""
+
+import math
+from typing import Any
+
+from fedsmear.protocol.budget import releases, units_needed_to_choose, validation_noise
+from fedsmear.protocol.plan import Plan
+from fedsmear.report.rounding import percent
+
+NO_GUARANTEE = {
+    "differential_privacy": False,
+    "statement": "No image left a lab. The model was trained without differential privacy, "
+    "so nothing bounds what it may reveal about a patient.",
+}
+
+
+def best_guess(epsilon: float, delta: float) -> float:
+    """How often a test can tell two equally likely neighbours apart: (e^epsilon + delta) / (e^epsilon + 1)."""
+    return 1 - (1 - delta) / (1 + math.exp(epsilon))
+
+
+def meaning_of(epsilon: float, delta: float, unit: str) -> str:
+    """What the guarantee means for one patient or image. The figure is rounded up, so that it stays a bound."""
+    guesser = f"someone who knows all the other data, and guesses at even odds whether that {unit} took part,"
+    bound = math.ceil(10_000 * best_guess(epsilon, delta)) / 10_000
+    if bound >= 1:
+        return f"So large an epsilon promises little: {guesser} may be right nearly always."
+    return (
+        f"By this bound, {guesser} is right at most {percent(bound, 2)} of the time. "
+        "A coin is right 50% of the time, and a smaller epsilon comes nearer to that."
+    )
+
+
+def guarantee(plan: Plan) -> dict[str, Any]:
+    """What this study alone guarantees, as metrics.json and the approval page give it."""
+    privacy = plan.settings.privacy
+    if privacy.epsilon is None:
+        return NO_GUARANTEE | {"secure_sums": plan.secure_sums}
+    protected = "any one patient, with all of their images" if privacy.unit == "patient" else "any one image"
+    return {
+        "differential_privacy": True,
+        "secure_sums": plan.secure_sums,
+        "unit": privacy.unit,
+        "epsilon": privacy.epsilon,
+        "delta": privacy.delta,
+        "labs": {lab: {"epsilon": privacy.epsilon, "delta": privacy.delta} for lab in plan.labs},
+        "statement": f"Differential privacy with epsilon {privacy.epsilon:g} and delta {privacy.delta:g}, at each lab: "
+        f"it covers {protected}. {meaning_of(privacy.epsilon, privacy.delta, privacy.unit)}"
+        + (" A patient with many images is protected far less." if privacy.unit == "image" else ""),
+        "covers": "Every number that a lab computed from its images and sent in this study, "
+        "and so the model and the noised scores.",
+        "trusts": "Each lab's own machine. Every lab adds its full noise, so neither the coordinator nor another "
+        "lab has to be trusted for this guarantee.",
+        "excludes": "Which lab a patient attends, the class names, how long a lab takes, a lab's refusals and "
+        "faults, other studies (a patient at two labs spends at "
+        "both), settings that were tuned on the same data, and a simulation's exact scores and split lists.",
+        "releases": [release.stored() for release in releases(plan).values()],
+        "units_needed_to_choose": units_needed_to_choose(plan) or None,
+    }
+
+
+def model_guarantee(plan: Plan) -> dict[str, Any]:
+    """The guarantee of the final model, which also carries whatever the model that it began as reveals."""
+    stated = guarantee(plan)
+    if plan.started_from is None:
+        return stated
+    if plan.task == "evaluate":
+        return {"differential_privacy": None, "statement": plan.started_from}
+    earlier = f" That is for this study alone. It started from an earlier model, which says: {plan.started_from}"
+    return stated | {"statement": stated["statement"] + earlier}
+
+
+def describe(plan: Plan) -> str:
+    """The privacy plan as text, which is shown before anything is spent."""
+    stated, unit = guarantee(plan), plan.settings.privacy.unit
+    lines = [
+        f"Privacy plan. {stated['statement']}",
+        f"  {'release':<46}{'split':<12}{'times':>6}{'sampled':>9}{'noise':>8}",
+    ]
+    for release in releases(plan).values():
+        split = "each" if len(release.splits) > 1 else release.splits[0]
+        lines.append(
+            f"  {release.meaning:<46}{split:<12}{release.count:>6}"
+            f"{percent(release.sample_rate, 0):>9}{release.noise_multiplier:>8.2f}"
+        )
+    lines.append(f"Each lab adds that noise, as a standard deviation, to sums that one {unit} moves by at most 1.")
+    if folds := plan.settings.folds:
+        lines.append(f"This is one of {folds} folds. Together they cost epsilon {folds * stated['epsilon']:g}.")
+    if not validation_noise(plan):
+        return "\n".join(lines)
+    lines += [
+        f"Validation counts carry noise of about {validation_noise(plan):.0f} {unit}s. With fewer than "
+        f"{units_needed_to_choose(plan):,} validation {unit}s they are mostly noise: the study then keeps the last "
+        "round and equal weights, with no calibration or threshold.",
+    ]
+    return "\n".join(lines)

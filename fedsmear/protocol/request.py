@@ -1,0 +1,197 @@
+"""The kinds of request. Each declares what it discloses, and the shape of its answer from public values."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import pydantic
+from pydantic import NonNegativeInt, PositiveInt
+
+from fedsmear.arrays import Arrays, Shapes, shapes_of
+from fedsmear.configs.base import ADDED, Frozen
+from fedsmear.errors import Refusal
+from fedsmear.protocol.fixed_point import Field, Layout
+from fedsmear.protocol.plan import Plan
+from fedsmear.registry import Registry
+
+REAL = 24  # fraction bits: a step of 6e-8
+VARIANCE = 44  # fraction bits. A variance is at most 1 and has few digits, but with many patients it is tiny
+LOWEST_PRIOR = -8.0  # of what is added to a logit. Far lower, and only one class would have a gradient
+GRID_BITS = 12  # noised sums are rounded to 1/4096 of one unit's greatest influence
+
+
+class Request(Frozen):
+    """A question to the labs, which each answers with arrays. Defining one with a `kind` registers it.
+
+    A lab answers it only as often as a stage of the approved plan lists it, and that puts it on the approval page.
+    """
+
+    kind: str
+    discloses: ClassVar[str]  # in plain words, for the approval page
+    summable: ClassVar[bool] = True
+    may_stand_alone: ClassVar[bool] = False  # where the lab consents
+    keeps_cohort: ClassVar[bool] = False  # even without secure aggregation
+    sums_by_class: ClassVar[bool] = False  # so a class below the lab's floor is left out
+    adds_noise: ClassVar[bool] = False  # of its own, with no guarantee, instead of being blurred
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        if "kind" in vars(cls).get("__annotations__", ()):
+            if not (issubclass(cls, Broadcast) or hasattr(cls, "discloses")):
+                raise TypeError(f"{cls.__name__} must say what it discloses")
+            REQUESTS.add(cls.model_fields["kind"].default, cls)
+
+    @classmethod
+    def meaning(cls, plan: Plan) -> str:
+        """Its row's text on this plan's approval page."""
+        return cls.discloses
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_unused_additions(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A lab knows a question by its content, so an upgrade must not change that of a stopped study's."""
+        fields = type(self).model_fields
+        unused = {name for name, own in self if ADDED in fields[name].metadata and own == fields[name].default}
+        return {name: part for name, part in dump(self).items() if name not in unused}
+
+    def layout(self, plan: Plan) -> Layout:
+        """The shape and scale of each array in the answer."""
+        raise NotImplementedError
+
+    def question(self) -> str:
+        """What requests share that must be summed over the same labs, since their difference would show one."""
+        return self.model_dump_json()
+
+    def attachment(self, plan: Plan) -> Shapes:
+        """The shapes of the arrays that come with the request."""
+        return {}
+
+    def content(self, attached: Arrays) -> str:
+        """A digest of the request and of the arrays that come with it."""
+        layout = {name: (array.dtype.str, array.shape) for name, array in attached.items()}
+        digest = hashlib.sha256(json.dumps([self.model_dump(mode="json"), layout], sort_keys=True).encode())
+        for name in sorted(attached):
+            digest.update(np.ascontiguousarray(attached[name]).reshape(-1).view("u1").data)
+        return digest.hexdigest()
+
+    def times(self) -> int:
+        """How much of its row on the approval page one answer uses up."""
+        return 1
+
+    def singles_out(self) -> bool:
+        """Whether even the sum may be one lab's own answer."""
+        return False
+
+    def is_planned(self, plan: Plan) -> bool:
+        """Whether its own fields lie within what the plan allows."""
+        return True
+
+    def check_attached(self, plan: Plan, attached: Arrays) -> None:
+        """Raises if arrays of the right shapes are still malformed."""
+
+    def check(self, plan: Plan, attached: Arrays) -> None:
+        """Refuses a malformed request before any data is touched, so that it cannot fail according to the data."""
+        members = len(plan.members)
+        mixes = [getattr(self, "temperatures", None), getattr(self, "weights", None)]
+        mixes += [getattr(model, "weights", None) for model in getattr(self, "models", ())]
+        planned = (
+            getattr(self, "member", 0) < len(plan.backbones)
+            and self.is_planned(plan)
+            and (plan.private or getattr(self, "round", 0) <= plan.settings.train.rounds)
+            and all(len(mix) == members for mix in mixes if mix is not None)
+        )
+        if not planned:
+            raise Refusal("this question is not in the plan")
+        if shapes_of(attached) != self.attachment(plan):
+            raise Refusal("the arrays attached do not have the plan's shapes")
+        try:
+            self.check_attached(plan, attached)
+        except (ValueError, TypeError, IndexError) as error:
+            raise Refusal("the model attached is malformed") from error
+
+
+class WithPrior(Request):
+    """A request whose losses add a number to each class's logit, where a class is rare.
+
+    All labs get the same numbers, from the summed census. A loss that used a lab's own mix would give its counts away.
+    """
+
+    prior: Annotated[tuple[Annotated[float, pydantic.Field(ge=LOWEST_PRIOR, le=0)], ...], ADDED] = ()
+
+    def check(self, plan: Plan, attached: Arrays) -> None:
+        if self.prior and not (plan.settings.train.rare_classes and len(self.prior) == len(plan.classes)):
+            raise Refusal("this question is not in the plan")
+        super().check(plan, attached)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """To add to logits (..., classes)."""
+        return np.array(self.prior or 0.0)
+
+
+class WithWeights(Request):
+    """A request that comes with one backbone's weights."""
+
+    member: NonNegativeInt
+
+    def attachment(self, plan: Plan) -> Shapes:
+        return plan.backbones[self.member].shapes()
+
+
+class Broadcast(Request):
+    """A request that has the lab work something out and keep it. Nothing comes back."""
+
+    def layout(self, plan: Plan) -> Layout:
+        return {}
+
+
+class Noised(Request):
+    """A request under differential privacy. Its answer is one draw of a release, made by `private_sum`."""
+
+    release: ClassVar[str]  # its name in the budget, the ledger and the release log
+    splits: ClassVar[tuple[str, ...]]  # whose patients pay for it
+    bits: ClassVar[int] = 64
+
+    @classmethod
+    def sample_rate(cls, plan: Plan) -> float:
+        """The chance that a unit takes part in one draw."""
+        return 1.0
+
+    def question(self) -> str:
+        """Whatever else the request says, it gets the one stored draw."""
+        return self.release
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        """Of the vector that one unit adds."""
+        raise NotImplementedError
+
+    def number(self, plan: Plan) -> int:
+        """Which of the release's draws this is."""
+        return 0
+
+    def layout(self, plan: Plan) -> Layout:
+        return {"sums": Field(self.shape(plan), GRID_BITS, self.bits)}
+
+
+class ByRound(Noised, WithWeights):
+    """A noised request that is drawn once for each backbone and round."""
+
+    round: PositiveInt
+
+    @classmethod
+    def rounds(cls, plan: Plan) -> Sequence[int]:
+        """The numbers of the rounds in which it may be asked."""
+        raise NotImplementedError
+
+    def question(self) -> str:
+        return f"{self.release} {self.member} {self.round}"
+
+    def number(self, plan: Plan) -> int:
+        rounds = self.rounds(plan)
+        if self.round not in rounds:
+            raise Refusal("this round is not in the plan")
+        return self.member * len(rounds) + rounds.index(self.round)
+
+
+REQUESTS = Registry[str, type[Request]]("fedsmear.tasks", "task")

@@ -1,0 +1,75 @@
+"""A task as a row of stages. The budget, the approval page and the gate's limits are all derived from those."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from fedsmear.models.weights import FlatModule
+from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.request import Broadcast, Noised, Request
+from fedsmear.registry import Registry
+
+Result = TypeVar("Result")
+Releases = Mapping[type[Request], int]  # the most answers to each. Requests of the same content count once
+BROADCASTS_A_BACKBONE = 8  # of one kind. A study needs at most 6
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(Generic[Result]):
+    """One step of a study. Its result is kept in the checkpoint and in metrics.json under its name."""
+
+    name: str
+    result: type[Result]  # a TypedDict or a pydantic model
+    releases: Callable[[Plan], Releases] = lambda _: {}
+    broadcasts: tuple[type[Broadcast], ...] = ()
+    evaluates: bool = False  # it also asks in a study that only evaluates
+    unreported: tuple[str, ...] = ()  # keys of its result that stay out of metrics.json
+    position: int = 0  # a greater one is listed later. An approval code hashes the page's rows in their order
+
+
+@dataclass(frozen=True)
+class Task:
+    """A kind of study. Defining one, in a task's `task.py`, registers it."""
+
+    name: str  # as in its `TaskRules`
+    model: Callable[[Any], FlatModule]  # from a planned architecture
+    plain: tuple[Stage[Any], ...]
+    private: tuple[Stage[Any], ...]
+    is_installed: Callable[[], bool] = lambda: True
+
+    def __post_init__(self) -> None:
+        TASKS.add(self.name, self)
+
+
+TASKS = Registry[str, Task]("fedsmear.tasks", "task")
+ADDED_STAGES = Registry[Stage[Any], Callable[[Plan], bool]]("fedsmear.tasks", "task")
+
+
+def add_stage(stage: Stage[Any], when: Callable[[Plan], bool]) -> None:
+    """Puts a stage after the task's own, in every study whose plan `when` accepts."""
+    ADDED_STAGES.add(stage, when)
+
+
+def stages_of(plan: Plan) -> list[Stage[Any]]:
+    """The study's stages, in the order in which they run."""
+    task = TASKS[plan.settings.task]
+    return [*(task.private if plan.private else task.plain), *(new for new, when in ADDED_STAGES.items() if when(plan))]
+
+
+def _asking(plan: Plan) -> list[Stage[Any]]:
+    stages = [stage for stage in stages_of(plan) if plan.task == "train" or stage.evaluates]
+    return sorted(stages, key=lambda stage: stage.position)
+
+
+def planned_releases(plan: Plan) -> Releases:
+    """All that a lab may send, and how often. A private study has only noised releases, and any other has none."""
+    releases = Counter[type[Request]]()
+    for stage in _asking(plan):
+        releases.update(stage.releases(plan))
+    return {kind: int(times) for kind, times in releases.items() if times and issubclass(kind, Noised) == plan.private}
+
+
+def planned_broadcasts(plan: Plan) -> Releases:
+    """All that a lab may be asked to keep. It is counted too, since the time that it takes could be a slow answer."""
+    return {kind: BROADCASTS_A_BACKBONE * len(plan.backbones) for stage in _asking(plan) for kind in stage.broadcasts}

@@ -1,0 +1,143 @@
+"""Which labs take part just now: leaving one out, taking it back, and waiting for a quorum."""
+
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from fedsmear.errors import UserError
+from fedsmear.protocol.messages import Join, Packet, Reply, pack
+from fedsmear.protocol.plan import Plan
+from fedsmear.transport.channel import Channel
+
+LONGEST_PAUSE = 600  # seconds
+DIVERGED = re.compile(r"\bits (\S+) are (not finite|too large)")  # as `fixed_point.check_range` says it
+
+
+class StudyFailed(UserError):
+    """The labs could not, or would not, do their part."""
+
+
+@dataclass(frozen=True)
+class FaultTolerance:
+    """By default none: in a simulation, a lab that fails is a fault to mend."""
+
+    quorum: int | None = None
+    deadline: float = math.inf  # seconds for one reply
+    patience: float = 0  # seconds to wait for a quorum
+    retry: float = 2  # seconds between invitations to a lab that is out
+
+
+class ClientManager:
+    def __init__(self, channel: Channel, plan: Plan, tolerance: FaultTolerance, record: Callable[[str], None]) -> None:
+        self._channel, self._plan, self._tolerance, self._record = channel, plan, tolerance, record
+        self.absent: dict[str, str] = {}  # with the reason
+        self.terms: dict[str, Reply] = {}  # what each lab said on joining
+        self.broadcasts: list[Packet] = []  # what a lab that comes back must catch up on
+        self.failures = Counter[str]()  # questions that each lab has failed in a row
+        self.waiting: set[str] = set()  # for a person's approval
+        self._refusing: set[str] = set()
+        self._invited: dict[str, str] = {}
+        self._invite_at: dict[str, float] = {}
+        self._invitation = pack(Join(plan=plan, mask_keys=channel.mask_keys))
+        self.call_roll()
+
+    @property
+    def present(self) -> list[str]:
+        return [lab for lab in self._plan.labs if lab not in self.absent]
+
+    def call_roll(self) -> None:
+        """Also brings `terms` up to date, for a lab may change its policy at any time."""
+        for lab, reply, _ in self._channel.exchange(
+            dict.fromkeys(self.present, self._invitation), self._tolerance.deadline
+        ):
+            self._note(lab, reply)
+
+    def wait_for_all(self) -> None:
+        """Before a study begins. It waits for approvals and connections, but a lab that disagrees ends it."""
+        since = time.monotonic()
+        while self.absent:
+            if self._refusing or time.monotonic() - since > self._tolerance.patience:
+                raise self.failure("The study cannot begin. Mend this and resume, or choose other labs=[...].")
+            time.sleep(0.1)
+            self._take_back()
+
+    def failure(self, summary: str) -> StudyFailed:
+        text = summary + "".join(f"\n  {lab}: {reason}" for lab, reason in sorted(self.absent.items()))
+        return StudyFailed(text + self._mend(text))
+
+    def _mend(self, reasons: str) -> str:
+        """Only values that have run away point to a learning rate."""
+        if not (found := DIVERGED.search(reasons)):
+            return ""
+        rate = "privacy.head_lr and privacy.finetune_lr" if self._plan.private else "train.lr"
+        return f"\nTraining has diverged. Start again, and lower {'heads.rate' if found[1] == 'histograms' else rate}."
+
+    def fails_question(self, lab: str, reason: str) -> None:
+        """Each failure makes the others answer again, so a lab that keeps failing is invited ever less often."""
+        self._leave_out(lab, reason, min(LONGEST_PAUSE, self._tolerance.retry * 2 ** min(self.failures[lab], 20)))
+        self.failures[lab] += 1
+
+    def _leave_out(self, lab: str, reason: str, pause: float) -> None:
+        if self._tolerance.quorum is None:
+            raise StudyFailed(f"{lab} stopped the study: {reason.removesuffix('.')}.{self._mend(reason)}")
+        if self.absent.get(lab) != reason:
+            self._record(f"{lab} is out: {reason}.")
+        self.absent[lab] = reason
+        self._invite_at[lab] = time.monotonic() + pause
+
+    def smallest_sum(self) -> int:
+        return max((terms.min_cohort for terms in self.terms.values()), default=1) if self._plan.secure_sums else 1
+
+    def cohort(self, since: float, avoiding: Collection[str] = (), exactly: Collection[str] = ()) -> tuple[str, ...]:
+        """Waits, counting from `since`, for a quorum or for `exactly` these labs.
+
+        Labs in `avoiding` have just failed this question, and are asked again only if there is no other way.
+        """
+        everyone, told = len(self._plan.labs), False
+        while True:
+            self._take_back()
+            size = len(exactly) or min(everyone, max(self._tolerance.quorum or everyone, self.smallest_sum()))
+            present = [lab for lab in self.present if not exactly or lab in exactly]
+            for choice in ([lab for lab in present if lab not in avoiding], present):
+                if len(choice) >= size:
+                    return tuple(choice)
+            needed = f"all of {', '.join(exactly)}, who began this sum" if exactly else f"{size} labs"
+            if time.monotonic() - since > self._tolerance.patience or not set(exactly) <= self._channel.nodes.keys():
+                raise self.failure(f"The study needs {needed}, and waited in vain.")
+            if not told:
+                self._record(f"Waiting, because the study needs {needed}.")
+                told = True
+            time.sleep(min(0.1, self._tolerance.retry))
+
+    def _note(self, lab: str, reply: Reply) -> None:
+        """Takes in a lab's answer to the invitation."""
+        if reply.outcome == "waiting":
+            self.waiting.add(lab)
+        if reply.outcome == "done":
+            self.terms[lab] = reply
+            if self.absent.pop(lab, None):
+                self._record(f"{lab} takes part.")
+        else:
+            self._leave_out(lab, reply.reason or "it gave no reason", self._tolerance.retry)
+            if reply.outcome == "refused":
+                self._refusing.add(lab)
+
+    def _take_back(self) -> None:
+        due = [lab for lab in self.absent if time.monotonic() >= self._invite_at[lab] and lab in self._channel.nodes]
+        if due:
+            self._invited = {key: lab for key, lab in self._invited.items() if lab not in due}
+            self._invited |= self._channel.send(dict.fromkeys(due, self._invitation), self._tolerance.deadline)
+            self._invite_at |= dict.fromkeys(due, time.monotonic() + self._tolerance.deadline)
+        for lab, joined, _ in list(self._channel.arrived(self._invited)):
+            caught_up = (
+                reply
+                for instruction in (self.broadcasts if joined.outcome == "done" else ())
+                for _, reply, _ in self._channel.exchange({lab: instruction}, self._tolerance.deadline)
+            )
+            if failed := next((reply for reply in caught_up if reply.outcome != "done"), None):
+                self.fails_question(lab, failed.reason)
+            else:
+                self._note(lab, joined)

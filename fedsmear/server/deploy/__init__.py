@@ -1,1 +1,0 @@
-"""The coordinator across machines: its folder, its SuperLink, and studies run through it."""

@@ -1,0 +1,61 @@
+"""The one round loop. A `RoundMethod` says what happens in a round."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fedsmear.progress import progress_bar
+from fedsmear.protocol.results import Round, TrainingResult
+from fedsmear.report.tensorboard import log_round
+from fedsmear.server.federation import Federation
+
+
+class RoundMethod(ABC):
+    """One model's way of taking rounds. It changes `state`, which the trainer keeps."""
+
+    patience: int | None = None  # rounds without a new best, after which training stops
+
+    def __init__(self, federation: Federation, member: int) -> None:
+        self.federation, self.plan, self.member = federation, federation.plan, member
+        self.state = federation.checkpoint.state(member)
+
+    @abstractmethod
+    def take_round(self, number: int) -> Round:
+        """Moves the current weights, and the best if they are better. Returns the round's figures."""
+
+    def headline(self, latest: Round) -> str:
+        """A few words on the latest round, for the progress bar."""
+        return ""
+
+    def finish(self) -> None:  # noqa: B027
+        """Raises if the rounds have not trained a model."""
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Trains each of the plan's models in turn, and resumes, stops early and logs for every method alike."""
+
+    federation: Federation
+    rounds: int
+
+    def fit(self, method_for: Callable[[Federation, int], RoundMethod]) -> TrainingResult:
+        """Runs the rounds that are left. `method_for` is called with each member's number."""
+        plan, checkpoint, results = self.federation.plan, self.federation.checkpoint, {}
+        with progress_bar("Training", self.rounds * len(plan.trained), "rounds") as bar:
+            for member, backbone in enumerate(plan.trained):
+                state = (method := method_for(self.federation, member)).state
+                bar.n = bar.last_print_n = member * self.rounds + len(state.history)
+                for number in range(len(state.history) + 1, self.rounds + 1):
+                    if method.patience and number - state.best_round > method.patience:
+                        break
+                    state.history.append(latest := {"round": number} | method.take_round(number))
+                    checkpoint.keep_state(member, state)
+                    self.federation.bytes_so_far()
+                    if plan.settings.tensorboard:
+                        log_round(checkpoint.run / "tensorboard", backbone.name, latest)
+                    bar.set_postfix_str(backbone.name + method.headline(latest), refresh=False)
+                    bar.update()
+                method.finish()
+                results[backbone.name] = state.summary(backbone.parameters)
+            bar.n = bar.total
+        return results

@@ -1,0 +1,61 @@
+"""Names and numbers that people spell in several ways, brought to one form."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from decimal import Decimal
+from functools import lru_cache
+
+# It may follow a lab's name. `1.000` is left alone, since that is a thousand in much of the world.
+WHOLE_NUMBER = re.compile(r"""(^|/)(?:'|="|\+)?(-?)0*(0|[1-9][0-9]*)(?:[.,](?:00?|0{4,}))?"?$""")
+GROUPED = re.compile(r"[1-9][0-9]{0,2}([,. '])[0-9]{3}(\1[0-9]{3})+")
+EXPONENT = re.compile(r"[0-9](?:\.([0-9]+)e\+?|e\+)([0-9]{1,2})")
+
+
+def plain_number(text: str) -> str:
+    """`7` for `007`, `7.0`, `7e+00` and `'007`. Any other text is returned as it is, as is a rounded number."""
+    if (found := EXPONENT.fullmatch(text)) and int(found[2]) <= max(9, len(found[1] or "")):
+        text = f"{Decimal(text).normalize():f}"
+    elif found := GROUPED.fullmatch(text):
+        text = text.replace(found[1], "")
+    return WHOLE_NUMBER.sub(r"\1\2\3", text)
+
+
+INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))  # what pasting leaves behind
+
+
+def tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def fold(text: str) -> str:
+    """Equal for two spellings that differ only in case, spacing or how accents are encoded."""
+    return unicodedata.normalize("NFKC", tidy(text)).casefold()
+
+
+@lru_cache(65536)
+def value_key(text: str) -> str:
+    """Like `fold`, and also equal for a whole number however a spreadsheet left it."""
+    return plain_number(fold(text.translate(INVISIBLE)))
+
+
+def usual_spellings(texts: Iterable[str]) -> dict[str, str]:
+    """Maps each spelling to the commonest one of the same value. A number that is spelt in several ways is plain."""
+    counts = Counter(texts)
+    usual: dict[str, str] = {}
+    for text in sorted(counts, key=lambda text: (-counts[text], text)):
+        key = value_key(text)
+        if fold(usual.setdefault(key, tidy(text))) != fold(text):
+            usual[key] = key
+    return {text: usual[value_key(text)] for text in counts}
+
+
+YES, NO = frozenset({"1", "true", "yes", "y", "+"}), frozenset({"0", "false", "no", "n", "-"})
+DISEASED = frozenset(
+    {"parasitized", "parasitised", "parasite", "infected", "malaria", "positive", "pos", "abnormal"}
+    | {"all", "leukemia", "leukaemia", "malignant", "blast", "cancer", "diseased"}
+)
+HEALTHY = frozenset(
+    {"uninfected", "non-infected", "not infected", "negative", "neg", "healthy", "normal", "benign", "hem"}
+)

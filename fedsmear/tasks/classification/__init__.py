@@ -1,0 +1,1 @@
+"""Classifying single cells or whole fields: backbones, heads and their fusion."""

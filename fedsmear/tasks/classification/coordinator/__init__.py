@@ -1,0 +1,1 @@
+"""The coordinator's half of a classification study: a runner for each stage."""

@@ -1,0 +1,55 @@
+"""The census, and what it says about rare classes, which every later stage heeds."""
+
+import numpy as np
+
+from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.request import LOWEST_PRIOR
+from fedsmear.protocol.results import CensusResult
+from fedsmear.server.census import take_census
+from fedsmear.server.federation import Federation
+from fedsmear.server.study import result_of, runs
+from fedsmear.tasks.classification.coordinator.heads.fitting import check_class_sizes
+from fedsmear.tasks.classification.requests import Census
+from fedsmear.tasks.classification.results import EVEN, Balance
+from fedsmear.tasks.classification.task import BALANCE, CENSUS
+
+RARE_RATIO = 3  # a class is rare if the commonest has more than this many times its training images
+FEWEST_TO_CHOOSE = 20  # validation images of a class. With fewer, one wrong label could pick the model
+# All of the log ratio would weigh a miss and a false alarm alike. Where disease is rare, false alarms far outnumber
+# finds, and this share of it spares many of them for little sensitivity.
+PRIOR_SHARE = 0.8
+
+
+@runs(CENSUS)
+def count_images(federation: Federation) -> CensusResult:
+    """The census. Heads check the classes' sizes again, since a lab may have dropped out by then."""
+    census = take_census(federation, Census())
+    if federation.plan.settings.heads.kinds:
+        check_class_sizes(census["overall"]["train"]["images"])
+    return census
+
+
+@runs(BALANCE)
+def weigh_classes(federation: Federation) -> Balance:
+    """The classes' balance, in a study that has exact counts and is to heed them."""
+    plan = federation.plan
+    heeds = plan.settings.train.rare_classes and plan.task == "train" and not plan.private
+    return balance_of(plan, result_of(CENSUS, federation)) if heeds else EVEN
+
+
+def balance_of(plan: Plan, census: CensusResult) -> Balance:
+    """Logit adjustment (Menon et al. 2021): the loss is told how rare a class is, so the model need not learn it."""
+    training, validation = (
+        np.array([census["overall"][split]["images"][name] for name in plan.classes])
+        for split in ("train", "validation")
+    )
+    classes, trained = np.array(plan.classes), training > 0
+    rare = trained & (RARE_RATIO * training < training.max())
+    scarce = trained & (validation < (FEWEST_TO_CHOOSE if rare.any() else 1))
+    # A class without images gets no offset, or the model would call it without ever having seen one.
+    prior = PRIOR_SHARE * np.log(np.where(trained, training / training.max(), 1))
+    return Balance(
+        rare=classes[rare].tolist(),
+        prior=prior.clip(LOWEST_PRIOR).round(2).tolist() if rare.any() else (),
+        scarce=classes[scarce].tolist(),
+    )

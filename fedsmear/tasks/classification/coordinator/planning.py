@@ -1,0 +1,100 @@
+"""The plan and starting weights of a classification study."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fedsmear.configs.heads import HeadSettings
+from fedsmear.configs.schema import BackboneSettings, FusionSettings, StudySettings
+from fedsmear.errors import UserError
+from fedsmear.fusion.result import Fusion
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.names import stand_in_note
+from fedsmear.models.network import Network
+from fedsmear.models.pretrained import centre_features, starting_network
+from fedsmear.models.weights import Weights
+from fedsmear.progress import say
+from fedsmear.protocol.plan import PlannedBackbone
+from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.server.delivery import Parcel
+from fedsmear.server.planning import CUT_LR, PLANNERS, WHOLE_LR, InitialState, StudySpec
+from fedsmear.tasks.classification.coordinator.delivery import parcel_of
+from fedsmear.tasks.classification.results import DriftResult
+
+
+@PLANNERS.adding("classify")
+class ClassificationPlanner:
+    """Plans backbones, from timm or from a bundle."""
+
+    def open(self, settings: StudySettings, spec: StudySpec, networks: Sequence[Network] = ()) -> InitialState:
+        """`networks` replace the backbones' usual starting points."""
+        spec.check(settings)
+        if settings.fusion.target_sensitivity is not None and spec.positive is None:
+            raise UserError("fusion.target_sensitivity needs exactly two classes. Drop it, or merge classes.")
+        if settings.private and spec.subgroups:
+            raise UserError("Scores by column have no private mechanism. Drop data.group_by.")
+        planned, weights, stand_ins = [], [], []
+        for member, backbone in enumerate(settings.backbones):
+            network = networks[member] if networks else starting_network(backbone, settings, len(spec.classes))
+            if settings.private and not networks:
+                centre_features(network)
+            if settings.personal == "fedbn" and not network.personal_part("fedbn")["parameters"].any():
+                raise UserError(f"{backbone.label} has no BatchNorm for a lab to keep. Use personal=head or finetune.")
+            if note := stand_in_note(backbone.name):
+                say(note)
+                stand_ins.append(note)
+                backbone = backbone.model_copy(update={"name": network.architecture.backbone})
+            weights.append(network.weights())
+            planned.append(_planned(backbone, network, weights[-1], settings))
+        without_paths = tuple(backbone.model_copy(update={"weights": None}) for backbone in settings.backbones)
+        plan = spec.plan(settings.model_copy(update={"backbones": without_paths}), planned)
+        return InitialState(plan, weights, {"stand_ins": stand_ins})
+
+    def reopen(self, settings: StudySettings, spec: StudySpec, bundle: Bundle, evaluate_only: bool) -> InitialState:
+        members, heads = bundle.model.backbones, bundle.model.heads
+        changes: dict[str, Any] = {
+            "backbones": tuple(BackboneSettings.model_validate(member.name) for member in members),
+            "image": bundle.image,
+            "pretrained": True,
+        }
+        if evaluate_only:
+            changes["personal"] = None
+            changes["fusion"] = FusionSettings(tta=members[0].tta)
+            kinds = tuple(head.fitted.kind for head in heads)
+            changes["heads"] = HeadSettings(kinds=kinds, frozen=len(heads) == len(bundle.model.members))
+        initial = self.open(settings.model_copy(update=changes), spec, [member.network for member in members])
+        if not evaluate_only:
+            return initial
+        temperatures = [member.temperature for member in bundle.model.members]
+        fusion = Fusion(
+            fitness="accuracy",
+            temperatures=temperatures,
+            weights=list(bundle.model.weights),
+            threshold=bundle.threshold,
+        )
+        done: dict[str, Any] = {"census": {}, "training": {}, "heads": {}, "fusion": fusion.model_dump(mode="json")}
+        done["drift"] = DriftResult(usual=bundle.usual.model_dump(mode="json") if bundle.usual else None, labs={})
+        return replace(initial, done=done, heads=heads)
+
+    def salvage(self, checkpoint: Checkpoint) -> Parcel:
+        plan = checkpoint.plan()
+        plan = plan.model_copy(update={"settings": plan.settings.model_copy(update={"heads": HeadSettings()})})
+        members = len(plan.members)
+        return parcel_of(
+            plan, checkpoint, Fusion(fitness="accuracy", temperatures=[1] * members, weights=[1 / members] * members)
+        )
+
+
+def _planned(
+    backbone: BackboneSettings, network: Network, weights: Weights, settings: StudySettings
+) -> PlannedBackbone:
+    trained_before = settings.pretrained or bool(backbone.weights)  # random weights have no statistics worth keeping
+    return PlannedBackbone(
+        name=backbone.label,
+        architecture=network.architecture,
+        parameters=len(weights["parameters"]),
+        buffers=len(weights["buffers"]),
+        features=network.features,
+        lr=(settings.train.lr or (CUT_LR if backbone.stride else WHOLE_LR)) * backbone.lr_scale,
+        freeze_batch_norm=settings.train.freeze_batch_norm and settings.personal != "fedbn" and trained_before,
+    )

@@ -1,0 +1,95 @@
+"""The census, fusion and test of a private study, from noised counts."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fedsmear.fusion.calibration import temperature_from_counts, threshold_for
+from fedsmear.fusion.result import Fusion
+from fedsmear.protocol.budget import summed_noise, units_needed_to_choose
+from fedsmear.protocol.plan import SPLITS
+from fedsmear.protocol.results import NoisedCensusResult, TestResult
+from fedsmear.report.noised import summarise_noised
+from fedsmear.server.federation import Federation
+from fedsmear.server.study import result_of, runs
+from fedsmear.tasks.classification.coordinator.fusion import have_labs_predict
+from fedsmear.tasks.classification.coordinator.testing import models_to_test
+from fedsmear.tasks.classification.noised_requests import (
+    NOISED_BINS,
+    NoisedBlends,
+    NoisedCensus,
+    NoisedPositives,
+    NoisedReliability,
+    NoisedTestCounts,
+    blend_grid,
+)
+from fedsmear.tasks.classification.results import FusionResult
+from fedsmear.tasks.classification.task import PRIVATE_CENSUS, PRIVATE_FUSION, PRIVATE_TEST
+
+CLEARLY = 3  # standard deviations of the noise
+
+
+@runs(PRIVATE_CENSUS)
+def take_noised_census(federation: Federation) -> NoisedCensusResult:
+    """Roughly how many patients or images take part, and whether validation has enough to choose anything."""
+    plan = federation.plan
+    units = dict(zip(SPLITS, federation.aggregate(NoisedCensus())["sums"].sum(axis=1).tolist(), strict=True))
+    noise = summed_noise(plan, "census") * math.sqrt(len(plan.classes))
+    return {
+        "units": units,
+        "noise": noise,
+        "can_choose": units["validation"] - 2 * noise >= units_needed_to_choose(plan),
+    }
+
+
+@runs(PRIVATE_FUSION)
+def fuse_noised(federation: Federation) -> FusionResult:
+    """Calibration, weights and a threshold, each chosen only where the counts clearly call for it."""
+    plan, can_choose = federation.plan, result_of(PRIVATE_CENSUS, federation)["can_choose"]
+    members = len(plan.members)
+    temperatures, weights, threshold = [1.0] * members, [1 / members] * members, None
+    choice: Any = "equal"
+    if can_choose:
+        have_labs_predict(federation, "validation")
+        noise = summed_noise(plan, "reliability")
+        counts = federation.aggregate(NoisedReliability())["sums"]
+        temperatures = [temperature_from_counts(each, CLEARLY * noise) for each in counts]
+        if members > 1:
+            gains = federation.aggregate(NoisedBlends(temperatures=tuple(temperatures)))["sums"]
+            if gains.max() > CLEARLY * summed_noise(plan, "blends"):
+                weights, choice = blend_grid(plan)[gains.argmax()].tolist(), "simplex"
+        if (target := plan.settings.fusion.target_sensitivity) is not None:
+            request = NoisedPositives(temperatures=tuple(temperatures), weights=tuple(weights))
+            positives = federation.aggregate(request)["sums"]
+            if positives.sum() > CLEARLY * summed_noise(plan, "positives") * math.sqrt(len(positives)):
+                threshold = threshold_for(target, positives)
+    fusion = Fusion(fitness="accuracy", temperatures=temperatures, weights=weights, choice=choice, threshold=threshold)
+    missed = plan.settings.fusion.target_sensitivity is not None and threshold is None
+    evidence = {"validation": "noised counts" if can_choose else "none", "threshold_missing": missed}
+    return FusionResult.model_validate(evidence | dict(fusion))
+
+
+@runs(PRIVATE_TEST)
+def run_noised_test(federation: Federation) -> TestResult:
+    """The fused model's scores over all labs."""
+    plan, fusion = federation.plan, result_of(PRIVATE_FUSION, federation)
+    withheld: TestResult = {"overall": None, "gain": None, "labs": dict.fromkeys(plan.labs), "subgroups": {}}
+    if not federation.can_sum():
+        return withheld
+    have_labs_predict(federation, "test")
+    # Every further model would take budget from the one that matters.
+    models = models_to_test(plan, fusion)[-1:]
+    request = NoisedTestCounts(temperatures=fusion.temperatures, models=models)
+    scale, classes = request.scale(plan), len(plan.classes)
+    counts = federation.aggregate(request)["sums"] / scale
+
+    def unflatten(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        confusion, histogram = np.split(rows, [classes**2], axis=-1)
+        return confusion.reshape(*rows.shape[:-1], classes, classes), histogram.reshape(
+            *rows.shape[:-1], -1, 2, NOISED_BINS
+        )
+
+    noise = np.broadcast_to(summed_noise(plan, "test") / scale, counts.shape)
+    overall = summarise_noised(unflatten(counts), unflatten(noise), [model.name for model in models], plan.positive)
+    return withheld | {"overall": overall}

@@ -1,0 +1,128 @@
+"""Gradients under differential privacy: of a head on frozen features, and of the whole network."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from scipy.special import softmax
+from torch.nn import functional
+
+from fedsmear.arrays import Arrays
+from fedsmear.client.context import LabContext
+from fedsmear.client.handlers import handles
+from fedsmear.client.queries import unit_means
+from fedsmear.data.augment import augment
+from fedsmear.models.network import Network
+from fedsmear.models.weights import flatten
+from fedsmear.privacy.gradients import ImageGradients, PatientGradient, trainable
+from fedsmear.privacy.mechanism import Contributions, Query
+from fedsmear.privacy.selftest import self_test
+from fedsmear.tasks.classification.noised_requests import HeadGradient, NetworkGradient
+
+Inputs = Callable[[np.ndarray], torch.Tensor]  # from image numbers to a standardised batch
+TEST_UNITS = 3
+
+
+@handles(HeadGradient)
+def head_gradient(context: LabContext, request: HeadGradient, attached: Arrays) -> Query:
+    features = context.rows("features", request.member)
+    labels, clip = context.splits["train"].labels, context.plan.settings.privacy.clip
+    return head_query(attached["head"], features, labels, context.units("train"), clip)
+
+
+def head_query(head: np.ndarray, features: np.ndarray, labels: np.ndarray, units: np.ndarray, clip: float) -> Query:
+    inputs = np.column_stack([features, np.ones(len(features))])
+    errors = softmax(inputs @ head.T, axis=1) - np.eye(len(head))[labels]
+    gradients = (errors[:, :, None] * inputs[:, None]).reshape(len(inputs), head.size)
+    return unit_means(units, gradients, clip, balanced(units, labels))
+
+
+def balanced(units: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Weights that give each of a patient's classes the same say: a few infected cells among many still count."""
+    pairs, pair, sizes = np.unique(np.column_stack([units, labels]), axis=0, return_inverse=True, return_counts=True)
+    return 1 / (sizes[pair] * np.bincount(pairs[:, 0])[units])
+
+
+@handles(NetworkGradient)
+def network_gradient(context: LabContext, request: NetworkGradient, weights: Arrays) -> Query:
+    settings, images, units = context.plan.settings, context.splits["train"], context.units("train")
+    if request.member not in context.self_tested:
+        _test_finetuning(context, context.model(Network, request.member, weights))
+        context.self_tested.add(request.member)
+    network = context.model(Network, request.member, weights)
+    rng = np.random.default_rng()  # for augmentation and a patient's own images: the guarantee does not rest on it
+
+    def inputs(chosen: np.ndarray) -> torch.Tensor:
+        return augment(network.standardise(images.pixels(chosen)), settings.augment, rng)
+
+    per_unit = _per_unit(context, network, inputs, images.labels, units, rng)
+    return Query(int(units.max(initial=-1)) + 1, per_unit, settings.privacy.clip)
+
+
+def _per_unit(
+    context: LabContext,
+    network: Network,
+    inputs: Inputs,
+    labels: np.ndarray,
+    units: np.ndarray,
+    rng: np.random.Generator,
+) -> Callable[[np.ndarray], Iterator[Contributions]]:
+    privacy, batch_size = context.plan.settings.privacy, context.plan.settings.train.batch_size
+
+    def losses(chosen: np.ndarray) -> torch.Tensor:
+        targets = torch.as_tensor(labels[chosen], device=network.device)
+        return functional.cross_entropy(network(inputs(chosen)), targets, reduction="none")
+
+    def by_image(sampled: np.ndarray) -> Iterator[Contributions]:
+        for start in range(0, len(sampled), batch_size):
+            yield ImageGradients(network, partial(losses, sampled[start : start + batch_size]))
+
+    def by_patient(sampled: np.ndarray) -> Iterator[Contributions]:
+        moved = trainable(network, network.blank_image())
+        for patient in sampled:
+            own = np.flatnonzero(units == patient)
+            if len(own) > privacy.images_a_patient:
+                own = rng.choice(own, privacy.images_a_patient, replace=False, p=balanced(units[own], labels[own]))
+            weights = torch.as_tensor(balanced(units[own], labels[own]), dtype=torch.float32, device=network.device)
+            yield PatientGradient(network, losses(own) @ weights, moved)
+
+    return by_image if privacy.unit == "image" else by_patient
+
+
+def _made_up(context: LabContext, network: Network) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Pixels, labels and units. The head is overwritten, because a head of zeros lets no gradient through."""
+    rng, settings = np.random.default_rng(0), context.plan.settings
+    with torch.no_grad():
+        network.head.weight.copy_(torch.as_tensor(rng.normal(0, 0.01, network.head.weight.shape)))
+    each = 1 if settings.privacy.unit == "image" else min(2, settings.privacy.images_a_patient)
+    units = np.arange(TEST_UNITS).repeat(each)
+    pixels = rng.normal(160, 8, (len(units), settings.image.size, settings.image.size, 3)).astype(np.uint8)
+    return pixels, np.arange(len(units)) % 2, units
+
+
+def _by_loop(
+    network: Network, pixels: np.ndarray, labels: np.ndarray, units: np.ndarray, parameters: list[torch.Tensor]
+) -> Iterator[list[torch.Tensor]]:
+    for unit in range(TEST_UNITS):
+        own = np.flatnonzero(units == unit)
+        logits = torch.cat([network(network.standardise(pixels[image, None])) for image in own])
+        loss = functional.cross_entropy(logits, torch.as_tensor(labels[own], device=network.device))
+        yield list(torch.autograd.grad(loss, parameters, materialize_grads=True))
+
+
+def self_test_frozen(context: LabContext, network: Network) -> None:
+    pixels, labels, units = _made_up(context, network)
+    query = head_query(network.head_matrix(), network.embed(pixels), labels, units, clip=1)
+    gradients = _by_loop(network, pixels, labels, units, [network.head.weight, network.head.bias])
+    self_test(query.per_unit, [flatten([torch.column_stack(pair)]) for pair in gradients])
+
+
+def _test_finetuning(context: LabContext, network: Network) -> None:
+    pixels, labels, units = _made_up(context, network)
+    per_unit = _per_unit(
+        context, network, lambda chosen: network.standardise(pixels[chosen]), labels, units, np.random.default_rng(0)
+    )
+    moved = trainable(network, network.blank_image())
+    gradients = _by_loop(network, pixels, labels, units, list(network.parameters()))
+    self_test(per_unit, [flatten(gradient) * moved for gradient in gradients])

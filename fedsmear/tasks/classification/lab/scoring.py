@@ -1,0 +1,143 @@
+"""A lab's part in the census, the validation round and the test round."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from fedsmear.arrays import Arrays
+from fedsmear.client.context import LabContext
+from fedsmear.client.handlers import handles
+from fedsmear.client.results import keep_result
+from fedsmear.fusion.calibration import with_temperature
+from fedsmear.fusion.rows import Rows, folds_by_position
+from fedsmear.models.members import Member, predict_each
+from fedsmear.models.network import Network
+from fedsmear.protocol.plan import SPLITS
+from fedsmear.report.jackknife import Counts, released, tally
+from fedsmear.report.metrics import spread
+from fedsmear.report.tally import count_images
+from fedsmear.tasks.classification.bundle import attach, bundle_of, members_on
+from fedsmear.tasks.classification.lab.training import personalised
+from fedsmear.tasks.classification.requests import (
+    BlendCounts,
+    Census,
+    Deliver,
+    OnTestImages,
+    Predict,
+    TemperatureLosses,
+    TestSpread,
+    TestTally,
+    ValidationRows,
+)
+
+
+def probabilities_of(context: LabContext, members: Sequence[Member], split: str) -> np.ndarray:
+    """(images, members, classes)."""
+    return context.splits[split].map(partial(predict_each, members), len(members), len(context.plan.classes))
+
+
+@handles(Predict)
+def predict(context: LabContext, request: Predict, attached: Arrays) -> Arrays:
+    if request.personal:
+        attached = personalised(context, request.member, attached, request.prior)
+        context.store.keep(f"personal-{request.member}", attached)
+    members = members_on(context.plan, request.member, context.model(Network, request.member, attached), attached)
+    for member, scores in zip(members, probabilities_of(context, members, request.split).swapaxes(0, 1), strict=True):
+        name = context.kept_name(_scores(request.personal), request.split, context.plan.members.index(member.name))
+        context.store.keep(name, {"probabilities": np.ascontiguousarray(scores)})
+    return {}
+
+
+def _scores(personal: bool) -> str:
+    return "scores-personal" if personal else "scores"
+
+
+def kept_probabilities(context: LabContext, split: str, personal: bool = False) -> np.ndarray:
+    """(images, members, classes), as `predict` kept them."""
+    kept = [
+        context.store.recall(context.kept_name(_scores(personal), split, member))["probabilities"]
+        for member in range(len(context.plan.members))
+    ]
+    return np.stack(kept, axis=1)[context.positions(split)]
+
+
+def calibrated_probabilities(
+    context: LabContext, split: str, temperatures: tuple[float, ...], personal: bool = False
+) -> np.ndarray:
+    return with_temperature(kept_probabilities(context, split, personal), np.array(temperatures)[:, None])
+
+
+def _shuffled_rows(context: LabContext) -> Rows:
+    labels = context.splits["validation"].labels
+    order = context.secret_stream("shuffle").permutation(len(labels))
+    probabilities = kept_probabilities(context, "validation")
+    return Rows(probabilities[order], labels[order], folds_by_position(len(order)), context.plan.positive)
+
+
+@handles(ValidationRows)
+def validation_rows(context: LabContext, request: ValidationRows, attached: Arrays) -> Arrays:
+    rows = _shuffled_rows(context)
+    return {"probabilities": rows.probabilities, "labels": rows.labels}
+
+
+@handles(TemperatureLosses)
+def temperature_losses(context: LabContext, request: TemperatureLosses, attached: Arrays) -> Arrays:
+    return {"losses": _shuffled_rows(context).temperature_losses(request.prior)}
+
+
+@handles(BlendCounts)
+def blend_counts(context: LabContext, request: BlendCounts, attached: Arrays) -> Arrays:
+    rows = _shuffled_rows(context).calibrated(np.array(request.temperatures))
+    return vars(rows.counts(attached["weights"], request.bins))
+
+
+def _test_counts(context: LabContext, request: OnTestImages) -> Counts:
+    images = context.splits["test"]
+    members = calibrated_probabilities(context, "test", request.temperatures, request.personal)
+    if request.subgroup:
+        column, value = request.subgroup
+        chosen = images.columns[column] == value
+        images, members = images.subset(chosen), members[chosen]
+    with np.errstate(all="ignore"):  # the coordinator chooses the weights, and no error may depend on the data
+        blended = np.array([model.weights for model in request.models]) @ members
+    return count_images(
+        np.nan_to_num(blended).clip(0, 1),
+        [model.threshold for model in request.models],
+        images.labels,
+        images.patients,
+        context.plan.positive,
+    )
+
+
+@handles(TestTally)
+def tally_test(context: LabContext, request: TestTally, attached: Arrays) -> Arrays:
+    counts = _test_counts(context, request)
+    return tally(counts, patients=len(counts["confusion"]) if request.subgroup else context.count_patients("test"))
+
+
+@handles(TestSpread)
+def spread_test(context: LabContext, request: TestSpread, attached: Arrays) -> Arrays:
+    counts = _test_counts(context, request)
+    return released(
+        lambda totals: spread(counts, totals, context.plan.positive, request.rival, request.gain_in), counts, attached
+    )
+
+
+@handles(Census)
+def census(context: LabContext, request: Census, attached: Arrays) -> Arrays:
+    splits = [context.splits[name] for name in SPLITS]
+    return {
+        "images": np.array([np.bincount(split.labels, minlength=len(context.plan.classes)) for split in splits]),
+        "patients": np.array([context.count_patients(name) for name in SPLITS]),
+        "labs_without_ids": np.array(int(not context.has_patient_ids)),
+    }
+
+
+@handles(Deliver)
+def deliver(context: LabContext, request: Deliver, attached: Arrays) -> Arrays:
+    plan = context.plan
+    if context.store.has("personal-0"):
+        own = attach([context.store.recall(f"personal-{member}") for member in range(len(plan.backbones))])
+        bundle_of(plan, request.model_copy(update={"usual": None}), own).save(context.lab.store.personal / plan.study)
+    return keep_result(context, partial(bundle_of, plan, request, attached))

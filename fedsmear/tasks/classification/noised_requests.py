@@ -1,0 +1,212 @@
+"""The requests of a private classification study. Each answer is one draw of one release."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from pydantic import NonNegativeInt, PositiveFloat
+
+from fedsmear.arrays import Arrays, Shapes, under
+from fedsmear.fusion.histograms import scored_classes
+from fedsmear.fusion.simplex import grid
+from fedsmear.heads.fitted import model_from
+from fedsmear.heads.forest import boosted_classes
+from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.request import ByRound, Noised
+from fedsmear.protocol.task import Releases
+from fedsmear.protocol.training import GradientRequest, NoisedCensusRequest
+from fedsmear.tasks.classification.requests import TestedModel
+
+NOISED_BINS = 16  # every bin gets its own noise, so there are few
+POSITIVE_BINS = 64
+BLEND_POINTS = 10
+# How a unit's length of 1 is divided in the test round: 0.8 squared and 0.6 squared.
+CONFUSION_WEIGHT, HISTOGRAM_WEIGHT = 0.8, 0.6
+DEPTH = 3
+LEAF_CLIP = 0.25
+HESSIAN_WEIGHT = 2.0  # a hessian is at most a quarter, and a gradient at most one
+
+
+class NoisedCensus(NoisedCensusRequest):
+    """A unit adds its class mix, which sums to 1, to the row of its split."""
+
+    kind: Literal["noised_census"] = "noised_census"
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (len(SPLITS), len(plan.classes))
+
+
+class HeadGradient(ByRound):
+    """For the head attached, (classes, features + 1) with the bias last, on the features that the lab kept."""
+
+    kind: Literal["head_gradient"] = "head_gradient"
+    release, splits, discloses = "head", ("train",), "gradients of the head"
+
+    def attachment(self, plan: Plan) -> dict[str, tuple[int, ...]]:
+        return {"head": self.shape(plan)}
+
+    @classmethod
+    def rounds(cls, plan: Plan) -> Sequence[int]:
+        return range(1, plan.settings.privacy.head_rounds + 1)
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (len(plan.classes), plan.backbones[self.member].features + 1)
+
+
+class NetworkGradient(GradientRequest):
+    """The whole network's gradient, in the rounds after the head's."""
+
+    kind: Literal["network_gradient"] = "network_gradient"
+
+    @classmethod
+    def rounds(cls, plan: Plan) -> Sequence[int]:
+        privacy = plan.settings.privacy
+        return range(privacy.head_rounds + 1, privacy.head_rounds + privacy.finetune_rounds + 1)
+
+
+class NoisedAccuracy(ByRound):
+    """A unit adds the shares of its validation images that the weights attached get wrong and right."""
+
+    kind: Literal["noised_accuracy"] = "noised_accuracy"
+    release, splits, discloses = "accuracy", ("validation",), "accuracy, to choose a round"
+
+    @classmethod
+    def rounds(cls, plan: Plan) -> Sequence[int]:
+        """Those among which validation may choose: the middle and the end of each phase."""
+        head, finetune = plan.settings.privacy.head_rounds, plan.settings.privacy.finetune_rounds
+        return sorted({-(-head // 2), head, head + -(-finetune // 2), head + finetune})
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (2,)
+
+
+class NoisedReliability(Noised):
+    """For each member, wrong and right validation images by confidence."""
+
+    kind: Literal["noised_reliability"] = "noised_reliability"
+    release, splits, discloses = "reliability", ("validation",), "confidence counts, to calibrate"
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (len(plan.members), 2, NOISED_BINS)
+
+
+class NoisedBlends(Noised):
+    """For each of `blend_grid`, how much more a unit gets right than with equal weights."""
+
+    kind: Literal["noised_blends"] = "noised_blends"
+    release, splits, discloses = "blends", ("validation",), "accuracy of blends, to choose weights"
+    temperatures: tuple[PositiveFloat, ...]
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (len(blend_grid(plan)),)
+
+
+class NoisedPositives(Noised):
+    """The fused scores of diseased validation images."""
+
+    kind: Literal["noised_positives"] = "noised_positives"
+    release, splits, discloses = "positives", ("validation",), "scores of diseased images, for the threshold"
+    temperatures: tuple[PositiveFloat, ...]
+    weights: tuple[float, ...]
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (POSITIVE_BINS,)
+
+
+class NoisedTestCounts(Noised):
+    """For each model, its confusion matrix and then its score histograms, flattened."""
+
+    kind: Literal["noised_test"] = "noised_test"
+    release, splits, discloses = "test", ("test",), "confusion and score counts"
+    temperatures: tuple[PositiveFloat, ...]
+    models: tuple[TestedModel, ...]
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        classes = len(plan.classes)
+        return (len(self.models), classes**2 + len(scored_classes(classes, plan.positive)) * 2 * NOISED_BINS)
+
+    def scale(self, plan: Plan) -> np.ndarray:
+        """What a count is multiplied by, so that all of one unit's counts have a length of at most 1."""
+        classes = len(plan.classes)
+        scale = np.full(self.shape(plan)[1], HISTOGRAM_WEIGHT / np.sqrt(len(scored_classes(classes, plan.positive))))
+        scale[: classes**2] = CONFUSION_WEIGHT
+        return scale / np.sqrt(len(self.models))
+
+
+def blend_grid(plan: Plan) -> np.ndarray:
+    """The fusion weights (blends, members) among which a private study chooses."""
+    return grid(len(plan.members), BLEND_POINTS)
+
+
+class NoisedMoments(Noised):
+    """In the row of its class, an image adds 1, its features at unit length, and their squares."""
+
+    kind: Literal["noised_moments"] = "noised_moments"
+    release, splits, discloses = "moments", ("train",), "feature moments, for scaling and bin edges"
+    member: NonNegativeInt
+
+    def question(self) -> str:
+        return f"{self.release} {self.member}"
+
+    def number(self, plan: Plan) -> int:
+        return self.member
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (len(plan.classes), 1 + 2 * plan.backbones[self.member].features)
+
+    def scale(self, plan: Plan) -> np.ndarray:
+        """How the three share a length of about 1. The means get most, since they carry the classes."""
+        features = plan.backbones[self.member].features
+        return np.repeat([0.35, 0.8, 0.45 * np.sqrt(features / 3)], [1, features, features])
+
+
+class LogisticGradient(ByRound):
+    """The gradient of the logistic regression attached, on the heads' inputs."""
+
+    kind: Literal["logistic_gradient"] = "logistic_gradient"
+    release, splits, discloses = "logistic", ("train",), "gradients of logistic regression"
+
+    def attachment(self, plan: Plan) -> Shapes:
+        return {"head": self.shape(plan)}
+
+    @classmethod
+    def rounds(cls, plan: Plan) -> Sequence[int]:
+        return range(1, plan.settings.privacy.head_rounds + 1)
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (len(plan.classes), plan.head_inputs(self.member) + 1)
+
+
+class LeafSums(ByRound):
+    """Gradients and hessians in each leaf of a full tree, whose splits come attached in breadth-first order."""
+
+    kind: Literal["leaf_sums"] = "leaf_sums"
+    release, splits, discloses = "leaves", ("train",), "gradients in the leaves of trees"
+    shapes: Shapes  # of the trees so far
+
+    def attachment(self, plan: Plan) -> Shapes:
+        return self.shapes | dict.fromkeys(("features", "thresholds"), (2**DEPTH - 1,))
+
+    def check_attached(self, plan: Plan, attached: Arrays) -> None:
+        width, features = plan.head_inputs(self.member), attached["features"]
+        model_from("xgboost", under("forest/", attached), width, len(plan.classes))
+        if features.dtype != np.int32 or not ((features >= 0) & (features < width)).all():
+            raise ValueError("no such input")
+
+    @classmethod
+    def rounds(cls, plan: Plan) -> Sequence[int]:
+        return range(1, plan.settings.privacy.tree_rounds + 1)
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (2**DEPTH, 2, len(boosted_classes(len(plan.classes))))
+
+
+def noised_head_releases(plan: Plan) -> Releases:
+    """The draws of each kind that the plan's heads need."""
+    privacy, kinds = plan.settings.privacy, plan.settings.heads.kinds
+    each: Releases = {
+        NoisedMoments: bool(kinds),
+        LogisticGradient: privacy.head_rounds * ("logistic_regression" in kinds),
+        LeafSums: privacy.tree_rounds * ("xgboost" in kinds),
+    }
+    return {request: times * len(plan.backbones) for request, times in each.items()}

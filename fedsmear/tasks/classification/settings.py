@@ -1,0 +1,46 @@
+"""The rules of classification: its own settings, and which class is the diseased one."""
+
+from collections.abc import Sequence
+
+from fedsmear.configs.schema import StudySettings
+from fedsmear.configs.task_rules import TaskRules
+from fedsmear.errors import UserError, some
+from fedsmear.spelling import DISEASED, HEALTHY, NO, YES, value_key
+
+
+class ClassificationRules(TaskRules):
+    """One class for each image."""
+
+    name, noun, preset, labels, scored, fewest_classes = "classify", "classifier", "malaria", "classes", "image", 2
+    own_settings = (
+        "backbones", "pretrained", "validation", "positive", "data.positive", "data.group_by", "data.class_level",
+        "image.crop", "train.balance", "train.head_lr_scale", "train.freeze_batch_norm", "train.rare_classes",
+        "augment.noise", "augment.erasing", "fusion.fitness", "fusion.guard", "fusion.target_sensitivity",
+        "fusion.tta", "privacy.head_", "privacy.finetune_", "privacy.tree_rounds", "privacy.images_a_patient",
+    )  # fmt: skip
+    misplaced = "does nothing for a detector. Drop it."
+    commands = ("compare", "fuse")
+
+    def check(self, settings: StudySettings) -> None:
+        if settings.personal and settings.heads.kinds:
+            raise ValueError("Only backbones can be personal, not heads. Drop personal")
+
+    def positive(self, classes: Sequence[str], named: str | None, setting: str = "data.positive") -> int | None:
+        """The diseased class of two. With more classes there is none, and scores are macro averages."""
+        folded = [value_key(name) for name in classes]
+        if named is not None:
+            if value_key(named) not in folded:
+                raise UserError(f"{setting}={named} is not one of the classes: {some(classes)}.")
+            if len(classes) > 2:
+                raise UserError(f"{setting} needs exactly two classes. Drop it, or merge with data.class_map.")
+            return folded.index(value_key(named))
+        if len(classes) > 2:
+            return None
+        votes = {i for i in (0, 1) if folded[i] in DISEASED or folded[1 - i] in HEALTHY}
+        votes |= {i for i in (0, 1) if folded[i] in YES and folded[1 - i] in NO | {"-1"}}
+        if len(votes) != 1:
+            raise UserError(f"Which class is the diseased one, {classes[0]} or {classes[1]}? Add {setting}=NAME.")
+        return votes.pop()
+
+    def purpose(self, classes: Sequence[str]) -> str:
+        return "tells " + " from ".join(classes)

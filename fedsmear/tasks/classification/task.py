@@ -1,0 +1,84 @@
+"""A classification study, stage by stage, with the most that each stage may ask of a lab."""
+
+from fedsmear.fusion.choose import MOST_COUNTS
+from fedsmear.models.network import Network
+from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.results import CensusResult, NoisedCensusResult, TestResult, TrainingResult
+from fedsmear.protocol.task import Releases, Stage, Task
+from fedsmear.protocol.training import Train, training_rounds
+from fedsmear.tasks.classification.head_requests import Bin, FourierFeatures, Prepare, head_releases
+from fedsmear.tasks.classification.noised_requests import (
+    HeadGradient,
+    NetworkGradient,
+    NoisedAccuracy,
+    NoisedBlends,
+    NoisedCensus,
+    NoisedPositives,
+    NoisedReliability,
+    NoisedTestCounts,
+    noised_head_releases,
+)
+from fedsmear.tasks.classification.requests import (
+    BlendCounts,
+    Census,
+    Deliver,
+    DriftMoments,
+    Extract,
+    Predict,
+    TemperatureLosses,
+    TestSpread,
+    TestTally,
+    Validate,
+    ValidationRows,
+)
+from fedsmear.tasks.classification.results import Balance, DriftResult, FusionResult
+
+CENSUS = Stage("census", CensusResult, lambda plan: {Census: 1})
+BALANCE = Stage("balance", Balance)
+TRAINING = Stage("training", TrainingResult, lambda plan: {Train: training_rounds(plan), Validate: _validations(plan)})
+HEADS = Stage("heads", dict, head_releases, (Extract, Prepare, Bin, FourierFeatures), position=1)
+FUSION = Stage(
+    "fusion", FusionResult, lambda plan: {ValidationRows: 1, TemperatureLosses: 1, BlendCounts: MOST_COUNTS}, (Predict,)
+)
+TEST = Stage(
+    "test",
+    TestResult,
+    lambda plan: dict.fromkeys((TestTally, TestSpread), _tests(plan)),
+    (Predict,),
+    evaluates=True,
+    position=2,
+)
+DRIFT = Stage("drift", DriftResult, lambda plan: {DriftMoments: plan.settings.drift}, unreported=("usual",))
+DELIVERY = Stage("delivery", type(None), broadcasts=(Deliver,), evaluates=True)
+
+PRIVATE_CENSUS = Stage("census", NoisedCensusResult, lambda plan: {NoisedCensus: 1})
+PRIVATE_TRAINING = Stage("training", TrainingResult, lambda plan: _private_rounds(plan), (Extract,))
+PRIVATE_HEADS = Stage("heads", dict, noised_head_releases, (Extract, Prepare))
+PRIVATE_FUSION = Stage("fusion", FusionResult, lambda plan: _private_choices(plan), (Predict,))
+PRIVATE_TEST = Stage("test", TestResult, lambda plan: {NoisedTestCounts: 1}, (Predict,), evaluates=True)
+
+CLASSIFICATION = Task(
+    "classify",
+    Network,
+    plain=(CENSUS, BALANCE, TRAINING, HEADS, FUSION, TEST, DRIFT, DELIVERY),
+    private=(PRIVATE_CENSUS, BALANCE, PRIVATE_TRAINING, PRIVATE_HEADS, PRIVATE_FUSION, PRIVATE_TEST, DRIFT, DELIVERY),
+)
+
+
+def _validations(plan: Plan) -> int:
+    return training_rounds(plan) * (1 + (plan.settings.selection.by == "loss"))
+
+
+def _tests(plan: Plan) -> int:
+    return 1 + bool(plan.settings.personal) + sum(map(len, plan.subgroups.values()))
+
+
+def _private_rounds(plan: Plan) -> Releases:
+    return {
+        kind: len(plan.trained) * len(kind.rounds(plan)) for kind in (HeadGradient, NetworkGradient, NoisedAccuracy)
+    }
+
+
+def _private_choices(plan: Plan) -> Releases:
+    thresholds = plan.settings.fusion.target_sensitivity is not None
+    return {NoisedReliability: 1, NoisedBlends: len(plan.members) > 1, NoisedPositives: thresholds}

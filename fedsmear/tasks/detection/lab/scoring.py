@@ -1,0 +1,99 @@
+"""A lab's part in validating and testing a detector. Boxes stay here, and counts leave."""
+
+from functools import partial
+
+import numpy as np
+
+from fedsmear.arrays import Arrays
+from fedsmear.client.context import LabContext
+from fedsmear.client.handlers import handles
+from fedsmear.client.results import keep_result
+from fedsmear.models.detector.matching import Found, add_matches, to_find
+from fedsmear.models.detector.network import Detector
+from fedsmear.models.detector.roles import roles_of
+from fedsmear.protocol.plan import SPLITS
+from fedsmear.report.detection import match_spread
+from fedsmear.report.jackknife import Counts, released, tally
+from fedsmear.report.match_tally import count_fields
+from fedsmear.tasks.detection.requests import (
+    DeliverDetector,
+    FieldCensus,
+    FindBoxes,
+    MatchCounts,
+    MatchSpread,
+    MatchTally,
+    OnTestFields,
+    ValidateBoxes,
+    WithModels,
+)
+
+
+@handles(FieldCensus)
+def field_census(context: LabContext, request: FieldCensus, attached: Arrays) -> Arrays:
+    splits = [context.splits[name] for name in SPLITS]
+    return {
+        "fields": np.array([len(split) for split in splits]),
+        "negatives": np.array([sum(not len(own) for own in split.boxes) for split in splits]),
+        "patients": np.array([context.count_patients(name) for name in SPLITS]),
+        "boxes": np.array([_labelled(context, name) for name in SPLITS]),
+        "labs_without_ids": np.array(int(not context.has_patient_ids)),
+    }
+
+
+def _labelled(context: LabContext, split: str) -> np.ndarray:
+    return to_find(np.concatenate([np.empty((0, 5)), *context.splits[split].boxes]), len(context.plan.classes))
+
+
+@handles(ValidateBoxes)
+def validate_boxes(context: LabContext, request: ValidateBoxes, weights: Arrays) -> Arrays:
+    fields, detector = context.splits["validation"], context.model(Detector, request.member, weights)
+    matches = np.zeros(request.layout(context.plan)["matches"].shape, int)
+    for field, truth in zip(fields.fields(), fields.boxes, strict=True):
+        add_matches(matches, detector.find(field), truth)
+    return {"matches": matches, "boxes": _labelled(context, "validation")}
+
+
+@handles(FindBoxes)
+def find_boxes(context: LabContext, request: FindBoxes, weights: Arrays) -> Arrays:
+    detector = context.model(Detector, request.member, weights)
+    found = {str(row): detector.find(field) for row, field in enumerate(context.splits[request.split].fields())}
+    context.store.keep(context.kept_name(f"scores-{request.source}", request.split, 0), found)
+    return {}
+
+
+def kept_boxes(context: LabContext, request: WithModels, split: str) -> list[Found]:
+    sources = {source for model in request.models for source in model.sources}
+    kept = {source: context.store.recall(context.kept_name(f"scores-{source}", split, 0)) for source in sources}
+    return [{source: kept[source][str(row)] for source in sources} for row in context.positions(split)]
+
+
+@handles(MatchCounts)
+def match_counts(context: LabContext, request: MatchCounts, attached: Arrays) -> Arrays:
+    matches = np.zeros(request.layout(context.plan)["matches"].shape, int)
+    for found, truth in zip(
+        kept_boxes(context, request, "validation"), context.splits["validation"].boxes, strict=True
+    ):
+        for histogram, model in zip(matches, request.models, strict=True):
+            add_matches(histogram, model.boxes(found), truth)
+    return {"matches": matches, "boxes": _labelled(context, "validation")}
+
+
+def _test_counts(context: LabContext, request: OnTestFields) -> Counts:
+    fields, roles = context.splits["test"], roles_of(context.plan.classes, context.plan.settings.detect)
+    return count_fields(kept_boxes(context, request, "test"), fields.boxes, fields.patients, request.models, roles)
+
+
+@handles(MatchTally)
+def match_tally(context: LabContext, request: MatchTally, attached: Arrays) -> Arrays:
+    return tally(_test_counts(context, request), patients=context.count_patients("test"))
+
+
+@handles(MatchSpread)
+def spread_matches(context: LabContext, request: MatchSpread, attached: Arrays) -> Arrays:
+    counts = _test_counts(context, request)
+    return released(lambda totals: match_spread(counts, totals), counts, attached)
+
+
+@handles(DeliverDetector)
+def deliver(context: LabContext, request: DeliverDetector, attached: Arrays) -> Arrays:
+    return keep_result(context, partial(request.bundle, context.plan, attached))

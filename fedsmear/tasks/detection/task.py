@@ -1,0 +1,52 @@
+"""A detection study, stage by stage, with the most that each stage may ask of a lab."""
+
+from typing import Any, NotRequired, TypedDict
+
+from fedsmear.models.detector import yolo
+from fedsmear.models.detector.combination import Method
+from fedsmear.models.detector.network import Detector
+from fedsmear.protocol.results import CensusResult, NoisedCensusResult, TestResult, TrainingResult
+from fedsmear.protocol.task import Stage, Task
+from fedsmear.protocol.training import Train, training_rounds
+from fedsmear.tasks.detection.requests import (
+    DeliverDetector,
+    DetectorGradient,
+    FieldCensus,
+    FindBoxes,
+    MatchCounts,
+    MatchSpread,
+    MatchTally,
+    NoisedFieldCensus,
+    NoisedMatches,
+    ValidateBoxes,
+)
+
+
+class Choice(TypedDict):
+    """Which combination of checkpoints validation chose, among which, and by what figures."""
+
+    choice: Method
+    models: dict[str, dict[str, Any]]
+    validation: dict[str, dict[str, float]]
+    weight_curve: NotRequired[list[list[float]]]
+
+
+CENSUS = Stage("census", CensusResult, lambda plan: {FieldCensus: 1})
+TRAINING = Stage("training", TrainingResult, lambda plan: dict.fromkeys((Train, ValidateBoxes), training_rounds(plan)))
+FUSION = Stage("fusion", Choice, lambda plan: {MatchCounts: 1}, (FindBoxes,))
+TEST = Stage("test", TestResult, lambda plan: {MatchTally: 1, MatchSpread: 1}, (FindBoxes,), evaluates=True)
+DELIVERY = Stage("delivery", type(None), broadcasts=(DeliverDetector,), evaluates=True)
+
+PRIVATE_CENSUS = Stage("census", NoisedCensusResult, lambda plan: {NoisedFieldCensus: 1})
+PRIVATE_TRAINING = Stage(
+    "training", TrainingResult, lambda plan: {DetectorGradient: len(plan.trained) * plan.settings.detect.private_rounds}
+)
+PRIVATE_TEST = Stage("test", TestResult, lambda plan: {NoisedMatches: 1}, (FindBoxes,), evaluates=True)
+
+DETECTION = Task(
+    "detect",
+    Detector,
+    plain=(CENSUS, TRAINING, FUSION, TEST, DELIVERY),
+    private=(PRIVATE_CENSUS, PRIVATE_TRAINING, FUSION, PRIVATE_TEST, DELIVERY),
+    is_installed=yolo.is_installed,
+)

@@ -1,0 +1,1 @@
+"""Flower's SuperLink at the coordinator, behind TLS and our own authentication."""
