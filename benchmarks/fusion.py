@@ -10,10 +10,9 @@ from scipy.special import softmax
 
 from fedsmear.configs.schema import SearchSettings
 from fedsmear.fusion.choose import SIMPLEX_THINNING
-from fedsmear.fusion.landscapes import Landscape, TableLandscape, landscape
-from fedsmear.fusion.rows import Rows, folds_by_position
-from fedsmear.fusion.search import woa_ga
-from fedsmear.fusion.sweep import sweep
+from fedsmear.fusion.counts import Rows, folds_by_position
+from fedsmear.fusion.landscapes import Landscape, TableLandscape, landscape, sweep
+from fedsmear.fusion.woa_ga import woa_ga
 
 
 def problem(rng: np.random.Generator, rows: int, members: int, classes: int) -> Rows:

@@ -13,11 +13,12 @@ ROWS_AT_ONCE = 256
 
 
 def is_difficult(labelled: np.ndarray) -> np.ndarray:
+    """Which labelled boxes are marked difficult."""
     return labelled[:, CLASS] < 0
 
 
 def box_classes(labelled: np.ndarray) -> np.ndarray:
-    """Whether difficult or not."""
+    """The class of each labelled box, difficult or not."""
     return np.where(is_difficult(labelled), -1 - labelled[:, CLASS], labelled[:, CLASS]).astype(int)
 
 
@@ -40,7 +41,7 @@ def surviving(boxes: np.ndarray, ranks: np.ndarray, overlap: float) -> np.ndarra
 
 
 def suppress(boxes: np.ndarray) -> np.ndarray:
-    """Within each class."""
+    """Non-maximum suppression within each class, by score."""
     classes = (boxes[boxes[:, CLASS] == label] for label in np.unique(boxes[:, CLASS]))
     return np.concatenate([boxes[:0], *(surviving(own, own[:, SCORE], SAME_OBJECT) for own in classes)])
 

@@ -12,6 +12,7 @@ PRIOR_STRENGTH = 2.0
 
 
 def with_temperature(probabilities: np.ndarray, temperature: float | np.ndarray) -> np.ndarray:
+    """Probabilities (..., classes) after dividing their logits by `temperature`."""
     return softmax(np.log(np.maximum(probabilities, FLOOR)) / temperature, axis=-1)
 
 
@@ -27,13 +28,14 @@ def temperature_losses(probabilities: np.ndarray, labels: np.ndarray, offsets: n
 
 
 def best_temperatures(losses: np.ndarray) -> np.ndarray:
+    """Each member's temperature of least penalised loss, from losses (members, temperatures)."""
     return TEMPERATURES[np.argmin(losses + PRIOR_STRENGTH * np.log(TEMPERATURES) ** 2, axis=1)]
 
 
 def temperature_from_counts(counts: np.ndarray, margin: float) -> float:
-    """From noised counts (wrong and right, confidence bins); 1 unless the gain passes `margin` a count.
+    """The temperature that minimises the top class's Brier score, from noised counts (wrong and right, bins).
 
-    It minimises the Brier score of the top class. Unlike log loss that is bounded, so noise in the bin of
+    It is 1 unless the gain passes `margin` a count. Unlike log loss the Brier score is bounded, so noise in the bin of
     confident mistakes cannot decide the fit.
     """
     bins = counts.shape[1]
@@ -46,6 +48,7 @@ def temperature_from_counts(counts: np.ndarray, margin: float) -> float:
 
 
 def decide(probabilities: np.ndarray, positive: int | None, threshold: float | None) -> np.ndarray:
+    """The predicted class: the most probable, or the positive one wherever it reaches the threshold."""
     if threshold is None or positive is None:
         return probabilities.argmax(axis=-1)
     return np.where(probabilities[..., positive] >= threshold, positive, 1 - positive)

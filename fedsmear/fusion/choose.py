@@ -9,10 +9,10 @@ import numpy as np
 from fedsmear.configs.schema import FusionSettings
 from fedsmear.errors import UserError
 from fedsmear.fusion.calibration import best_temperatures, threshold_for
-from fedsmear.fusion.counts import FOLDS, Counts
-from fedsmear.fusion.landscapes import Evidence, Landscape, landscape, table_size
+from fedsmear.fusion.counts import FOLDS, Counts, Evidence
+from fedsmear.fusion.landscapes import Landscape, landscape, table_size
 from fedsmear.fusion.result import Candidate, Choice, Fusion, PairSearch, Scored
-from fedsmear.fusion.search import SearchResult, woa_ga
+from fedsmear.fusion.woa_ga import SearchResult, woa_ga
 from fedsmear.seeds import stream
 
 BINS = 64  # for a ROC-AUC that only breaks ties. Finer bins would show single images
@@ -35,7 +35,10 @@ def largest_counts(members: int, classes: int, scored: int, settings: FusionSett
 def choose_fusion(
     raw: Evidence, settings: FusionSettings, seed: int, prior: tuple[float, ...] = (), scarce: bool = False
 ) -> Fusion:
-    """A `prior` says that a class is rare. `scarce` says that the evidence has too few of some class to choose by."""
+    """Chooses the temperatures, weights and threshold from uncalibrated validation evidence.
+
+    A `prior` says that a class is rare. `scarce` says that the evidence has too few of some class to choose by.
+    """
     if prior and settings.fitness == "accuracy":
         settings = settings.model_copy(update={"fitness": "balanced_accuracy"})
     temperatures = best_temperatures(raw.temperature_losses(prior))
@@ -54,11 +57,14 @@ def choose_fusion(
 
 
 class _Chooser:
+    """Compares equal weights, the best pair and a search over all members, by cross-fitting."""
+
     def __init__(self, evidence: Evidence, members: int, settings: FusionSettings, seed: int) -> None:
         self.evidence, self.members, self.settings, self.seed = evidence, members, settings, seed
         self.landscape = cache(lambda chosen: landscape(evidence, chosen, members, settings.fitness))
 
     def decide(self, scarce: bool) -> dict[str, object]:
+        """The fields of `Fusion` that the comparison settles."""
         alone = np.eye(self.members)
         singles = self._ranked(alone, self.evidence.counts(alone, BINS).pooled())
         if self.members == 1:
@@ -105,10 +111,10 @@ class _Chooser:
         if len(chosen) > 2:
             thinned = {name: max(2, getattr(sizes, name) // SIMPLEX_THINNING) for name in ("whales", "population")}
             sizes = sizes.model_copy(update=thinned)
-        ground = self.landscape(chosen)
-        result = woa_ga(ground.objective(without_fold), len(chosen), sizes, stream(self.seed, chosen, without_fold))
+        surface = self.landscape(chosen)
+        result = woa_ga(surface.objective(without_fold), len(chosen), sizes, stream(self.seed, chosen, without_fold))
         spread = np.unique(np.linspace(0, len(result.best) - 1, MOST_TIES).astype(int))
-        return ground.among_all(result.best[spread]), result
+        return surface.among_all(result.best[spread]), result
 
     def _candidate(self, tied_by_fold: list[np.ndarray]) -> Candidate:
         """Scores each fold with the weights chosen without it, and breaks the last ties by ROC-AUC."""
@@ -143,18 +149,18 @@ class _Chooser:
         return [scored[index] for index in self._order(counts)]
 
 
-def _describe(ground: Landscape, result: SearchResult) -> PairSearch:
+def _describe(surface: Landscape, result: SearchResult) -> PairSearch:
     def points(weights: np.ndarray) -> list[tuple[float, float]]:
-        return list(zip(weights[:, 0].tolist(), ground.scores(weights).tolist(), strict=True))
+        return list(zip(weights[:, 0].tolist(), surface.scores(weights).tolist(), strict=True))
 
-    optimum = ground.optimum()
+    optimum = surface.optimum()
     assert optimum is not None
     line = np.sort(np.append(np.linspace(0, 1, 401), optimum[0]))
     stages, leaders = zip(*result.path, strict=True)
     return PairSearch(
-        members=ground.chosen,
+        members=surface.chosen,
         curve=points(np.column_stack([line, 1 - line])),
         path=[(stage, *point) for stage, point in zip(stages, points(np.array(leaders)), strict=True)],
         optimum=points(optimum[None])[0],
-        optimum_is_exact=ground.exact,
+        optimum_is_exact=surface.exact,
     )

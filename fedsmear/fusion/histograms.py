@@ -12,12 +12,14 @@ REACH = float(np.arcsinh(-np.log(FLOOR)))
 
 
 def bin_of(probabilities: np.ndarray, bins: int) -> np.ndarray:
+    """The bin of each probability."""
     clipped = np.clip(probabilities.astype(np.float64), FLOOR, 1 - FLOOR)
     position = (np.arcsinh(np.log(clipped) - np.log1p(-clipped)) / REACH + 1) / 2
     return np.clip((position * bins).astype(np.int64), 0, bins - 1)
 
 
 def lower_edges(bins: int) -> np.ndarray:
+    """The probability at which each bin begins."""
     edges = expit(np.sinh(np.linspace(-REACH, REACH, bins + 1)[:-1]))
     edges[0] = 0
     return edges
@@ -29,7 +31,7 @@ def scored_classes(classes: int, positive: int | None) -> list[int]:
 
 
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
-    """NaN where there is nothing to divide by."""
+    """The quotient, or NaN where there is nothing to divide by."""
     return numerator / np.where(denominator > 0, denominator, np.nan)
 
 
@@ -45,11 +47,13 @@ def flagged(histogram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def roc_auc(histogram: np.ndarray) -> np.ndarray:
+    """The area under the ROC curve. Two images in one bin count as a tie."""
     false, true = flagged(histogram)
     ranked_above = true - histogram[..., 1, ::-1] / 2
     return ratio((histogram[..., 0, ::-1] * ranked_above).sum(axis=-1), false[..., -1] * true[..., -1])
 
 
 def average_precision(histogram: np.ndarray) -> np.ndarray:
+    """The precision at each bin, weighted by the recall that it adds."""
     false, true = flagged(histogram)
     return ratio(np.nansum(histogram[..., 1, ::-1] * ratio(true, true + false), axis=-1), true[..., -1])

@@ -9,6 +9,8 @@ Choice = Literal["equal", "pair", "simplex"]
 
 
 class Scored(Frozen):
+    """One blend's weights and validation figures."""
+
     weights: list[float]
     accuracy: float
     f1: float
@@ -16,6 +18,8 @@ class Scored(Frozen):
 
 
 class Candidate(Scored):
+    """The best blend of one way of choosing, with its cross-fitted score."""
+
     score: float  # the chosen fitness, on the images that chose the weights
     cross_fitted: float  # the same on images that did not
     by_fold: list[float]  # and on each fold of those
@@ -32,6 +36,8 @@ class PairSearch(Frozen):
 
 
 class Fusion(Frozen):
+    """The chosen temperatures, weights and threshold, and the comparison behind them."""
+
     fitness: Fitness
     temperatures: list[float]
     weights: list[float]

@@ -8,7 +8,7 @@ from sklearn.metrics import accuracy_score, recall_score, roc_auc_score
 from fedsmear.configs.schema import FusionSettings, SearchSettings
 from fedsmear.fusion.calibration import best_temperatures, decide, temperature_losses, with_temperature
 from fedsmear.fusion.choose import choose_fusion
-from fedsmear.fusion.rows import Rows, folds_by_position
+from fedsmear.fusion.counts import Rows, folds_by_position
 from tests.helpers import noisy_models
 
 QUICK = SearchSettings(whales=400, population=400, generations=20)

@@ -6,11 +6,9 @@ from scipy.optimize import minimize
 from sklearn.metrics import f1_score
 
 from fedsmear.configs.schema import SearchSettings
-from fedsmear.fusion.landscapes import landscape
-from fedsmear.fusion.rows import Rows, folds_by_position
-from fedsmear.fusion.search import woa_ga
-from fedsmear.fusion.simplex import grid, project
-from fedsmear.fusion.sweep import sweep
+from fedsmear.fusion.counts import Rows, folds_by_position
+from fedsmear.fusion.landscapes import grid, landscape, sweep
+from fedsmear.fusion.woa_ga import project, woa_ga
 from tests.helpers import noisy_models
 
 seeds = st.integers(0, 10**6)

@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveFloat
 
 from fedsmear.arrays import Arrays, Shapes, under
 from fedsmear.fusion.histograms import scored_classes
-from fedsmear.fusion.simplex import grid
+from fedsmear.fusion.landscapes import grid
 from fedsmear.heads.fitted import model_from
 from fedsmear.heads.forest import boosted_classes
 from fedsmear.protocol.plan import SPLITS, Plan

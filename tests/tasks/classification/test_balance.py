@@ -16,7 +16,7 @@ from benchmarks.feature_labs import Table, federation_on
 from fedsmear.configs.schema import FusionSettings, SearchSettings
 from fedsmear.errors import Refusal
 from fedsmear.fusion.choose import choose_fusion
-from fedsmear.fusion.rows import Rows, folds_by_position
+from fedsmear.fusion.counts import Rows, folds_by_position
 from fedsmear.protocol.training import Train
 from fedsmear.tasks.classification.coordinator.census import balance_of, weigh_classes
 from fedsmear.tasks.classification.coordinator.heads.fitting import Fitting

@@ -7,9 +7,7 @@ import numpy as np
 
 from fedsmear.arrays import shapes_of
 from fedsmear.fusion.choose import choose_fusion
-from fedsmear.fusion.counts import Counts
-from fedsmear.fusion.landscapes import Evidence
-from fedsmear.fusion.rows import Rows, folds_by_position
+from fedsmear.fusion.counts import Counts, Evidence, Rows, folds_by_position
 from fedsmear.progress import progress_bar
 from fedsmear.server.federation import Federation
 from fedsmear.server.study import result_of, runs

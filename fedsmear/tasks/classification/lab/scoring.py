@@ -10,7 +10,7 @@ from fedsmear.client.context import LabContext
 from fedsmear.client.handlers import handles
 from fedsmear.client.results import keep_result
 from fedsmear.fusion.calibration import with_temperature
-from fedsmear.fusion.rows import Rows, folds_by_position
+from fedsmear.fusion.counts import Rows, folds_by_position
 from fedsmear.models.members import Member, predict_each
 from fedsmear.models.network import Network
 from fedsmear.protocol.plan import SPLITS

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from fedsmear.arrays import Arrays, prefixed
-from fedsmear.fusion.search import woa_ga
+from fedsmear.fusion.woa_ga import woa_ga
 from fedsmear.models.detector.combination import USUAL_THRESHOLD, Combination, Method, Source
 from fedsmear.models.detector.matching import best_thresholds, mean_precisions
 from fedsmear.protocol.budget import summed_noise
