@@ -8,11 +8,15 @@ from fedsmear.models.weights import FlatModule
 
 
 def choose_device(wanted: str = "auto") -> torch.device:
-    if wanted == "cpu":
-        return torch.device("cpu")
+    """The device for `auto`, `cpu` or `cuda`. Choosing CUDA also sets its arithmetic, for the whole process."""
     if wanted == "cuda" and not torch.cuda.is_available():
         raise UserError("device=cuda, but torch finds no CUDA device. Use device=cpu.")
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if wanted == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    # In TF32 an image's gradient depends on the size of its batch, by more than the margin of private clipping.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    return torch.device("cuda")
 
 
 def low_precision(network: FlatModule) -> torch.dtype | None:
