@@ -22,8 +22,8 @@ from fedsmear.machine import usable_cores
 from fedsmear.protocol.messages import Close, pack
 from fedsmear.report.publish import read_results
 from fedsmear.server.checkpoint import Checkpoint
+from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 from fedsmear.simulation.synthetic import write_smears
-from fedsmear.simulation.world import FederatedDataset, index_dataset
 from fedsmear.transport.channel import Channel
 from fedsmear.transport.superlink.control import LinkDown, SuperLinkGrid, link_status
 from fedsmear.transport.superlink.home import CoordinatorHome, CoordinatorSettings

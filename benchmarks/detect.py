@@ -22,7 +22,7 @@ from fedsmear.models.detector.bundle import DetectorBundle
 from fedsmear.models.detector.matching import judged
 from fedsmear.privacy.randomness import KeyStream
 from fedsmear.runfolder import RunFolder
-from fedsmear.simulation.world import FederatedDataset, index_dataset
+from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 
 PRIVATE = ("privacy.epsilon=8", "privacy.unit=image", "privacy.secure_sums=false")
 

@@ -38,7 +38,7 @@ from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
 from fedsmear.models.pretrained import starting_network
 from fedsmear.simulation.allocation import allocate
-from fedsmear.simulation.world import FederatedDataset, index_dataset
+from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 from fedsmear.tasks.classification.coordinator.heads.fitting import Fitting
 from fedsmear.tasks.classification.coordinator.heads.stage import FITTERS, search
 

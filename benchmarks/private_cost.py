@@ -24,8 +24,8 @@ from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
 from fedsmear.server.planning import InitialState, open_study
+from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 from fedsmear.simulation.synthetic import write_smears
-from fedsmear.simulation.world import FederatedDataset, index_dataset
 from fedsmear.tasks.classification.lab.noised_gradients import network_gradient
 from fedsmear.tasks.classification.lab.training import train
 from fedsmear.tasks.classification.noised_requests import NetworkGradient

@@ -14,7 +14,7 @@ from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
 from fedsmear.server.planning import open_study
-from fedsmear.simulation.world import FederatedDataset, index_dataset
+from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 from fedsmear.transport.channel import Channel
 from fedsmear.transport.embedded import EmbeddedGrid
 

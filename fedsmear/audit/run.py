@@ -32,9 +32,9 @@ from fedsmear.models.detector.bundle import load_bundle
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.runfolder import RunFolder
 from fedsmear.server.folds import wants_all_folds
+from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 from fedsmear.simulation.labs import store_of
 from fedsmear.simulation.run import check_same_data
-from fedsmear.simulation.world import FederatedDataset, index_dataset
 
 ON_IMAGES = {
     "black_box": black_box,

@@ -19,8 +19,8 @@ from fedsmear.configs.schema import DataSettings, Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.planning import open_study
+from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 from fedsmear.simulation.synthetic import write_fields, write_smears
-from fedsmear.simulation.world import FederatedDataset, index_dataset
 from fedsmear.spelling import fold
 
 PATIENTS, REMOVALS = 60, 4

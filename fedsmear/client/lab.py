@@ -25,6 +25,8 @@ class LocalDataset:
 
 
 class Approver(Protocol):
+    """Whatever stands for the person who approves studies at a lab."""
+
     def check(self, plan: Plan, vet: Callable[[LocalDataset], int]) -> None:
         """Raises a Refusal unless the lab may load its images. `vet` says how many patients would lose their bound."""
 
@@ -32,13 +34,16 @@ class Approver(Protocol):
         """Raises a Refusal unless so many patients may lose their bound."""
 
     def shelve(self, study: str) -> None:
-        """The coordinator no longer waits for an approval."""
+        """Notes that the coordinator no longer waits for an approval."""
 
-    def retire(self, plan: Plan) -> None: ...
+    def retire(self, plan: Plan) -> None:
+        """Ends a closed study's approval."""
 
 
 @dataclass(frozen=True)
 class Lab:
+    """A lab's policy, keys, records and way to its images, whatever the study."""
+
     policy: Policy
     store: Store
     masker: Masker
@@ -53,4 +58,5 @@ class Lab:
 
     @property
     def name(self) -> str:
+        """Its name in the roster."""
         return self.masker.name

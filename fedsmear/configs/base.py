@@ -19,4 +19,6 @@ ADDED = "added after format 1"
 
 
 class Frozen(BaseModel):
+    """A record that cannot change, and that refuses unknown keys and numbers that are not finite."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)

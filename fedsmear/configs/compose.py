@@ -47,12 +47,12 @@ Study = TypeVar("Study", bound=StudySettings)
 
 
 def settings(*overrides: str, base: Settings | None = None) -> Settings:
-    """The preset (or `base`), then the `config=` file, then each override."""
+    """The settings of a simulation: the preset (or `base`), then the `config=` file, then each override."""
     return _compose(Settings, overrides, base)
 
 
 def deployed_settings(*overrides: str) -> DeployedSettings:
-    """A preset's rounds are lengthened to the labs' default floor. Rounds that the user has sized are left alone."""
+    """The settings of a study on real labs. Unless the user has sized them, rounds reach the labs' default floor."""
     chosen = _compose(DeployedSettings, overrides)
     sized = any(word.lstrip("+").startswith(ROUND_SIZE) for word in overrides)
     if sized or chosen.train.min_steps >= (steps := chosen.train.steps_for(MIN_IMAGES)):
@@ -61,6 +61,7 @@ def deployed_settings(*overrides: str) -> DeployedSettings:
 
 
 def validated(schema: type[Model], tree: dict[str, Any], file: Path | None = None) -> Model:
+    """`tree` as a `schema`, or a UserError that names the first wrong key."""
     try:
         return schema.model_validate(tree)
     except ValidationError as error:
@@ -68,7 +69,7 @@ def validated(schema: type[Model], tree: dict[str, Any], file: Path | None = Non
 
 
 def read_settings(schema: type[Model], file: Path, newest: int) -> Model:
-    """A YAML file that people edit. Its format is checked first, since a later one may have other keys."""
+    """Reads a YAML file that people edit. Its format is checked first, since a later one may have other keys."""
     tree = _read_file(file)
     if isinstance(tree.get("format"), int):
         check_format(file, tree["format"], newest)
@@ -207,6 +208,7 @@ def _merge(tree: dict[str, Any], changes: dict[str, Any]) -> None:
 
 
 def known_keys(model: type[BaseModel] = Settings) -> Iterator[str]:
+    """Every dotted key of a schema."""
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             yield from (f"{name}.{key}" for key in known_keys(field.annotation))

@@ -14,16 +14,28 @@ FIELD_GREY = 160  # what a field's mean colour becomes, with room for brighter s
 
 
 class DetectSettings(Frozen):
+    """The detector, and the roles of its classes."""
+
     model: YoloName = "yolov5n"
+    """The YOLO family and scale."""
     depth: Multiple | None = None
+    """A multiple from 0.05 to 2, in place of the model's."""
     width: Multiple | None = None
+    """Likewise."""
     weights: AbsolutePath | None = None
+    """A local file to start from, in place of random weights."""
     transfer: bool = True
+    """Given weights, also trains with a frozen backbone."""
     parasites: tuple[str, ...] | None = None
+    """The classes that parasitaemia counts, if they are not recognised."""
     red_cells: tuple[str, ...] | None = None
+    """Those that it counts against in a thin film."""
     white_cells: tuple[str, ...] | None = None
+    """And in a thick film."""
     private_rounds: NoisedSteps = 300
+    """DP-SGD steps."""
     private_crops: Size = 4
+    """Crops of each patient or image in one such step."""
 
     @field_validator("parasites", "red_cells", "white_cells", mode="before")
     @classmethod

@@ -11,16 +11,24 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class StrategySettings(Frozen):
-    """Written in full, or as the name alone."""
+    """How updates are combined, written in full or as the name alone."""
 
     name: str = Field("fedavg", pattern=r"^[\w.-]{1,60}$")
+    """Also written `strategy=fedprox`. Under DP or compression a preset's gives way to `fedavg`."""
     mu: NonNegativeFloat = 0.01
+    """FedProx's pull."""
     momentum: float = Field(0.5, ge=0, lt=1)
+    """At the coordinator."""
     server_lr: Positive | None = None
+    """The coordinator's rate. Without it, 1, or 0.003 if adaptive."""
     q: float = Field(1, ge=0, le=3)  # beyond that, a small loss would round an update to nothing
+    """q-FedAvg's q, at most 3."""
     lipschitz: NonNegativeFloat = 1e-4
+    """Its L. AdamW's steps are long, so this is far below the paper's 1 / rate."""
     faulty: Count = 1
+    """The poisoned labs to allow for."""
     options: dict[str, float] = {}
+    """Numbers for a plugin."""
 
     @model_validator(mode="before")
     @classmethod
@@ -34,23 +42,36 @@ class StrategySettings(Frozen):
 
 
 class SelectionSettings(Frozen):
+    """Which labs train in a round."""
+
     share: float = Field(1, gt=0, le=1)
+    """The share of the labs that trains in a round."""
     by: Literal["random", "size", "loss"] = "random"
+    """`random`, `size` or `loss`."""
 
 
 class ShiftSettings(Frozen):
-    """A number is the last lab's strength, rising evenly from none at the first. A list gives each lab's."""
+    """How simulated labs differ. A number is the last lab's strength, rising from none. A list gives each lab's."""
 
     stain: Fraction | tuple[Fraction, ...] = 0
+    """How far the stain is changed, from 0 to 1."""
     focus: Fraction | tuple[Fraction, ...] = 0
+    """How blurred images are, likewise."""
     magnification: Fraction | tuple[Fraction, ...] = 0
+    """How enlarged they are."""
     label_noise: Fraction | tuple[Fraction, ...] = 0
+    """The share of wrong labels."""
     dropout: Fraction | tuple[Fraction, ...] = 0
+    """The share of rounds missed."""
     slow: Fraction | tuple[Fraction, ...] = 0
+    """The share of steps not taken."""
     poisoned: int = Field(0, ge=0)
+    """How many labs are poisoned."""
     poison_scale: float = 10
+    """What they multiply their updates by."""
 
     def strengths(self, name: str, labs: int) -> list[float]:
+        """Each lab's strength of one kind of shift."""
         given = getattr(self, name)
         if isinstance(given, tuple):
             return list(given)
@@ -58,6 +79,11 @@ class ShiftSettings(Frozen):
 
 
 class RaySettings(Frozen):
+    """The resources of labs on Ray."""
+
     address: str | None = None
+    """The cluster, if not this machine."""
     cpus: Size = 1
+    """For each lab."""
     gpus: NonNegativeFloat = 0
+    """For each lab."""

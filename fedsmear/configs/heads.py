@@ -64,18 +64,31 @@ class HeadSettings(Frozen):
     """Written in full, or as the list of kinds alone."""
 
     kinds: tuple[str, ...] = ()
+    """A list of [heads](heads.md), or `all`. Also written `heads=[xgboost]`."""
     frozen: bool = False
+    """The backbones are not fine-tuned, and only heads are members."""
     only: bool = False
+    """The backbones are fine-tuned, but only heads are members."""
     bottleneck: Count | None = None
+    """The number of principal components to keep."""
     grid: dict[str, tuple[Positive, ...]] = {}
+    """Values in place of a head's own, such as `heads.grid.svm=[1,100]`."""
     bins: int = Field(64, ge=2, le=256)
+    """For each feature, in trees."""
     rounds: Steps = 100
+    """Of boosting."""
     rate: Positive = 0.2
+    """Of boosting."""
     patience: Count | None = 10
+    """Boosting rounds without a better validation loss. `null` never stops."""
     forest_size: Size = 60
+    """Trees in the random forest."""
     min_leaf: Count = 5
+    """Images in a leaf. XGBoost has its own rule, a summed hessian of 1."""
     steps: Steps = 80
+    """Sums for each L-BFGS fit."""
     prototype_patients: int = Field(5, ge=3, le=1_000_000)
+    """The fewest patients behind one of kNN's neighbours."""
 
     @model_validator(mode="before")
     @classmethod

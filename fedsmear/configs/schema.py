@@ -1,4 +1,4 @@
-"""Every setting, with its type and default. docs/settings.md explains them."""
+"""Every setting, with its type, default and meaning. The tables of docs/settings.md are derived from these."""
 
 import math
 import re
@@ -31,19 +31,34 @@ MIN_IMAGES, MIN_PATIENTS = 50, 5  # a real lab's default floor for one update. S
 
 
 class DataSettings(Frozen):
+    """Where the images are, and how their classes, patients and splits are read."""
+
     root: AbsolutePath | None = None
+    """The image folder, a manifest or an .npz file."""
     manifest: AbsolutePath | None = None
+    """A CSV or .xlsx file that lists the images."""
     boxes: AbsolutePath | None = None
+    """The file or folder of a detector's labels, if it is not found."""
     class_map: dict[str, str | None] | None = None
+    """Renames, merges or ignores classes."""
     class_level: Count | None = None
+    """Which folder level names the class, from 1, if that is not clear."""
     positive: str | None = None
+    """The diseased class of two, if it is not recognised."""
     patient_pattern: str | None = None
+    """A regular expression for the patient's id, if it is not recognised, or `none`."""
     patient_column: str | None = None
+    """The manifest's column of ids, if it is not recognised. `none` reads only one called patient or subject."""
     ids_per_lab: bool = False
+    """The same id at two sites means two people."""
     own_split: bool = True
+    """Keeps [the data's own split](data.md#your-own-split). False splits anew."""
     group_by: tuple[str, ...] = ()
+    """Manifest columns to report scores by."""
     validation_share: Share = 0.1
+    """The share of patients that validates."""
     test_share: Share = 0.2
+    """The share of patients that tests."""
 
     @field_validator("group_by", mode="before")
     @classmethod
@@ -61,6 +76,7 @@ class DataSettings(Frozen):
 
     @property
     def validation_share_of_rest(self) -> float:
+        """The validation share of the patients who do not test."""
         return self.validation_share / (1 - self.test_share)
 
     @model_validator(mode="after")
@@ -71,14 +87,20 @@ class DataSettings(Frozen):
 
 
 class ImageSettings(Frozen):
+    """How an image is prepared for a model."""
+
     size: int = Field(64, ge=16, le=2048)
+    """The side, in pixels."""
     colour: Literal["relative", "plain", "reinhard"] = "relative"
+    """`relative` removes the stain, `plain` keeps it, and `reinhard` gives all images one mean and spread."""
     crop: Annotated[bool, ADDED] = False
+    """Cuts a square around a single cell on black."""
     scale: Annotated[float | None, Field(ge=0.01, le=4), ADDED] = None
+    """The factor by which a detector's fields are resized. Without it they are fitted to `image.size`."""
 
 
 class BackboneSettings(Frozen):
-    """Written in full, or as `NAME` or `NAME@STRIDE`."""
+    """One backbone, written in full or as `NAME` or `NAME@STRIDE`."""
 
     name: str
     stride: Literal[2, 4, 8, 16, 32] | None = None
@@ -95,17 +117,27 @@ class BackboneSettings(Frozen):
 
     @property
     def label(self) -> str:
+        """Its name in reports and bundles."""
         return f"{self.name}@{self.stride}" if self.stride else self.name
 
 
 class AugmentSettings(Frozen):
+    """How training images are varied."""
+
     enabled: bool = True
+    """Also written `augment=false`."""
     flips: bool = True
+    """Mirrors images at random."""
     rotation: float = Field(180, ge=0, le=180)
+    """The most degrees either way."""
     affine: float = Field(0.1, ge=0, le=0.5)
+    """The strength of zoom, shear and shift. 0 is off."""
     colour: float = Field(0.25, ge=0, le=1)
+    """The strength of changes in stain. 0 is off."""
     noise: float = Field(0.05, ge=0, le=1)
+    """The strength of pixel noise. 0 is off."""
     erasing: float = Field(0.1, ge=0, le=1)
+    """The chance of erasing a small patch."""
 
     @model_validator(mode="before")
     @classmethod
@@ -114,22 +146,37 @@ class AugmentSettings(Frozen):
 
 
 class TrainSettings(Frozen):
+    """The rounds of training without differential privacy."""
+
     rounds: Steps = 16
+    """The most rounds of each backbone."""
     local_epochs: float = Field(0.2, gt=0, le=10_000)
+    """A lab's work in a round."""
     min_steps: Steps = 8
+    """The least steps in a round. On real labs a preset's is raised to reach 50 images."""
     batch_size: Size = 32
+    """Images in a step."""
     lr: Positive | None = None
+    """The peak rate. Without it, 2e-3 for a cut backbone and 3e-4 for a whole one."""
     weight_decay: float = Field(0.01, ge=0)
+    """AdamW's."""
     warmup: float = Field(0.08, ge=0, lt=1)
+    """The share of training spent warming up."""
     patience: Count | None = 8
+    """Rounds without a better validation loss before stopping. `null` never stops."""
     freeze_batch_norm: bool = True
+    """Keeps pretrained statistics. False averages the labs'."""
     mixed_precision: bool = True
+    """16-bit arithmetic where it is faster."""
     balance: Annotated[bool, ADDED] = False
+    """Trains towards [equal classes](heads.md#class-imbalance) even where none is rare."""
     head_lr_scale: Annotated[Positive, ADDED] = 1.0
+    """How much faster the final linear layer learns. Raise it for short training."""
     rare_classes: Annotated[bool, ADDED] = False
+    """Makes up for [rare classes](method.md#rare-classes), without DP."""
 
     def steps_asked(self, images: int) -> int:
-        """In a round, by `local_epochs` alone."""
+        """The steps in a round, by `local_epochs` alone."""
         return round(images * self.local_epochs / self.batch_size)
 
     def steps_for(self, images: int) -> int:
@@ -142,15 +189,22 @@ class TrainSettings(Frozen):
 
 
 class SearchSettings(Frozen):
-    """The sizes in Algorithm 1 of the fusion paper."""
+    """The search for fusion weights, with the sizes in Algorithm 1 of the fusion paper."""
 
     whales: int = Field(2000, ge=2, le=500_000)
+    """For a pair of models. More models get an eighth as many."""
     woa_iterations: int = Field(20, ge=1, le=100_000)
+    """Of whale optimisation."""
     spiral_probability: float = Field(0.5, ge=0, le=1)
+    """The chance that a whale spirals instead of encircling or exploring."""
     population: int = Field(2000, ge=2, le=500_000)
+    """Of the genetic algorithm, for a pair. More models get an eighth as many."""
     generations: int = Field(50, ge=1, le=100_000)
+    """Of the genetic algorithm."""
     elite: Count = 8
+    """The fittest, who survive unchanged."""
     mutation: float = Field(0.5, gt=0, le=1000)
+    """The largest mutation's standard deviation."""
 
     @model_validator(mode="after")
     def _ends(self) -> Self:
@@ -161,65 +215,105 @@ class SearchSettings(Frozen):
 
 
 class FusionSettings(Frozen):
+    """How the members' probabilities are combined."""
+
     fitness: Fitness = "accuracy"
+    """`accuracy` (balanced, with a rare class), `balanced_accuracy`, `f1`, `roc_auc`, or `f1_auc` for their mean."""
     guard: bool = True
+    """Keeps equal weights unless the cross-fitted gain is clear."""
     target_sensitivity: float | None = Field(None, gt=0, le=1)
+    """Sets a threshold. For two classes only."""
     tta: bool = False
+    """Averages over 8 turns and flips, in the bundle too."""
     search: SearchSettings = SearchSettings()
 
 
 class PrivacySettings(Frozen):
+    """Differential privacy and secure aggregation."""
+
     epsilon: float | None = Field(None, ge=0.01, le=50)
+    """The budget of the whole study, from 0.01 to 50. Without it there is no DP."""
     delta: float = Field(1e-5, ge=1e-10, le=0.01)
+    """The chance that the bound of epsilon fails."""
     unit: Literal["patient", "image"] = "patient"
+    """What is protected: `patient` or `image`."""
     secure_sums: bool | None = None
+    """Secure aggregation. Without it, on at real labs and in private simulations."""
     skip_spent: bool = False
+    """Labs leave out patients without budget, instead of refusing."""
     head_rounds: NoisedSteps = 40
+    """Steps on frozen features."""
     head_lr: Positive = 0.25
+    """Their rate."""
     finetune_rounds: int = Field(0, ge=0, le=MOST_NOISED_STEPS)
+    """DP-SGD steps on the whole network."""
     finetune_lr: Positive = 0.02
+    """Their rate."""
     sample_rate: float = Field(0.25, gt=0, le=1)
+    """The share of units in a fine-tuning step."""
     images_a_patient: Steps = 16
+    """The most images of one patient in such a step."""
     clip: float = Field(0.05, ge=1e-3, le=1e3)  # far smaller, and a length could underflow unclipped
+    """A gradient's greatest norm, from 0.001. Steps are taken in units of it."""
     tree_rounds: Annotated[NoisedSteps, ADDED] = 16
+    """Boosting rounds of the private XGBoost head."""
 
 
 class SimulatedLabSettings(Frozen):
     """What real labs would each set in their policy."""
 
     stores: AbsolutePath | None = None
+    """Where simulated labs keep their ledger and their patients' splits, if not in the run."""
     cap_epsilon: Positive | None = None
+    """A patient's lifetime cap: 10 with `lab.stores`, and otherwise the study's own budget."""
     cap_delta: Positive | None = None
+    """Likewise, with 1e-4."""
     min_cohort: int = Field(3, ge=2)
+    """The fewest labs in a masked sum."""
     min_images: int = Field(0, ge=0)
+    """[The floor](privacy.md#without-differential-privacy) behind an update, which at real labs is 50."""
     min_patients: int = Field(0, ge=0)
+    """Likewise, with 5."""
     give_up_bounds: bool = False
+    """Lets a study without DP use patients whom private studies in `lab.stores` have protected."""
     exact_scores: bool = True
+    """Adds exact test scores to a private simulation."""
 
 
 class StudySettings(Frozen):
     """What the coordinator needs, wherever the labs are."""
 
     seed: int = Field(0, ge=0, le=2**128)
+    """Of every random choice that need not be secret."""
     image: ImageSettings = ImageSettings()
     backbones: tuple[BackboneSettings, ...] = Field((BackboneSettings(name="resnet18"),), min_length=1)
+    """`NAME`, `NAME@STRIDE`, or `{name:,stride:,weights:,lr_scale:}` for each."""
     pretrained: bool = True
+    """False starts from random weights."""
     train: TrainSettings = TrainSettings()
     augment: AugmentSettings = AugmentSettings()
     validation: Literal["probabilities", "counts"] | None = None
+    """`probabilities` or `counts`. Without it, rows of probabilities where every lab allows them."""
     fusion: FusionSettings = FusionSettings()
     privacy: PrivacySettings = PrivacySettings()
     heads: Annotated[HeadSettings, ADDED] = HeadSettings()
     folds: Annotated[int | None, Field(ge=2, le=100), ADDED] = None
+    """[Cross-validates](method.md#cross-validation) with this many folds."""
     fold: Annotated[Count | None, ADDED] = None
+    """Runs one fold alone, from 1."""
     task: Annotated[Literal["classify", "detect"], ADDED] = "classify"
+    """`classify` or `detect`, which also takes the `detect` preset unless another is named."""
     detect: Annotated[DetectSettings, ADDED] = DetectSettings()
     strategy: Annotated[StrategySettings, ADDED] = StrategySettings()
     selection: Annotated[SelectionSettings, ADDED] = SelectionSettings()
     personal: Annotated[Literal["fedbn", "head", "finetune"] | None, ADDED] = None
+    """`fedbn`, `head` or `finetune`."""
     compression: Annotated[float | None, Field(ge=2, le=1000), ADDED] = None
+    """How many times smaller an update is, from 2."""
     drift: Annotated[bool, ADDED] = False
+    """Measures drift, without DP."""
     tensorboard: Annotated[bool, ADDED] = False
+    """Logs each round's figures to `RUN/tensorboard`. It needs the `tensorboard` extra."""
 
     @property
     def rules(self) -> TaskRules:
@@ -244,7 +338,7 @@ class StudySettings(Frozen):
         return backbones
 
     def study(self) -> "StudySettings":
-        """Without what a subclass adds."""
+        """These settings without what a subclass adds."""
         return StudySettings(**{name: getattr(self, name) for name in StudySettings.model_fields})
 
     @model_validator(mode="after")
@@ -280,17 +374,26 @@ class Settings(StudySettings):
 
     data: DataSettings = DataSettings()
     labs: Size | None = None
+    """Simulated labs. Without it, 5 or the number of sites."""
     partition: str = "iid"
+    """`iid`, `label`, `quantity`, `stain`, `site`, or a [plugin](plugins.md)'s."""
     alpha: Positive = 0.5
+    """The Dirichlet concentration: lower is more skewed."""
     lab: SimulatedLabSettings = SimulatedLabSettings()
     split: Literal["patient", "image"] = "patient"
+    """`image` ignores patient ids, as the papers do. The report calls it leaky."""
     shift: ShiftSettings = ShiftSettings()
     train_at: tuple[Count, ...] = ()
+    """The numbers of the simulated labs that train, if not all. All still test."""
     pooled: bool = False
+    """The first lab gets all training data. All still test."""
     runtime: Literal["embedded", "ray"] = "embedded"
+    """`embedded` or `ray`."""
     ray: RaySettings = RaySettings()
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto`, `cpu` or `cuda`."""
     out: AbsolutePath | None = None
+    """The run's folder. Without it, `runs/DATE-TIME`."""
 
     @field_validator("partition")
     @classmethod

@@ -28,6 +28,7 @@ class Architecture(Frozen):
 
     @property
     def input_size(self) -> int:
+        """The side of what the backbone sees, in pixels."""
         return self.enlarged or self.image.size
 
     @model_validator(mode="after")

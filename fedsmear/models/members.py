@@ -27,8 +27,11 @@ Shared = dict[Any, Any]
 
 
 class Member(Protocol):
+    """Anything that gives probabilities and can be saved in a bundle."""
+
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """Its name in reports."""
 
     def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
         """Probabilities (images, classes) for uint8 pixels (images, size, size, 3)."""
@@ -39,6 +42,8 @@ class Member(Protocol):
 
 @dataclass(frozen=True)
 class Backbone:
+    """A network with its own linear head, as a member."""
+
     name: str
     network: Network
     temperature: float = 1.0
@@ -46,11 +51,12 @@ class Backbone:
 
     @property
     def file(self) -> str:
+        """The name of its weights in a bundle."""
         return f"{self.name}.safetensors"
 
     @torch.no_grad()
     def features(self, pixels: np.ndarray, shared: Shared | None) -> list[torch.Tensor]:
-        """For each view of the images."""
+        """What heads see, (images, features), for each view of the images."""
         network, shared = self.network.eval(), {} if shared is None else shared
         if network not in shared:
             views = [network.standardise(pixels)]
@@ -80,6 +86,7 @@ class Backbone:
 
     @classmethod
     def load(cls, folder: Path, entry: dict[str, Any], device: torch.device, shared: Shared) -> Self:
+        """The member that a manifest entry describes."""
         file = Path(entry["file"]).name
         if file not in shared:
             shared[file] = Network(Architecture.model_validate(entry["architecture"]))
@@ -134,29 +141,36 @@ class Head:
 
 @dataclass(frozen=True)
 class Ensemble:
+    """A weighted mean of members' probabilities."""
+
     name: str
     members: Sequence[Backbone | Head]
     weights: Sequence[float]
 
     @property
     def heads(self) -> list[Head]:
+        """Its members that are heads."""
         return [member for member in self.members if isinstance(member, Head)]
 
     @property
     def backbones(self) -> list[Backbone]:
+        """The distinct backbones under its members."""
         under = [member.backbone if isinstance(member, Head) else member for member in self.members]
         return list({backbone.name: backbone for backbone in under}.values())
 
     def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
+        """Probabilities (images, classes). A member without weight is not run."""
         parts, shared = zip(self.weights, self.members, strict=True), {} if shared is None else shared
         return np.sum([weight * member.predict(pixels, shared) for weight, member in parts if weight], axis=0)
 
     def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
+        """Writes every member's files, and returns the manifest's entry."""
         members = [member.save(folder, shared) for member in self.members]
         return {"kind": "blend", "name": self.name, "weights": list(self.weights), "members": members}
 
     @classmethod
     def load(cls, folder: Path, entry: dict[str, Any], device: torch.device, shared: Shared) -> Self:
+        """The ensemble that a manifest entry describes."""
         members = [KINDS[part["kind"]].load(folder, part, device, shared) for part in entry["members"]]
         return cls(entry["name"], members, entry["weights"])
 
@@ -165,6 +179,6 @@ KINDS: dict[str, type[Backbone] | type[Head]] = {"backbone": Backbone, "head": H
 
 
 def predict_each(members: Sequence[Member], pixels: np.ndarray) -> np.ndarray:
-    """(images, members, classes)."""
+    """Every member's probabilities, (images, members, classes)."""
     shared: Shared = {}
     return np.stack([member.predict(pixels, shared) for member in members], axis=1)

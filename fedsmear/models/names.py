@@ -39,12 +39,14 @@ def _paper_name(name: str) -> str | None:
 
 
 def is_backbone(name: str) -> bool:
+    """Whether timm or an installed plugin has a model of this name."""
     if name in plugins.installed("backbones"):
         plugins.load("backbones", name)  # which registers it with timm
     return timm.is_model(name)
 
 
 def timm_name(name: str) -> str:
+    """timm's name for a backbone that may be named as in the papers."""
     if paper := _paper_name(name):
         return PAPER_NAMES[paper]
     if not is_backbone(name):
@@ -56,4 +58,5 @@ def timm_name(name: str) -> str:
 
 
 def stand_in_note(name: str) -> str | None:
+    """What to tell the user if timm lacks the paper's network, and another stands in."""
     return STAND_INS.get(_paper_name(name) or "")

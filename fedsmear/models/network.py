@@ -19,7 +19,7 @@ RELATIVE_GAIN = 10.0
 
 
 class Network(FlatModule):
-    """Takes standardised images. With a stride, the backbone ends where its map has shrunk by that much."""
+    """A classifier of standardised images. With a stride, the backbone ends where its map has shrunk by that much."""
 
     def __init__(self, architecture: Architecture, backbone: nn.Module | None = None) -> None:
         super().__init__()
@@ -61,13 +61,15 @@ class Network(FlatModule):
             raise UserError(f"{name} cannot run on images of {size} pixels. Raise image.size.") from error
 
     def blank_image(self) -> torch.Tensor:
+        """One standardised image of zeros."""
         return torch.zeros(1, 3, self.architecture.image.size, self.architecture.image.size, device=self.device)
 
     def standardise(self, pixels: np.ndarray) -> torch.Tensor:
-        """From uint8 pixels (batch, height, width, 3)."""
+        """The network's input (batch, 3, size, size), from uint8 pixels (batch, size, size, 3)."""
         return self.standardise_tensor(torch.tensor(pixels, device=self.device))
 
     def standardise_tensor(self, pixels: torch.Tensor) -> torch.Tensor:
+        """The same from a tensor, as ONNX traces it."""
         images = pixels.permute(0, 3, 1, 2).contiguous().float()
         if self.architecture.image.colour == "relative":
             # A stain or a lamp multiplies each channel, so dividing by the image's own mean removes it.
@@ -77,6 +79,7 @@ class Network(FlatModule):
         return (images / 255 - mean) / std
 
     def feature_map(self, images: torch.Tensor) -> torch.Tensor:
+        """The backbone's last map, or its tokens."""
         if self.architecture.enlarged:
             images = functional.interpolate(images, self.architecture.enlarged, mode="bilinear")
         images = images.contiguous(memory_format=torch.channels_last)
@@ -87,25 +90,28 @@ class Network(FlatModule):
         )[0]
 
     def pool(self, feature_map: torch.Tensor) -> torch.Tensor:
+        """One vector for each image, from its map."""
         if self._stage is None:
             return self.backbone.forward_head(feature_map)
         # A parasite covers a few positions of an early map: a mean alone would drown it.
         return torch.cat([feature_map.amax((2, 3)), feature_map.mean((2, 3))], dim=1)
 
     def classify(self, features: torch.Tensor) -> torch.Tensor:
+        """Logits from pooled features, always in float32."""
         with torch.autocast(features.device.type, enabled=False):
             return self.head(self.norm(features.float()))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Logits (batch, classes)."""
         return self.classify(self.pool(self.feature_map(images)))
 
     @torch.no_grad()
     def embed(self, pixels: np.ndarray) -> np.ndarray:
-        """What the head sees."""
+        """What the head sees, (images, features), from uint8 pixels."""
         return self.norm(self.pool(self.feature_map(self.standardise(pixels)))).cpu().numpy()
 
     def head_matrix(self) -> np.ndarray:
-        """(classes, features + 1), with the bias last."""
+        """The head's weights, (classes, features + 1), with the bias last."""
         return torch.column_stack([self.head.weight, self.head.bias]).detach().cpu().numpy()
 
     def personal_part(self, kind: str | None) -> dict[str, np.ndarray]:
@@ -133,6 +139,7 @@ class Network(FlatModule):
 
 
 def create_backbone(name: str, size: int, **options: Any) -> nn.Module:
+    """A timm model without its classifier, for images of this side."""
     if not is_backbone(name):
         raise UserError(f"There is no backbone {name} here. Upgrade fedsmear, or install the plugin that has it.")
     if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):

@@ -20,6 +20,7 @@ SMALLEST_PATCH = 4  # a shorter stride is an ordinary convolution's
 
 
 def starting_network(backbone: BackboneSettings, study: StudySettings, classes: int) -> Network:
+    """A backbone's network before any training."""
     name = timm_name(backbone.name)
     if backbone.weights and not backbone.weights.is_file():
         raise UserError(f"The weights file {backbone.weights} does not exist.")

@@ -16,6 +16,7 @@ class FlatModule(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where its weights are."""
         return next(self.parameters()).device
 
     def _tensors(self) -> dict[str, list[torch.Tensor]]:
@@ -25,14 +26,17 @@ class FlatModule(nn.Module):
         return {"parameters": [value.data for value in self.parameters()], "buffers": buffers}
 
     def weights(self) -> Weights:
+        """A copy of its parameters and float buffers."""
         return {kind: flatten(tensors) for kind, tensors in self._tensors().items()}
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Takes on what `weights` gave."""
         for kind, tensors in self._tensors().items():
             unflatten(weights[kind], tensors)
 
 
 def flatten(tensors: list[torch.Tensor]) -> np.ndarray:
+    """Tensors as one float32 vector."""
     # NumPy asks for huge pages, which are much quicker to fill.
     vector = torch.from_numpy(np.empty(sum(tensor.numel() for tensor in tensors), np.float32))
     for part, tensor in zip(vector.split([tensor.numel() for tensor in tensors]), tensors, strict=False):
@@ -41,12 +45,14 @@ def flatten(tensors: list[torch.Tensor]) -> np.ndarray:
 
 
 def unflatten(vector: np.ndarray, tensors: list[torch.Tensor]) -> None:
+    """Copies a flat vector into `tensors`."""
     parts = np.split(vector, np.cumsum([tensor.numel() for tensor in tensors], dtype=int))
     for part, tensor in zip(parts, tensors, strict=False):
         tensor.copy_(torch.from_numpy(np.require(part, requirements="W")).view(tensor.shape))
 
 
 def shaped_like(vector: np.ndarray, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A flat vector as new tensors like `tensors`."""
     parts = [torch.empty_like(tensor) for tensor in tensors]
     unflatten(vector, parts)
     return parts

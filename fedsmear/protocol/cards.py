@@ -18,6 +18,7 @@ MaskKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 def host_and_port(address: str) -> tuple[str, int]:
+    """The parts of `HOST:PORT`, or a ValueError."""
     parts = urlsplit(f"//{address}")
     if not (re.fullmatch(r"[A-Za-z0-9.:\[\]-]+", address) and parts.hostname and parts.port):
         raise ValueError("write it as HOST:PORT, such as study.example.org:8443")
@@ -53,7 +54,7 @@ class _Public(Frozen):
 
 
 class LabCard(_Public):
-    """From a lab to the coordinator."""
+    """A lab's name and public keys, which it gives the coordinator."""
 
     name: LabName
     node_key: str  # PEM; Flower authenticates the lab by it
@@ -61,7 +62,7 @@ class LabCard(_Public):
 
 
 class FederationFile(_Public):
-    """From the coordinator to every lab. All labs must see the same fingerprint."""
+    """The coordinator's address, authority and roster. All labs must see the same fingerprint."""
 
     address: Address
     authority: str  # PEM

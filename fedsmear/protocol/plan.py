@@ -49,7 +49,7 @@ class Plan(Frozen):
 
     @property
     def members(self) -> list[str]:
-        """All that give probabilities: each backbone unless its heads replace it, and then those."""
+        """The names of all that give probabilities: each backbone unless its heads replace it, and then those."""
         endings = [""] * (not self.settings.heads.replace_backbones) + [
             f"/{kind}" for kind in self.settings.heads.kinds
         ]

@@ -30,6 +30,7 @@ class Request(Frozen):
 
     kind: str
     discloses: ClassVar[str]  # in plain words, for the approval page
+    topic: ClassVar[str] = ""  # shared by requests that show the same rows in other ways: see `question`
     summable: ClassVar[bool] = True
     may_stand_alone: ClassVar[bool] = False  # where the lab consents
     keeps_cohort: ClassVar[bool] = False  # even without secure aggregation
@@ -61,7 +62,7 @@ class Request(Frozen):
 
     def question(self) -> str:
         """What requests share that must be summed over the same labs, since their difference would show one."""
-        return self.model_dump_json()
+        return self.topic or self.model_dump_json()
 
     def attachment(self, plan: Plan) -> Shapes:
         """The shapes of the arrays that come with the request."""
@@ -120,13 +121,14 @@ class WithPrior(Request):
     prior: Annotated[tuple[Annotated[float, pydantic.Field(ge=LOWEST_PRIOR, le=0)], ...], ADDED] = ()
 
     def check(self, plan: Plan, attached: Arrays) -> None:
+        """Also refuses a prior that the plan does not allow."""
         if self.prior and not (plan.settings.train.rare_classes and len(self.prior) == len(plan.classes)):
             raise Refusal("this question is not in the plan")
         super().check(plan, attached)
 
     @property
     def offsets(self) -> np.ndarray:
-        """To add to logits (..., classes)."""
+        """The prior, to add to logits (..., classes)."""
         return np.array(self.prior or 0.0)
 
 
@@ -136,6 +138,7 @@ class WithWeights(Request):
     member: NonNegativeInt
 
     def attachment(self, plan: Plan) -> Shapes:
+        """The shapes of the member's flat weights."""
         return plan.backbones[self.member].shapes()
 
 
@@ -143,6 +146,7 @@ class Broadcast(Request):
     """A request that has the lab work something out and keep it. Nothing comes back."""
 
     def layout(self, plan: Plan) -> Layout:
+        """No array."""
         return {}
 
 
@@ -159,7 +163,7 @@ class Noised(Request):
         return 1.0
 
     def question(self) -> str:
-        """Whatever else the request says, it gets the one stored draw."""
+        """The release's name: whatever else the request says, it gets the one stored draw."""
         return self.release
 
     def shape(self, plan: Plan) -> tuple[int, ...]:
@@ -171,6 +175,7 @@ class Noised(Request):
         return 0
 
     def layout(self, plan: Plan) -> Layout:
+        """One noised sum, rounded to a public grid."""
         return {"sums": Field(self.shape(plan), GRID_BITS, self.bits)}
 
 
@@ -185,9 +190,11 @@ class ByRound(Noised, WithWeights):
         raise NotImplementedError
 
     def question(self) -> str:
+        """The release, member and round, which have one stored draw."""
         return f"{self.release} {self.member} {self.round}"
 
     def number(self, plan: Plan) -> int:
+        """The draw's place among all members' rounds."""
         rounds = self.rounds(plan)
         if self.round not in rounds:
             raise Refusal("this round is not in the plan")

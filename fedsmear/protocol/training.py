@@ -24,6 +24,7 @@ class Train(WithWeights, WithPrior):
 
     @classmethod
     def meaning(cls, plan: Plan) -> str:
+        """What it discloses, with whatever the strategy adds."""
         name, strategy = plan.settings.strategy.name, strategy_for(plan.settings.strategy)
         extras = [
             "mean gradient" if (name, extra) == ("scaffold", "control") else extra
@@ -35,13 +36,16 @@ class Train(WithWeights, WithPrior):
         return self.all_images <= MOST_IMAGES
 
     def question(self) -> str:
+        """The member and round, whatever weights come with them."""
         return f"train {self.member} {self.round}"
 
     def attachment(self, plan: Plan) -> Shapes:
+        """The weights, and the strategy's own vectors."""
         shapes = super().attachment(plan)
         return shapes | dict.fromkeys(strategy_for(plan.settings.strategy).extra_vectors, shapes["parameters"])
 
     def layout(self, plan: Plan) -> Layout:
+        """The change in weights, thinned if the plan compresses, with the strategy's extras, the share and the loss."""
         backbone, strategy = plan.backbones[self.member], strategy_for(plan.settings.strategy)
         whole, thin = Field((backbone.parameters,), REAL, bits=32), plan.compression(self.member)
         return {

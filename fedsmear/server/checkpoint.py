@@ -23,7 +23,7 @@ STAGE_RESULT = (dict, type(None))
 
 @dataclass
 class TrainingState:
-    """One backbone's training."""
+    """One backbone's weights and history, between rounds."""
 
     current: Weights
     best: Weights
@@ -38,7 +38,7 @@ class TrainingState:
 
 
 class Checkpoint:
-    """Each file carries a checksum, and is replaced whole."""
+    """A study's progress on disk. Each file carries a checksum, and is replaced whole."""
 
     def __init__(self, run: Path) -> None:
         self.run, self.folder = run, run / "checkpoint"
@@ -67,12 +67,14 @@ class Checkpoint:
             read_arrays(_present(file.with_suffix(".safetensors")), self._sealed)
 
     def plan(self) -> Plan:
+        """The study's plan."""
         stored = self._read(_present(self._plan_file))
         with reading(self._plan_file):
             check_format(self._plan_file, stored["format"], FORMAT)
             return Plan.model_validate(stored)
 
     def keep_plan(self, plan: Plan) -> None:
+        """Stores the plan."""
         write_sealed(self._plan_file, plan.model_dump(mode="json"))
 
     def stage(self, name: str, run: Callable[[], Any]) -> Any:
@@ -83,6 +85,7 @@ class Checkpoint:
         return self._read(file)
 
     def has(self, stage: str) -> bool:
+        """Whether a stage is done."""
         return (self.folder / f"{stage}.json").exists()
 
     def cohort_of(self, question: str) -> tuple[str, ...]:
@@ -91,18 +94,22 @@ class Checkpoint:
         return tuple(self._read(file, list)) if file.exists() else ()
 
     def keep_cohort(self, question: str, cohort: tuple[str, ...]) -> None:
+        """Stores the labs over which a question is summed."""
         write_sealed(self._cohort_file(question), cohort)
 
     def _cohort_file(self, question: str) -> Path:
         return self.folder / "cohorts" / hashlib.sha256(question.encode()).hexdigest()
 
     def kept_bytes(self) -> dict[str, dict[str, int]]:
+        """The bytes that each lab had sent and received when last counted."""
         return self._read(self.folder / "bytes.json", dict) if self.has("bytes") else {}
 
     def keep_bytes(self, totals: dict[str, dict[str, int]]) -> None:
+        """Stores those counts."""
         write_sealed(self.folder / "bytes.json", totals)
 
     def events(self) -> list[dict[str, str]]:
+        """What has been recorded, in order."""
         file = self.folder / "events.json"
         return self._read(file, list) if file.exists() else []
 
@@ -113,6 +120,7 @@ class Checkpoint:
         write_sealed(self.folder / "events.json", [*self.events(), entry])
 
     def state(self, member: int) -> TrainingState:
+        """One backbone's training so far."""
         arrays, notes = read_arrays(_present(self._file(member)), self._sealed)
         with reading(self._file(member)):
             weights: dict[str, Any] = {which: {} for which in KEPT_WEIGHTS}
@@ -122,12 +130,13 @@ class Checkpoint:
             return TrainingState(**weights, **json.loads(notes["progress"]))
 
     def keep_state(self, member: int, state: TrainingState) -> None:
-        """Weights and history share one file, so that they can never disagree."""
+        """Stores weights and history in one file, so that they can never disagree."""
         arrays = {f"{which}.{kind}": vector for which in KEPT_WEIGHTS for kind, vector in getattr(state, which).items()}
         facts = json.dumps({"best_round": state.best_round, "history": state.history})
         write_arrays(self._file(member), arrays, progress=facts)
 
     def keep_head(self, member: int, kind: str, arrays: Arrays) -> None:
+        """Stores a fitted head."""
         write_arrays(self.folder / f"head-{member}-{kind}.safetensors", arrays)
 
     def final(self, member: int) -> Arrays:

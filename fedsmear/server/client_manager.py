@@ -22,7 +22,7 @@ class StudyFailed(UserError):
 
 @dataclass(frozen=True)
 class FaultTolerance:
-    """By default none: in a simulation, a lab that fails is a fault to mend."""
+    """How long to wait, and for how many. By default not at all: a simulated lab's failure is a fault to mend."""
 
     quorum: int | None = None
     deadline: float = math.inf  # seconds for one reply
@@ -31,6 +31,8 @@ class FaultTolerance:
 
 
 class ClientManager:
+    """The roll of labs that take part. It invites those that are out, and brings them up to date."""
+
     def __init__(self, channel: Channel, plan: Plan, tolerance: FaultTolerance, record: Callable[[str], None]) -> None:
         self._channel, self._plan, self._tolerance, self._record = channel, plan, tolerance, record
         self.absent: dict[str, str] = {}  # with the reason
@@ -46,17 +48,18 @@ class ClientManager:
 
     @property
     def present(self) -> list[str]:
+        """The labs that are not out."""
         return [lab for lab in self._plan.labs if lab not in self.absent]
 
     def call_roll(self) -> None:
-        """Also brings `terms` up to date, for a lab may change its policy at any time."""
+        """Invites the present labs again, since a lab may change its policy at any time."""
         for lab, reply, _ in self._channel.exchange(
             dict.fromkeys(self.present, self._invitation), self._tolerance.deadline
         ):
             self._note(lab, reply)
 
     def wait_for_all(self) -> None:
-        """Before a study begins. It waits for approvals and connections, but a lab that disagrees ends it."""
+        """Waits for approvals and connections before a study begins. A lab that disagrees ends it."""
         since = time.monotonic()
         while self.absent:
             if self._refusing or time.monotonic() - since > self._tolerance.patience:
@@ -65,6 +68,7 @@ class ClientManager:
             self._take_back()
 
     def failure(self, summary: str) -> StudyFailed:
+        """The error that ends the study, with why each lab is out."""
         text = summary + "".join(f"\n  {lab}: {reason}" for lab, reason in sorted(self.absent.items()))
         return StudyFailed(text + self._mend(text))
 
@@ -76,7 +80,7 @@ class ClientManager:
         return f"\nTraining has diverged. Start again, and lower {'heads.rate' if found[1] == 'histograms' else rate}."
 
     def fails_question(self, lab: str, reason: str) -> None:
-        """Each failure makes the others answer again, so a lab that keeps failing is invited ever less often."""
+        """Leaves a lab out. The others must then answer again, so each further failure lengthens its pause."""
         self._leave_out(lab, reason, min(LONGEST_PAUSE, self._tolerance.retry * 2 ** min(self.failures[lab], 20)))
         self.failures[lab] += 1
 
@@ -89,6 +93,7 @@ class ClientManager:
         self._invite_at[lab] = time.monotonic() + pause
 
     def smallest_sum(self) -> int:
+        """The fewest labs that every lab's policy accepts in a sum."""
         return max((terms.min_cohort for terms in self.terms.values()), default=1) if self._plan.secure_sums else 1
 
     def cohort(self, since: float, avoiding: Collection[str] = (), exactly: Collection[str] = ()) -> tuple[str, ...]:

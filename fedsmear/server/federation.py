@@ -10,7 +10,7 @@ import numpy as np
 from fedsmear.arrays import Arrays
 from fedsmear.privacy.secure_aggregation import unmask
 from fedsmear.progress import say
-from fedsmear.protocol.fixed_point import Layout, decode
+from fedsmear.protocol.fixed_point import Layout, decode, has_shapes
 from fedsmear.protocol.messages import Ask, Close, Reply, Shelve, Unmask, pack
 from fedsmear.protocol.request import Request
 from fedsmear.protocol.training import CensusRequest
@@ -199,6 +199,4 @@ def _size(arrays: Arrays) -> int:
 
 
 def _fits(answer: Arrays, layout: Layout) -> bool:
-    return answer.keys() == layout.keys() and all(
-        field.fits(answer[name].shape) and answer[name].dtype == field.dtype for name, field in layout.items()
-    )
+    return has_shapes(answer, layout) and all(answer[name].dtype == field.dtype for name, field in layout.items())

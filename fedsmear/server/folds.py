@@ -15,6 +15,7 @@ Results = dict[str, Any]
 
 
 def wants_all_folds(settings: Settings | DeployedSettings) -> bool:
+    """Whether the settings ask for a whole cross-validation, and not one fold."""
     return bool(settings.folds and not settings.fold)
 
 
@@ -25,7 +26,7 @@ def cross_validate(
     resume: Callable[[Path], Results],
     **facts: Any,
 ) -> Results:
-    """Begins in `folder`, or goes on there."""
+    """Runs every fold in a subfolder of `folder`, or goes on with those that are left."""
     if new := not folder.exists():
         with folder.creating(settings.model_dump(mode="json", exclude={"out"}), **facts):
             pass

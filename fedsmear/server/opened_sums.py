@@ -22,12 +22,14 @@ class OpenedSum:
         self._by_round = hasattr(request, "round")
 
     def recall(self) -> dict[str, np.ndarray] | None:
+        """The sum, if it was kept."""
         try:
             return read_arrays(self._file)[0]
         except (FileNotFoundError, Damaged):  # the labs can be asked again
             return None
 
     def keep(self, total: Arrays) -> None:
+        """Stores the sum."""
         write_arrays(self._file, total)
         for file in self._file.parent.glob(f"{self._file.stem}.*") if self._by_round else ():
             if file != self._file:

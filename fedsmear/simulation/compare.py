@@ -12,9 +12,9 @@ from fedsmear.progress import say
 from fedsmear.protocol.rules import check_feasible
 from fedsmear.report.comparison import Arm, Marks, publish_comparison
 from fedsmear.runfolder import RunFolder, default_out, repeatable
+from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 from fedsmear.simulation.exact import mark_test_images
 from fedsmear.simulation.run import cache_beside, check_outside_data, run_in
-from fedsmear.simulation.world import FederatedDataset, index_dataset
 
 BASELINES = ("alone", "pooled", "without", "no_augmentation")
 PERSONAL = ("fedbn", "head", "finetune")

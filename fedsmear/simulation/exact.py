@@ -22,8 +22,8 @@ from fedsmear.report.comparison import Marks
 from fedsmear.report.jackknife import tally
 from fedsmear.report.metrics import summarise
 from fedsmear.report.tally import FINE_BINS, count_images
+from fedsmear.simulation.dataset import FederatedDataset
 from fedsmear.simulation.labs import store_of
-from fedsmear.simulation.world import FederatedDataset
 
 Scorer = Callable[[np.ndarray, bool], dict[str, Any]]  # of some images, with or without curves
 

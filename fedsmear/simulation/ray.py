@@ -15,8 +15,8 @@ from fedsmear.data.cache import PixelCache
 from fedsmear.errors import UserError
 from fedsmear.files import make_folder
 from fedsmear.simulation.candid import gates_for
+from fedsmear.simulation.dataset import FederatedDataset
 from fedsmear.simulation.labs import simulated_labs
-from fedsmear.simulation.world import FederatedDataset
 from fedsmear.transport.ray import RayGrid
 
 

@@ -28,9 +28,9 @@ from fedsmear.server.planning import InitialState, open_study
 from fedsmear.server.study import coordinate
 from fedsmear.simulation.allocation import UNUSED
 from fedsmear.simulation.candid import gates_for, lab_faults
+from fedsmear.simulation.dataset import DatasetIndex, FederatedDataset, index_dataset
 from fedsmear.simulation.exact import exact_scores
 from fedsmear.simulation.labs import shared_records
-from fedsmear.simulation.world import DatasetIndex, FederatedDataset, index_dataset
 from fedsmear.tasks.classification.coordinator.planning import ClassificationPlanner
 from fedsmear.transport.embedded import EmbeddedGrid
 
@@ -43,6 +43,7 @@ def simulate(*overrides: str) -> dict[str, Any]:
 
 
 def start(settings: Settings) -> dict[str, Any]:
+    """Runs a study from settings that are already composed."""
     if wants_all_folds(settings):
         folder = RunFolder(settings.out or default_out())
         folder.check_free()
@@ -137,6 +138,7 @@ def _start(
 
 
 def cache_beside(out: Path, settings: Settings) -> PixelCache:
+    """A cache for decoded images, on the disk that the run's folder will be on."""
     return PixelCache(settings.image.size, next(place for place in (out, *out.parents) if place.exists()))
 
 
@@ -207,6 +209,7 @@ def _run(folder: RunFolder, dataset: FederatedDataset) -> dict[str, Any]:
 
 
 def check_same_data(folder: RunFolder, dataset: FederatedDataset) -> None:
+    """Raises unless the images, labels and splits are those that the run began with."""
     data, splits = (str(folder.facts().get(name)) for name in ("data", "splits"))
     if not dataset.inventory.has_fingerprint(data) or splits != dataset.allocation.fingerprint():
         raise UserError(
@@ -215,7 +218,7 @@ def check_same_data(folder: RunFolder, dataset: FederatedDataset) -> None:
 
 
 def check_outside_data(out: Path, settings: Settings, found: DatasetIndex) -> None:
-    """A manifest may lie in a working folder, so there only the images' own folders count."""
+    """Raises if `out` lies among the images. With a manifest, only the images' own folders count."""
     by_manifest = settings.data.manifest or not (settings.data.root and settings.data.root.is_dir())
     folders = {record.path.parent for record in found.listing.records} if by_manifest else {found.listing.root}
     if inside := [folder for folder in folders if out.is_relative_to(folder.resolve())]:

@@ -16,7 +16,7 @@ from fedsmear.data.cache import PixelCache
 from fedsmear.data.crops import Cropper
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
-from fedsmear.simulation.world import index_dataset
+from fedsmear.simulation.dataset import index_dataset
 from tests.helpers import SHARED_DATA, files_in, write_images
 
 # On images of 20 pixels: one box within, one over the edge and one outside.

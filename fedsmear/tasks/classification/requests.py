@@ -114,12 +114,10 @@ class TemperatureLosses(WithPrior):
 
     kind: Literal["temperature_losses"] = "temperature_losses"
     discloses = "validation losses, to calibrate the models"
+    topic = "fusion"
 
     def layout(self, plan: Plan) -> Layout:
         return {"losses": Field((len(plan.members), len(TEMPERATURES)), REAL)}
-
-    def question(self) -> str:
-        return "fusion"
 
 
 class BlendCounts(Request):
@@ -127,11 +125,13 @@ class BlendCounts(Request):
 
     kind: Literal["blend_counts"] = "blend_counts"
     discloses = "right answers and score histograms of blends of the models, on the validation images"
+    topic = "fusion"
     temperatures: tuple[PositiveFloat, ...]
     blends: PositiveInt
     bins: NonNegativeInt
 
     def is_planned(self, plan: Plan) -> bool:
+        """Whether the counts are no finer than the search for weights needs."""
         scored = len(scored_classes(len(plan.classes), plan.positive))
         sizes = largest_counts(len(plan.members), len(plan.classes), scored, plan.settings.fusion)
         return any(self.blends <= blends and self.bins <= bins for blends, bins in sizes)
@@ -149,9 +149,6 @@ class BlendCounts(Request):
             "histogram": Field((FOLDS, self.blends, scored, 2, self.bins), bits=32),
         }
 
-    def question(self) -> str:
-        return "fusion"
-
 
 class TestedModel(Frozen):
     """One mix of the members that the test round scores."""
@@ -166,24 +163,24 @@ class OnTestImages(Request):
 
     may_stand_alone = True
     keeps_cohort = True  # the variances must be of the patients in the totals
+    topic = "test"
     temperatures: tuple[PositiveFloat, ...]
     models: tuple[TestedModel, ...] = pydantic.Field(min_length=1)
     subgroup: tuple[str, str] | None = None
     personal: bool = False
 
     def is_planned(self, plan: Plan) -> bool:
-        most = len(plan.members) + 2  # each member, the equal pair and the fused model
+        """Whether it scores no more than each member, the equal pair and the fused model."""
+        most = len(plan.members) + 2
         return len(self.models) <= most and (not self.personal or bool(plan.settings.personal))
 
     def totals(self, plan: Plan) -> Shapes:
         """The shapes of the first pass's counts."""
         return tally_shapes(len(self.models), len(plan.classes), plan.positive)
 
-    def question(self) -> str:
-        return "test"
-
     def singles_out(self) -> bool:
-        return self.subgroup is not None  # a microscope, say, that only one lab has
+        """Whether it is for one value of a column, such as a microscope that only one lab has."""
+        return self.subgroup is not None
 
 
 class TestTally(OnTestImages):

@@ -9,7 +9,7 @@ from fedsmear.spelling import DISEASED, HEALTHY, NO, YES, value_key
 
 
 class ClassificationRules(TaskRules):
-    """One class for each image."""
+    """The rules of a task with one class for each image."""
 
     name, noun, preset, labels, scored, fewest_classes = "classify", "classifier", "malaria", "classes", "image", 2
     own_settings = (

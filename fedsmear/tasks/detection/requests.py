@@ -89,12 +89,10 @@ class MatchCounts(WithModels):
 
     kind: Literal["match_counts"] = "match_counts"
     discloses = "numbers of labelled, found and right validation boxes, by class and score, to choose among checkpoints"
+    topic = "fusion"
 
     def layout(self, plan: Plan) -> Layout:
         return _matches(plan, len(self.models))
-
-    def question(self) -> str:
-        return "fusion"
 
 
 class OnTestFields(WithModels):
@@ -102,14 +100,12 @@ class OnTestFields(WithModels):
 
     may_stand_alone = True
     keeps_cohort = True  # the variances must be of the patients in the totals
+    topic = "test"
     models: tuple[Combination, ...] = pydantic.Field(min_length=1, max_length=MOST_TESTED)
 
     def totals(self, plan: Plan) -> Shapes:
         """The shapes of the first pass's counts."""
         return tally_shapes(len(self.models), len(plan.classes))
-
-    def question(self) -> str:
-        return "test"
 
 
 class MatchTally(OnTestFields):

@@ -9,7 +9,7 @@ from fedsmear.configs.task_rules import TaskRules
 
 
 class DetectionRules(TaskRules):
-    """Boxes in each field."""
+    """The rules of a task with boxes in each field."""
 
     name, noun, preset, labels, scored, fewest_classes = "detect", "detector", "detect", "boxes", "box", 1
     own_settings = ("detect.", "image.scale")

@@ -38,7 +38,7 @@ def weigh_classes(federation: Federation) -> Balance:
 
 
 def balance_of(plan: Plan, census: CensusResult) -> Balance:
-    """Logit adjustment (Menon et al. 2021): the loss is told how rare a class is, so the model need not learn it."""
+    """The prior of logit adjustment (Menon et al. 2021), and the classes that are too scarce to choose by."""
     training, validation = (
         np.array([census["overall"][split]["images"][name] for name in plan.classes])
         for split in ("train", "validation")

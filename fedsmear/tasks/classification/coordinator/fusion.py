@@ -32,12 +32,15 @@ class SummedEvidence:
         return self.federation.plan.positive
 
     def temperature_losses(self, prior: tuple[float, ...] = ()) -> np.ndarray:
+        """Each member's summed loss at each temperature."""
         return self.federation.aggregate(TemperatureLosses(prior=prior))["losses"]
 
     def calibrated(self, temperatures: np.ndarray) -> "SummedEvidence":
+        """The same evidence, with these temperatures applied at the labs."""
         return replace(self, temperatures=tuple(temperatures.tolist()))
 
     def counts(self, weights: np.ndarray, bins: int = 0) -> Counts:
+        """The summed counts for each row of `weights`."""
         request = BlendCounts(temperatures=self.temperatures, blends=len(weights), bins=bins)
         return Counts(**self.federation.aggregate(request, {"weights": weights}))
 

@@ -27,7 +27,7 @@ class ClassificationPlanner:
     """Plans backbones, from timm or from a bundle."""
 
     def open(self, settings: StudySettings, spec: StudySpec, networks: Sequence[Network] = ()) -> InitialState:
-        """`networks` replace the backbones' usual starting points."""
+        """A new study. `networks` replace the backbones' usual starting points."""
         spec.check(settings)
         if settings.fusion.target_sensitivity is not None and spec.positive is None:
             raise UserError("fusion.target_sensitivity needs exactly two classes. Drop it, or merge classes.")
@@ -51,6 +51,7 @@ class ClassificationPlanner:
         return InitialState(plan, weights, {"stand_ins": stand_ins})
 
     def reopen(self, settings: StudySettings, spec: StudySpec, bundle: Bundle, evaluate_only: bool) -> InitialState:
+        """A study on a bundle's backbones. One that only evaluates also keeps its heads and fusion."""
         members, heads = bundle.model.backbones, bundle.model.heads
         changes: dict[str, Any] = {
             "backbones": tuple(BackboneSettings.model_validate(member.name) for member in members),
@@ -77,6 +78,7 @@ class ClassificationPlanner:
         return replace(initial, done=done, heads=heads)
 
     def salvage(self, checkpoint: Checkpoint) -> Parcel:
+        """The backbones at equal weights, without heads."""
         plan = checkpoint.plan()
         plan = plan.model_copy(update={"settings": plan.settings.model_copy(update={"heads": HeadSettings()})})
         members = len(plan.members)

@@ -50,6 +50,7 @@ class BackboneAveraging(Averaging):
         return Validate(member=self.member, round=number, prior=self.prior)
 
     def validate(self, number: int) -> dict[str, float]:
+        """The mean validation loss and the accuracy."""
         sums = self.federation.aggregate(self._request(number), self.state.current)
         return {
             "validation_loss": float(sums["loss"] / sums["images"]),
@@ -83,6 +84,7 @@ class PrivateDescent(RoundMethod):
             federation.broadcast(Extract(member=member), self.state.current)
 
     def take_round(self, number: int) -> Round:
+        """One step on the head or the whole network, and the moving average after it."""
         state, privacy, aggregate = self.state, self._privacy, self.federation.aggregate
         average = state.average or state.current
         # Fine-tuning starts from the averaged head, and then keeps an average of its own.

@@ -1,4 +1,4 @@
-"""Counts under differential privacy. A task only says what each unit adds; the gate does the rest.
+"""Counts under differential privacy. A handler only says what each unit adds; the gate does the rest.
 
 A patient adds the mean over their images, so each patient counts once however many images they have.
 """
@@ -35,6 +35,7 @@ def _one_hot(cells: np.ndarray, size: int) -> np.ndarray:
 
 @handles(NoisedCensus)
 def census(context: LabContext, request: NoisedCensus, attached: Arrays) -> Query:
+    """Each unit's class mix, in its split's row."""
     classes = len(context.plan.classes)
     units = np.concatenate([context.units(split) * len(SPLITS) + index for index, split in enumerate(SPLITS)])
     cells = np.concatenate([index * classes + context.splits[split].labels for index, split in enumerate(SPLITS)])
@@ -43,6 +44,7 @@ def census(context: LabContext, request: NoisedCensus, attached: Arrays) -> Quer
 
 @handles(NoisedAccuracy)
 def accuracy(context: LabContext, request: NoisedAccuracy, weights: Arrays) -> Query:
+    """Each validation unit's shares of wrong and right answers."""
     backbone = Backbone("", context.model(Network, request.member, weights), tta=context.plan.settings.fusion.tta)
     decided = probabilities_of(context, [backbone], "validation")[:, 0].argmax(axis=1)
     return unit_means(context.units("validation"), _one_hot(decided == context.splits["validation"].labels, 2))
@@ -50,6 +52,7 @@ def accuracy(context: LabContext, request: NoisedAccuracy, weights: Arrays) -> Q
 
 @handles(NoisedReliability)
 def reliability(context: LabContext, request: NoisedReliability, attached: Arrays) -> Query:
+    """Each validation unit's wrong and right answers by confidence, for each member."""
     labels = context.splits["validation"].labels
     members = kept_probabilities(context, "validation").swapaxes(0, 1)
     cells = [(each.argmax(axis=1) == labels) * NOISED_BINS + bin_of(each.max(axis=1), NOISED_BINS) for each in members]
@@ -59,6 +62,7 @@ def reliability(context: LabContext, request: NoisedReliability, attached: Array
 
 @handles(NoisedBlends)
 def blends(context: LabContext, request: NoisedBlends, attached: Arrays) -> Query:
+    """Each validation unit's gain over equal weights, for each blend."""
     members = calibrated_probabilities(context, "validation", request.temperatures)
     labels, grid = context.splits["validation"].labels[:, None], blend_grid(context.plan)
     right = (grid @ members).argmax(axis=2) == labels
@@ -68,6 +72,7 @@ def blends(context: LabContext, request: NoisedBlends, attached: Arrays) -> Quer
 
 @handles(NoisedPositives)
 def positives(context: LabContext, request: NoisedPositives, attached: Arrays) -> Query:
+    """Each validation unit's diseased images by score."""
     scores = np.array(request.weights) @ calibrated_probabilities(context, "validation", request.temperatures)
     diseased = context.splits["validation"].labels == context.plan.positive
     rows = _one_hot(bin_of(scores[:, context.plan.positive], POSITIVE_BINS), POSITIVE_BINS)
@@ -76,6 +81,7 @@ def positives(context: LabContext, request: NoisedPositives, attached: Arrays) -
 
 @handles(NoisedTestCounts)
 def count_test(context: LabContext, request: NoisedTestCounts, attached: Arrays) -> Query:
+    """Each test unit's confusion matrix and score histograms."""
     plan, labels = context.plan, context.splits["test"].labels
     classes, members = len(plan.classes), calibrated_probabilities(context, "test", request.temperatures)
     rows = []

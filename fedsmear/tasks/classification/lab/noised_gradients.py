@@ -26,12 +26,14 @@ TEST_UNITS = 3
 
 @handles(HeadGradient)
 def head_gradient(context: LabContext, request: HeadGradient, attached: Arrays) -> Query:
+    """Each unit's gradient of the head attached, on the kept features."""
     features = context.rows("features", request.member)
     labels, clip = context.splits["train"].labels, context.plan.settings.privacy.clip
     return head_query(attached["head"], features, labels, context.units("train"), clip)
 
 
 def head_query(head: np.ndarray, features: np.ndarray, labels: np.ndarray, units: np.ndarray, clip: float) -> Query:
+    """Each unit's cross-entropy gradient of a linear head (classes, features + 1)."""
     inputs = np.column_stack([features, np.ones(len(features))])
     errors = softmax(inputs @ head.T, axis=1) - np.eye(len(head))[labels]
     gradients = (errors[:, :, None] * inputs[:, None]).reshape(len(inputs), head.size)
@@ -46,6 +48,7 @@ def balanced(units: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 @handles(NetworkGradient)
 def network_gradient(context: LabContext, request: NetworkGradient, weights: Arrays) -> Query:
+    """Each unit's gradient of the whole network, on augmented images."""
     settings, images, units = context.plan.settings, context.splits["train"], context.units("train")
     if request.member not in context.self_tested:
         _test_finetuning(context, context.model(Network, request.member, weights))
@@ -112,6 +115,7 @@ def _by_loop(
 
 
 def self_test_frozen(context: LabContext, network: Network) -> None:
+    """Raises unless the head's gradients on made-up images equal those of a plain loop."""
     pixels, labels, units = _made_up(context, network)
     query = head_query(network.head_matrix(), network.embed(pixels), labels, units, clip=1)
     gradients = _by_loop(network, pixels, labels, units, [network.head.weight, network.head.bias])

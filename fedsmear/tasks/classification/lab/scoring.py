@@ -33,12 +33,13 @@ from fedsmear.tasks.classification.requests import (
 
 
 def probabilities_of(context: LabContext, members: Sequence[Member], split: str) -> np.ndarray:
-    """(images, members, classes)."""
+    """A split's probabilities, (images, members, classes)."""
     return context.splits[split].map(partial(predict_each, members), len(members), len(context.plan.classes))
 
 
 @handles(Predict)
 def predict(context: LabContext, request: Predict, attached: Arrays) -> Arrays:
+    """Keeps each member's probabilities for one split."""
     if request.personal:
         attached = personalised(context, request.member, attached, request.prior)
         context.store.keep(f"personal-{request.member}", attached)
@@ -54,7 +55,7 @@ def _scores(personal: bool) -> str:
 
 
 def kept_probabilities(context: LabContext, split: str, personal: bool = False) -> np.ndarray:
-    """(images, members, classes), as `predict` kept them."""
+    """The probabilities (images, members, classes) that `predict` kept."""
     kept = [
         context.store.recall(context.kept_name(_scores(personal), split, member))["probabilities"]
         for member in range(len(context.plan.members))
@@ -65,6 +66,7 @@ def kept_probabilities(context: LabContext, split: str, personal: bool = False) 
 def calibrated_probabilities(
     context: LabContext, split: str, temperatures: tuple[float, ...], personal: bool = False
 ) -> np.ndarray:
+    """The kept probabilities, each member at its temperature."""
     return with_temperature(kept_probabilities(context, split, personal), np.array(temperatures)[:, None])
 
 
@@ -77,17 +79,20 @@ def _shuffled_rows(context: LabContext) -> Rows:
 
 @handles(ValidationRows)
 def validation_rows(context: LabContext, request: ValidationRows, attached: Arrays) -> Arrays:
+    """The validation probabilities and labels, in a secret order."""
     rows = _shuffled_rows(context)
     return {"probabilities": rows.probabilities, "labels": rows.labels}
 
 
 @handles(TemperatureLosses)
 def temperature_losses(context: LabContext, request: TemperatureLosses, attached: Arrays) -> Arrays:
+    """Each member's validation loss at each temperature."""
     return {"losses": _shuffled_rows(context).temperature_losses(request.prior)}
 
 
 @handles(BlendCounts)
 def blend_counts(context: LabContext, request: BlendCounts, attached: Arrays) -> Arrays:
+    """Validation counts for each blend attached."""
     rows = _shuffled_rows(context).calibrated(np.array(request.temperatures))
     return vars(rows.counts(attached["weights"], request.bins))
 
@@ -112,12 +117,14 @@ def _test_counts(context: LabContext, request: OnTestImages) -> Counts:
 
 @handles(TestTally)
 def tally_test(context: LabContext, request: TestTally, attached: Arrays) -> Arrays:
+    """The test images' counts, over all patients."""
     counts = _test_counts(context, request)
     return tally(counts, patients=len(counts["confusion"]) if request.subgroup else context.count_patients("test"))
 
 
 @handles(TestSpread)
 def spread_test(context: LabContext, request: TestSpread, attached: Arrays) -> Arrays:
+    """The summed squares of the test patients' influences."""
     counts = _test_counts(context, request)
     return released(
         lambda totals: spread(counts, totals, context.plan.positive, request.rival, request.gain_in), counts, attached
@@ -126,6 +133,7 @@ def spread_test(context: LabContext, request: TestSpread, attached: Arrays) -> A
 
 @handles(Census)
 def census(context: LabContext, request: Census, attached: Arrays) -> Arrays:
+    """Images by split and class, and patients by split."""
     splits = [context.splits[name] for name in SPLITS]
     return {
         "images": np.array([np.bincount(split.labels, minlength=len(context.plan.classes)) for split in splits]),
@@ -136,6 +144,7 @@ def census(context: LabContext, request: Census, attached: Arrays) -> Arrays:
 
 @handles(Deliver)
 def deliver(context: LabContext, request: Deliver, attached: Arrays) -> Arrays:
+    """Keeps the final classifier, and the lab's personal one if it has one."""
     plan = context.plan
     if context.store.has("personal-0"):
         own = attach([context.store.recall(f"personal-{member}") for member in range(len(plan.backbones))])

@@ -100,6 +100,7 @@ def _logit_offsets(context: LabContext) -> np.ndarray:
 
 @handles(Validate)
 def validate(context: LabContext, request: Validate, weights: Arrays) -> Arrays:
+    """The summed loss and right answers on the validation images."""
     images, network = context.splits["validation"], context.model(Network, request.member, weights)
     precision = low_precision(network) if context.plan.settings.train.mixed_precision else None
     with torch.no_grad(), torch.autocast(network.device.type, precision, enabled=precision is not None), SmallMaps():

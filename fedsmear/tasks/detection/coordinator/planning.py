@@ -23,6 +23,7 @@ class DetectionPlanner:
     """Plans detectors: random, from a file of weights, or from a bundle."""
 
     def open(self, settings: StudySettings, spec: StudySpec) -> InitialState:
+        """A new study, of one detector or also of one with a frozen backbone."""
         return _initial(
             settings, spec, starting_detectors(settings, len(spec.classes)), _origin(settings.detect.weights)
         )
@@ -30,6 +31,7 @@ class DetectionPlanner:
     def reopen(
         self, settings: StudySettings, spec: StudySpec, bundle: DetectorBundle, evaluate_only: bool
     ) -> InitialState:
+        """A study on a bundle's detector. One that only evaluates also keeps its combination."""
         first, *others = bundle.networks.values()
         roles = {role: tuple(bundle.classes[index] for index in own) for role, own in bundle.roles}
         model = {"model": first.architecture.backbone} | first.architecture.model_dump(include={"depth", "width"})
@@ -42,6 +44,7 @@ class DetectionPlanner:
         return replace(initial, done=done, last=others[0].weights() if others else None)
 
     def salvage(self, checkpoint: Checkpoint) -> Parcel:
+        """The best checkpoint at the usual threshold."""
         return parcel_of(checkpoint, unchosen(checkpoint.plan()))
 
 

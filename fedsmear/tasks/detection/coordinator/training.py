@@ -36,6 +36,7 @@ class DetectorAveraging(Averaging):
     census = FieldCensus()
 
     def validate(self, number: int) -> dict[str, float]:
+        """mAP@0.5 and mAP@0.5:0.95 on the validation fields."""
         sums = self.federation.aggregate(ValidateBoxes(member=self.member, round=number), self.state.current)
         loose, strict = mean_precisions(sums["matches"], sums["boxes"])
         return {"validation_map50": float(loose), "validation_map": float(strict)}
@@ -58,6 +59,7 @@ class PrivateAdam(RoundMethod):
         self._moved = detector_of(self.plan, "best").trainable()
 
     def take_round(self, number: int) -> Round:
+        """One step of Adam on the noised gradient."""
         state, settings = self.state, self.plan.settings
         sums = self.federation.aggregate(DetectorGradient(member=self.member, round=number), state.current)["sums"]
         gradient = sums.astype(np.float32) * self._moved

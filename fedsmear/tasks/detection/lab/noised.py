@@ -29,12 +29,14 @@ TEST_UNITS = 3
 
 @handles(NoisedFieldCensus)
 def field_census(context: LabContext, request: NoisedFieldCensus, attached: Arrays) -> Query:
+    """A 1 for each unit, in its split."""
     rows = np.eye(len(SPLITS)).repeat([len(np.unique(context.units(split))) for split in SPLITS], axis=0)
     return unit_means(np.arange(len(rows)), rows)
 
 
 @handles(DetectorGradient)
 def detector_gradient(context: LabContext, request: DetectorGradient, weights: Arrays) -> Query:
+    """Each unit's gradient on a few of its own crops."""
     settings, fields, units = context.plan.settings, context.splits["train"], context.units("train")
     detector = context.model(Detector, request.member, weights)
     if request.member not in context.self_tested:
@@ -77,6 +79,7 @@ def _self_test(detector: Detector, size: int) -> None:
 
 @handles(NoisedMatches)
 def matches(context: LabContext, request: NoisedMatches, attached: Arrays) -> Query:
+    """Each test unit's right, found and labelled boxes by class."""
     (model,), classes, units = request.models, len(context.plan.classes), context.units("test")
     roles = roles_of(context.plan.classes, context.plan.settings.detect)
     counts = np.zeros((units.max(initial=-1) + 1, classes, 3))

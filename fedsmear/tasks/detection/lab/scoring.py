@@ -30,6 +30,7 @@ from fedsmear.tasks.detection.requests import (
 
 @handles(FieldCensus)
 def field_census(context: LabContext, request: FieldCensus, attached: Arrays) -> Arrays:
+    """Fields, empty fields, patients and boxes, by split."""
     splits = [context.splits[name] for name in SPLITS]
     return {
         "fields": np.array([len(split) for split in splits]),
@@ -46,6 +47,7 @@ def _labelled(context: LabContext, split: str) -> np.ndarray:
 
 @handles(ValidateBoxes)
 def validate_boxes(context: LabContext, request: ValidateBoxes, weights: Arrays) -> Arrays:
+    """Match counts of the weights attached, on the validation fields."""
     fields, detector = context.splits["validation"], context.model(Detector, request.member, weights)
     matches = np.zeros(request.layout(context.plan)["matches"].shape, int)
     for field, truth in zip(fields.fields(), fields.boxes, strict=True):
@@ -55,6 +57,7 @@ def validate_boxes(context: LabContext, request: ValidateBoxes, weights: Arrays)
 
 @handles(FindBoxes)
 def find_boxes(context: LabContext, request: FindBoxes, weights: Arrays) -> Arrays:
+    """Keeps the boxes that the weights attached find in one split."""
     detector = context.model(Detector, request.member, weights)
     found = {str(row): detector.find(field) for row, field in enumerate(context.splits[request.split].fields())}
     context.store.keep(context.kept_name(f"scores-{request.source}", request.split, 0), found)
@@ -62,6 +65,7 @@ def find_boxes(context: LabContext, request: FindBoxes, weights: Arrays) -> Arra
 
 
 def kept_boxes(context: LabContext, request: WithModels, split: str) -> list[Found]:
+    """For each of a split's fields, the kept boxes of each checkpoint that the request uses."""
     sources = {source for model in request.models for source in model.sources}
     kept = {source: context.store.recall(context.kept_name(f"scores-{source}", split, 0)) for source in sources}
     return [{source: kept[source][str(row)] for source in sources} for row in context.positions(split)]
@@ -69,6 +73,7 @@ def kept_boxes(context: LabContext, request: WithModels, split: str) -> list[Fou
 
 @handles(MatchCounts)
 def match_counts(context: LabContext, request: MatchCounts, attached: Arrays) -> Arrays:
+    """Each combination's match counts on the validation fields."""
     matches = np.zeros(request.layout(context.plan)["matches"].shape, int)
     for found, truth in zip(
         kept_boxes(context, request, "validation"), context.splits["validation"].boxes, strict=True
@@ -85,15 +90,18 @@ def _test_counts(context: LabContext, request: OnTestFields) -> Counts:
 
 @handles(MatchTally)
 def match_tally(context: LabContext, request: MatchTally, attached: Arrays) -> Arrays:
+    """The test fields' counts, over all patients."""
     return tally(_test_counts(context, request), patients=context.count_patients("test"))
 
 
 @handles(MatchSpread)
 def spread_matches(context: LabContext, request: MatchSpread, attached: Arrays) -> Arrays:
+    """The summed squares of the test patients' influences."""
     counts = _test_counts(context, request)
     return released(lambda totals: match_spread(counts, totals), counts, attached)
 
 
 @handles(DeliverDetector)
 def deliver(context: LabContext, request: DeliverDetector, attached: Arrays) -> Arrays:
+    """Keeps the final detector."""
     return keep_result(context, partial(request.bundle, context.plan, attached))

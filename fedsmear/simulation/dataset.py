@@ -38,6 +38,7 @@ class DatasetIndex:
 
 
 def index_dataset(settings: Settings) -> DatasetIndex:
+    """Lists the images and their classes, and refuses settings that do not fit them."""
     data = settings.data.model_copy(update={"patient_pattern": "none"}) if settings.split == "image" else settings.data
     listing = list_for(data, settings.rules.labels, by_site=settings.partition == "site")
     if listing.joined_ids:
@@ -74,6 +75,8 @@ def index_dataset(settings: Settings) -> DatasetIndex:
 
 
 class FederatedDataset:
+    """A data set, decoded once and dealt to simulated labs and their splits."""
+
     def __init__(self, settings: Settings, found: DatasetIndex, cache: PixelCache) -> None:
         self.settings, self.spec, self._found = settings, found.spec, found
         self.inventory: Inventory = take_inventory(found.listing.records, settings.image, cache.append)
@@ -95,7 +98,7 @@ class FederatedDataset:
 
     @property
     def allocation(self) -> Allocation:
-        """Baselines move or drop training and validation images. Test images always stay at their labs."""
+        """Each image's lab and split. Baselines move or drop training and validation images, but never test images."""
         dealt, learning = self._dealt, self._dealt.splits != TEST
         idle = learning & ~np.isin(dealt.labs + 1, self.settings.train_at or dealt.labs + 1)
         return replace(
@@ -105,6 +108,7 @@ class FederatedDataset:
         )
 
     def notes(self) -> dict[str, Any]:
+        """What the report says of the data. Under DP it holds no exact count."""
         notes = {
             "simulated": True,
             "synthetic": self._found.listing.synthetic,
@@ -119,14 +123,17 @@ class FederatedDataset:
         return notes | exact_counts if not self.settings.private else notes
 
     def splits(self, lab: int) -> Splits:
+        """One lab's images, by split."""
         allocation = self.allocation
         own = allocation.labs == lab
         return {name: self.images.subset(own & (allocation.splits == index)) for index, name in enumerate(SPLITS)}
 
     def local_datasets(self) -> dict[str, LocalDataset]:
+        """Every lab's images, by its name."""
         return {
             name: LocalDataset(self.splits(lab), self.inventory.has_patients) for lab, name in enumerate(self.spec.labs)
         }
 
     def labs(self, stores: Path) -> list[Lab]:
+        """The labs, which keep their records in `stores`."""
         return simulated_labs(self.settings, self.local_datasets(), stores)
