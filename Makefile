@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test test-fast lint
+.PHONY: install demo docs test test-fast lint
 
 install: .venv/installed
 
@@ -15,6 +15,9 @@ demo: install
 	$(BIN)/fedsmear data synthetic $(DEMO)/smears
 	$(BIN)/fedsmear simulate preset=demo data.root=$(DEMO)/smears out=$(DEMO)/run
 	$(BIN)/fedsmear predict $(DEMO)/run/model $(DEMO)/smears --out $(DEMO)/cells.csv
+
+docs: install
+	$(BIN)/python docs/derive.py
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile

@@ -1,0 +1,97 @@
+"""Writes the manual's tables that follow from the code. `make docs` runs it, and a test fails if a page is stale."""
+
+import ast
+import inspect
+import json
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+from pydantic import BaseModel
+
+import fedsmear
+from fedsmear.protocol.request import REQUESTS, Broadcast, Noised, Request
+
+DERIVED = re.compile(r"(<!-- derived: (\w+)([^>]*) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def _rows(settings: BaseModel, prefix: str = "") -> Iterator[tuple[str, object, str]]:
+    """Each key with its value, and the string that follows it in the schema."""
+    meanings = {
+        field.target.id: text.value.value
+        for schema in type(settings).__mro__[: type(settings).__mro__.index(BaseModel)]
+        for field, text in pairwise(ast.parse(inspect.getsource(schema)).body[0].body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+    for name, value in settings:
+        yield from (
+            _rows(value, f"{prefix}{name}.")
+            if isinstance(value, BaseModel)
+            else [(prefix + name, value, meanings[name])]
+        )
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(f"`{getattr(part, 'label', part)}`" for part in value)
+    return "" if value in (None, {}) else json.dumps(value).strip('"').removesuffix(".0")
+
+
+def settings(*groups: str) -> Iterator[str]:
+    """The keys that are one of `groups`, or lie within one."""
+    rows = list(_rows(fedsmear.settings()))
+    yield "| key | default | meaning |\n|---|---|---|"
+    for group in groups:
+        yield from (
+            f"| `{key}` | {_shown(value)} | {meaning} |"
+            for key, value, meaning in rows
+            if f"{key}.".startswith(f"{group}.")
+        )
+
+
+def _requests() -> Iterator[tuple[str, type[Request]]]:
+    """By module, and then as they are defined, whichever was imported first."""
+    yield from sorted(
+        REQUESTS.items(),
+        key=lambda pair: (_task(pair[1]), pair[1].__module__.count("head"), inspect.getsourcelines(pair[1])[1]),
+    )
+
+
+def _task(request: type[Request]) -> str:
+    return request.__module__.partition("tasks.")[2].partition(".")[0] or "any"
+
+
+def exact() -> Iterator[str]:
+    """What a lab may send without differential privacy."""
+    yield "| release | task | holds | given |\n|---|---|---|---|"
+    for kind, request in _requests():
+        if not issubclass(request, Broadcast | Noised):
+            given = ["summed"] * request.summable + ["alone, with consent"] * request.may_stand_alone
+            yield f"| `{kind}` | {_task(request)} | {request.discloses} | {'; '.join(given)} |"
+
+
+def noised() -> Iterator[str]:
+    """What a lab may send with it."""
+    yield "| release | task | split | holds | one unit's vector |\n|---|---|---|---|---|"
+    for _, request in _requests():
+        if issubclass(request, Noised):
+            vector = " ".join(inspect.cleandoc(request.__doc__ or "").split("\n\n")[0].split())
+            cells = (f"`{request.release}`", _task(request), ", ".join(request.splits), request.discloses, vector)
+            yield f"| {' | '.join(cells)} |"
+
+
+def example(file: str) -> Iterator[str]:
+    """A file that the tests run."""
+    yield f"```python\n{(Path(__file__).parents[1] / file).read_text()}```"
+
+
+def derived(page: str) -> str:
+    """The page's text with every derived part up to date."""
+    parts = {part.__name__: part for part in (settings, exact, noised, example)}
+    return DERIVED.sub(lambda found: found[1] + "\n".join(parts[found[2]](*found[3].split())) + f"\n{found[4]}", page)
+
+
+if __name__ == "__main__":
+    for path in Path(__file__).parent.glob("*.md"):
+        path.write_text(derived(path.read_text()))
