@@ -18,10 +18,11 @@ from fedsmear.data.imageset import ImageSet
 from fedsmear.models.architecture import Architecture
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.secure_aggregation import Masker
-from fedsmear.protocol.plan import SPLITS, Plan, PlannedBackbone
+from fedsmear.protocol.plan import Plan, PlannedBackbone
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
+from fedsmear.splits import SPLITS
 from fedsmear.transport.channel import Channel
 from fedsmear.transport.embedded import EmbeddedGrid
 

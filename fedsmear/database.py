@@ -4,12 +4,15 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from fedsmear.faults import Damaged, MachineFault, disk_full
 from fedsmear.files import check_format
 
 
 class Database:
+    """A SQLite file of format `version`. Missing `tables`, given as name and columns, are created."""
+
     def __init__(self, file: Path, version: int, tables: dict[str, str]) -> None:
         self._file = file
         with self.transaction() as sql:
@@ -22,6 +25,7 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Yields a connection with the write lock. It commits unless the block raises."""
         try:
             with closing(sqlite3.connect(self._file, timeout=120, isolation_level=None)) as sql:
                 sql.execute("PRAGMA synchronous = EXTRA")  # flushes the folder too
@@ -31,6 +35,11 @@ class Database:
                 sql.execute("COMMIT")  # an exception skips this, and closing rolls back
         except sqlite3.Error as error:
             raise self._fault(error) from error
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        """The rows of one query, in a transaction of its own."""
+        with self.transaction() as sql:
+            return sql.execute(query, values).fetchall()
 
     def _fault(self, error: sqlite3.Error) -> MachineFault:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF

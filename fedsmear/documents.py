@@ -19,7 +19,7 @@ TOO_LONG = f"it holds a number of more than {MOST_DIGITS} digits"
 
 
 def parse_json(text: str | bytes, file: Path) -> Any:
-    """`file` is named in the error."""
+    """A JSON document, within the limits on depth and digits. `file` is named in the error."""
     try:
         tree = json.loads(text, parse_int=_whole_number)
         _check_depth(tree)
@@ -29,7 +29,7 @@ def parse_json(text: str | bytes, file: Path) -> Any:
 
 
 def parse_yaml(text: str | bytes, file: Path, as_text: bool = False) -> Any:
-    """With `as_text`, no value becomes a number or a truth value."""
+    """A YAML document, within the limits. With `as_text`, no value becomes a number or a truth value."""
     try:
         _check_events(text)
         tree = yaml.load(text, yaml.BaseLoader if as_text else yaml.SafeLoader)

@@ -5,11 +5,11 @@ from difflib import get_close_matches
 
 
 class UserError(Exception):
-    """The message names the cause and the mend. The command line shows it without a traceback."""
+    """A mistake that a user can mend. Its message names the cause and the mend, and is shown without a traceback."""
 
 
 class Refusal(Exception):
-    """The text is sent to the coordinator, so it must hold nothing from a lab's images or ids."""
+    """A lab turns a request down. The text goes to the coordinator, so it must hold nothing from images or ids."""
 
 
 class NotYet(Refusal):
@@ -23,6 +23,7 @@ def some(items: Sequence[object], most: int = 5) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the nearest choice, or nothing if none is near."""
     close = get_close_matches(word, list(choices), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 

@@ -16,16 +16,16 @@ WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticErr
 
 
 class MachineFault(UserError, OSError):
-    """Nothing is wrong with the settings or the images, so the same work may succeed once this is mended."""
+    """A fault of the machine, not of the settings or images: the same work may succeed once it is mended."""
 
 
 class DiskFull(MachineFault):
     """A write found no room. What was stored before it is intact."""
 
-    way_on = ""  # how to go on afterwards, where there is a run to go on with
+    resume_hint = ""  # how to go on afterwards, where there is a run to go on with
 
     def __str__(self) -> str:
-        return f"{super().__str__()}\n{self.way_on}".strip()
+        return f"{super().__str__()}\n{self.resume_hint}".strip()
 
 
 class Damaged(MachineFault):
@@ -33,6 +33,7 @@ class Damaged(MachineFault):
 
 
 def disk_full(place: object, reason: str, surely: bool = True) -> DiskFull:
+    """The error for a write to `place` that found no room, or may have."""
     return DiskFull(
         f"Cannot write {place or 'a file'}: the disk {'is' if surely else 'may be'} full ({reason}). Free some space."
     )

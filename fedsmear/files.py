@@ -17,7 +17,6 @@ from fedsmear.faults import WRONG_SHAPE, writing
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 DRAFTS = ".*.draft"  # of single files
-OPENING = ".opening"  # the draft of a whole folder: see `folders.filling`
 
 
 def flush(path: Path) -> None:
@@ -45,7 +44,7 @@ def make_folder(folder: Path, mode: int = 0o777) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a draft to write. After a crash or a full disk, `path` holds either its old content or the new."""
+    """Yields a draft to write. After a crash or a full disk, `path` holds either its old content or the new."""
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     with writing(path):
         make_folder(path.parent)
@@ -59,30 +58,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Writes a file so that it holds either its old content or all of the new."""
     with replacing(path) as draft, open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(content)
 
 
-def check_unused(folder: Path, mend: str = "Name a new folder.") -> None:
-    """What a killed attempt to fill the folder has left does not count."""
-    ours = {OPENING, *half_moved(folder)}
-    if folder.exists() and (
-        not folder.is_dir() or any(path.name not in ours and not path.match(DRAFTS) for path in folder.iterdir())
-    ):
-        raise UserError(f"{folder} already exists and is not an empty folder. {mend}")
-
-
-def half_moved(folder: Path) -> set[str]:
-    """The names that had moved from the draft into `folder` when `folders.filling` stopped short of the last."""
-    try:
-        names, left = json.loads((folder / OPENING / "moving.json").read_bytes()), folder / OPENING / "files"
-        waiting = {path.name for path in left.iterdir()}
-        return {path.name for path in folder.iterdir()} & set(names) - waiting if waiting else set()
-    except (OSError, *WRONG_SHAPE):
-        return set()
-
-
 def write_json(path: Path, content: Any) -> None:
+    """Writes indented JSON atomically. NaN is an error."""
     write_atomically(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
 
 
@@ -98,11 +80,13 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 
 
 def check_format(path: Path, version: int, newest: int) -> None:
+    """Raises if a file is of a later format than this release reads."""
     if version > newest:
         raise UserError(f"{path} has format {version}; this release reads up to {newest}. Upgrade fedsmear.")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], mode: int = 0o666) -> None:
+    """Writes a table atomically, with no cell that a spreadsheet would run."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(header)

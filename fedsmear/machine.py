@@ -8,11 +8,12 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def usable_cores() -> int:
+    """How many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def reuse_freed_memory() -> None:
-    """glibc hands large blocks back to the system, so each training step would fault its tensors in anew."""
+    """Makes glibc keep large freed blocks. Otherwise each training step would fault its tensors in anew."""
     if platform.libc_ver()[0] == "glibc":
         for option, megabytes in ((M_MMAP_THRESHOLD, 32), (M_TRIM_THRESHOLD, 512), (M_TOP_PAD, 64)):
             ctypes.CDLL(None).mallopt(option, megabytes << 20)

@@ -19,6 +19,7 @@ SWITCHES = {
 
 
 def stay_offline() -> None:
+    """Sets the switches, and gives Flower and Ultralytics settings folders of our own."""
     os.environ.update(SWITCHES)
     # The user's own Flower home may name a remote connection.
     os.environ["FLWR_HOME"] = str(Path("~/.cache/fedsmear/flower").expanduser())

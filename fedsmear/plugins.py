@@ -12,10 +12,12 @@ Kind = Literal["strategies", "backbones", "partitioners"]
 
 @cache
 def installed(kind: Kind) -> dict[str, EntryPoint]:
+    """The entry points of one kind, by name, without importing them."""
     return {entry.name: entry for entry in entry_points(group=f"fedsmear.{kind}")}
 
 
 def load(kind: Kind, name: str) -> Any:
+    """Imports an installed plugin."""
     try:
         return installed(kind)[name].load()
     except Exception as error:
@@ -23,5 +25,6 @@ def load(kind: Kind, name: str) -> Any:
 
 
 def require(extra: str, *modules: str) -> None:
+    """Raises, naming the extra to install, unless all the modules can be imported."""
     if not all(map(find_spec, modules)):
         raise UserError(f"This needs fedsmear's {extra} extra. In the clone, run: pip install '.[{extra}]'")

@@ -9,6 +9,7 @@ _bars = WeakSet[tqdm]()
 
 
 def progress_bar(description: str, total: int, unit: str) -> tqdm:
+    """A bar that redraws seldom when standard error is no terminal."""
     bar = tqdm(
         desc=description,
         total=total,
@@ -23,10 +24,11 @@ def progress_bar(description: str, total: int, unit: str) -> tqdm:
 
 
 def close_bars() -> None:
-    """An error leaves a generator's bar open, to be drawn once more below the message."""
+    """Closes every bar. An error leaves a generator's open, to be drawn once more below the message."""
     for bar in list(_bars):
         bar.close()
 
 
 def say(message: str) -> None:
+    """Prints a line without breaking a bar."""
     tqdm.write(message, file=sys.stderr)

@@ -12,22 +12,23 @@ import yaml
 
 from fedsmear.errors import UserError
 from fedsmear.faults import Damaged
-from fedsmear.files import DRAFTS, OPENING, check_unused, read_versioned, write_atomically, write_json
-from fedsmear.folders import filling, locked, remove
+from fedsmear.files import DRAFTS, read_versioned, write_atomically, write_json
+from fedsmear.folders import FOLDER_DRAFT, check_unused, filling, locked, remove
 from fedsmear.stopping import resumable
 from fedsmear.version import __version__
 
 FORMAT = 1
 # What a killed process leaves. safetensors makes a draft of its own.
-LEFTOVERS = (OPENING, ".audit-*", DRAFTS, f"model/{DRAFTS}", f"checkpoint/**/{DRAFTS}", "checkpoint/.tmp*")
+LEFTOVERS = (FOLDER_DRAFT, ".audit-*", DRAFTS, f"model/{DRAFTS}", f"checkpoint/**/{DRAFTS}", "checkpoint/.tmp*")
 
 
 def default_out() -> Path:
+    """A folder in runs/, named after the date and time."""
     return Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}").resolve()
 
 
 def repeatable(out: Path) -> AbstractContextManager[None]:
-    """For a command of many runs in subfolders, which skips the finished ones and resumes the rest."""
+    """Tells a user who stops a command of many runs to give it again: it skips the finished and resumes the rest."""
 
     def how() -> str:
         begun = any(out.glob("*/run.json")) or any(out.glob("*/*/run.json"))
@@ -37,15 +38,19 @@ def repeatable(out: Path) -> AbstractContextManager[None]:
 
 
 class RunFolder:
+    """A run's folder, which run.json marks as one."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
         self._marker = path / "run.json"
 
     def exists(self) -> bool:
+        """Whether the folder holds a run."""
         return self._marker.is_file()
 
     def facts(self) -> dict[str, Any]:
+        """The content of run.json."""
         if not self.exists():
             raise UserError(f"{self.path} is not a run: it has no run.json.{self._killed_early()}")
         facts = read_versioned(self._marker, FORMAT)
@@ -54,13 +59,16 @@ class RunFolder:
         return facts
 
     def _killed_early(self) -> str:
-        return " It was stopped before it began: give the first command again." * (self.path / OPENING).exists()
+        return " It was stopped before it began: give the first command again." * (self.path / FOLDER_DRAFT).exists()
 
     @property
     def resume_command(self) -> str:
+        """The command that goes on with this run, in backticks."""
         return f"`fedsmear resume {shlex.quote(str(self.path))}`"
 
     def resumable(self) -> AbstractContextManager[None]:
+        """Tells a user who stops the unfinished run how to resume it."""
+
         def how() -> str:
             with suppress(UserError, OSError):
                 return f"Go on with {self.resume_command}." * (not self.facts()["finished"])
@@ -69,6 +77,7 @@ class RunFolder:
         return resumable(how)
 
     def check_free(self) -> None:
+        """Raises unless a new run can be created here."""
         if self.exists():
             mend = "" if self.facts()["finished"] else f", or go on with {self.resume_command}"
             raise UserError(f"{self.path} already holds a run, which is never overwritten. Choose another out={mend}.")
@@ -86,15 +95,18 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Keeps other processes out of the run, and first clears what a killed one left."""
         with self.resumable(), locked(self.path / ".lock", self.path):
             for leftover in [path for pattern in LEFTOVERS for path in self.path.glob(pattern)]:
                 remove(leftover)
             yield
 
     def finish(self) -> None:
+        """Marks the run as finished, and deletes its checkpoint."""
         write_json(self._marker, self.facts() | {"finished": True})
         shutil.rmtree(self.path / "checkpoint", ignore_errors=True)
 
     def abandon(self) -> None:
+        """Unmarks the folder, so that it no longer holds a run."""
         for file in (self._marker, self.config, self.path / ".lock"):
             file.unlink(missing_ok=True)

@@ -19,6 +19,7 @@ SEAL = "crc32"  # against accidents, at a cost that suits weights written every 
 
 
 def damaged(file: Path, how: str = "damaged") -> Damaged:
+    """The error for a working file that cannot be trusted."""
     return Damaged(f"{file} is {how}. Restore it from a backup, or start the study again with another out=.")
 
 
@@ -32,11 +33,13 @@ def reading(file: Path) -> Iterator[None]:
 
 
 def write_sealed(file: Path, content: Any) -> None:
+    """Writes JSON with a checksum, atomically."""
     stored = {"format": FORMAT, "content": json.loads(json.dumps(content))}  # with its keys as they will be read
     write_json(file, stored | {SEAL: _checksum(stored)})
 
 
 def is_sealed(stored: object) -> bool:
+    """Whether what a file held claims to have a checksum."""
     return isinstance(stored, dict) and (SEAL in stored or "content" in stored)  # either name may be the damage
 
 
@@ -53,6 +56,7 @@ def read_sealed(file: Path, required: bool = True) -> Any:
 
 
 def write_arrays(file: Path, arrays: Mapping[str, np.ndarray], **notes: str) -> None:
+    """Writes a safetensors file with its notes and a checksum, atomically."""
     packed = {name: np.require(array, requirements="C") for name, array in arrays.items()}
     with replacing(file) as draft:
         safetensors.numpy.save_file(packed, draft, notes | {SEAL: _checksum(notes, packed)})

@@ -15,7 +15,7 @@ STOP_SECONDS = 30
 
 
 class _Stopped(KeyboardInterrupt):
-    """By `stop`, which is how a service ends in good order."""
+    """Raised on SIGTERM, which is how a service ends in good order."""
 
 
 def _stop(*_: object) -> None:
@@ -23,6 +23,8 @@ def _stop(*_: object) -> None:
 
 
 class Service:
+    """The lock and the process id of whatever serves a folder."""
+
     def __init__(self, home: Path) -> None:
         self._home, self._pid = home, home / "service.pid"
 
@@ -31,6 +33,7 @@ class Service:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Holds the lock while the block runs, and ends the block quietly on `stop`."""
         try:
             held = self._lock().acquire(timeout=1)
         except Timeout as error:
@@ -46,6 +49,7 @@ class Service:
                 self._pid.unlink(missing_ok=True)
 
     def is_running(self) -> bool:
+        """Whether some process holds the lock."""
         try:
             with self._lock().acquire(timeout=0):
                 return False
@@ -53,6 +57,7 @@ class Service:
             return True
 
     def stop(self) -> None:
+        """Sends the process SIGTERM, and waits for it to end."""
         if not self.is_running():
             raise UserError(f"Nothing is running for {self._home}.")
         pid, end = int(self._pid.read_text()), time.monotonic() + STOP_SECONDS

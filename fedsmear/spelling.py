@@ -26,11 +26,12 @@ INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))  # w
 
 
 def tidy(text: str) -> str:
+    """The text with single spaces and composed accents."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def fold(text: str) -> str:
-    """Equal for two spellings that differ only in case, spacing or how accents are encoded."""
+    """A key that is equal for spellings that differ only in case, spacing or how accents are encoded."""
     return unicodedata.normalize("NFKC", tidy(text)).casefold()
 
 

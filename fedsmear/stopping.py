@@ -1,4 +1,4 @@
-"""Stopping work part-way: saying how to go on with it, and calling off the threads that help."""
+"""Stopping work part-way: saying how to go on with it, and cancelling worker threads."""
 
 import threading
 from collections import defaultdict
@@ -7,42 +7,43 @@ from contextlib import contextmanager
 
 from fedsmear.faults import DiskFull, explained
 
-_ways_on = defaultdict[int | None, list[Callable[[], str]]](list)  # for each thread, the outermost first
-_helper = threading.local()
+_hints = defaultdict[int | None, list[Callable[[], str]]](list)  # for each thread, the outermost first
+_worker = threading.local()
 
 
 @contextmanager
 def resumable(how: Callable[[], str]) -> Iterator[None]:
     """Adds a sentence on how to go on to a Ctrl-C or a full disk. `how` gives none while there is nothing to resume."""
     thread = threading.current_thread()
-    _ways_on[thread.ident].append(how)
+    _hints[thread.ident].append(how)
     try:
         with explained():
             yield
     except KeyboardInterrupt as stop:
-        stop.args = (sentence,) if (sentence := way_on(thread)) else ()
+        stop.args = (sentence,) if (sentence := resume_hint(thread)) else ()
         raise
     except DiskFull as fault:
-        fault.way_on = way_on(thread)
+        fault.resume_hint = resume_hint(thread)
         raise
     finally:
-        _ways_on[thread.ident].pop()
+        _hints[thread.ident].pop()
 
 
-def way_on(thread: threading.Thread) -> str:
+def resume_hint(thread: threading.Thread) -> str:
     """How to go on with the thread's work as a whole: with a comparison, say, rather than with one of its runs."""
-    return next(filter(None, (how() for how in list(_ways_on[thread.ident]))), "")
+    return next(filter(None, (how() for how in list(_hints[thread.ident]))), "")
 
 
-class CalledOff(BaseException):
-    """Ends a helper's work as a kill would: no `except Exception` takes it for a failure that must be recorded."""
+class Cancelled(BaseException):
+    """Ends a worker's work as a kill would: no `except Exception` takes it for a failure that must be recorded."""
 
 
-def obey(called_off: threading.Event) -> None:
-    """Makes this thread a helper, whose work ends at the next `stop_if_called_off` once the event is set."""
-    _helper.called_off = called_off
+def cancel_on(cancelled: threading.Event) -> None:
+    """Makes this thread's work end at the next `stop_if_cancelled` once the event is set."""
+    _worker.cancelled = cancelled
 
 
-def stop_if_called_off() -> None:
-    if (called_off := getattr(_helper, "called_off", None)) and called_off.is_set():
-        raise CalledOff
+def stop_if_cancelled() -> None:
+    """Raises `Cancelled` if this thread's event is set."""
+    if (cancelled := getattr(_worker, "cancelled", None)) and cancelled.is_set():
+        raise Cancelled

@@ -45,7 +45,7 @@ def test_a_stored_labs_records_open_whole_and_follow_their_images(tmp_path, vers
     with closing(sqlite3.connect(tmp_path / "lab/attempts.sqlite")) as sql:
         study, question = sql.execute("SELECT study, question FROM attempts WHERE state = 'opened'").fetchone()
     with pytest.raises(Refusal, match="already summed over other labs"):
-        store.attempts.begin(SecAggRound(study, question, ("A", "B", "D"), "new"))
+        store.secagg_rounds.begin(SecAggRound(study, question, ("A", "B", "D"), "new"))
 
 
 def test_a_lab_that_gave_exact_answers_before_it_blurred_still_knows(tmp_path):

@@ -24,13 +24,14 @@ from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
 from fedsmear.models.members import predict_each
 from fedsmear.protocol.messages import Instruction, Reply, pack
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
 from fedsmear.server.planning import InitialState, StudySpec, open_study
 from fedsmear.server.study import coordinate
 from fedsmear.simulation.labs import simulated_labs, uses_secure_sums
+from fedsmear.splits import SPLITS
 from fedsmear.transport.channel import Channel
 from fedsmear.transport.embedded import EmbeddedGrid
 

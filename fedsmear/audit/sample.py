@@ -7,8 +7,8 @@ import numpy as np
 from fedsmear.audit.bench import only
 from fedsmear.client.lab import Splits
 from fedsmear.data.imageset import ImageSet
-from fedsmear.protocol.plan import SPLITS
 from fedsmear.seeds import stream
+from fedsmear.splits import SPLITS
 
 PIXELS_A_SPLIT = 5000 * 64 * 64
 FEWEST_A_SPLIT = 500

@@ -17,11 +17,11 @@ from fedsmear.client.lab import Splits
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import DataSettings, Settings
 from fedsmear.data.cache import PixelCache
-from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.planning import open_study
 from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 from fedsmear.simulation.synthetic import write_fields, write_smears
 from fedsmear.spelling import fold
+from fedsmear.splits import SPLITS
 
 PATIENTS, REMOVALS = 60, 4
 SMALL: dict[str, Any] = {"labs": 2, "backbones": "resnet10t@2", "pretrained": False, "detect": {"width": 0.125}}

@@ -5,8 +5,8 @@ from argparse import Namespace
 
 import fedsmear
 from fedsmear.data import fetch as public
-from fedsmear.data.images import FORMAT_NAMES
-from fedsmear.data.patients import describe_joined
+from fedsmear.data.image_files import FORMAT_NAMES
+from fedsmear.data.listing import describe_joined
 from fedsmear.errors import UserError, some
 from fedsmear.folders import filling
 from fedsmear.simulation.synthetic import write_fields, write_smears

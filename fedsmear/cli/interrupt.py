@@ -14,7 +14,7 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any, NoReturn
 
-from fedsmear.stopping import way_on
+from fedsmear.stopping import resume_hint
 
 INTERRUPTED = 130
 GRACE_SECONDS = 1
@@ -24,7 +24,7 @@ class Interruption:
     """Whether the command was stopped, which is said once."""
 
     def __init__(self) -> None:
-        self.happened, self.way_on, self._unsaid = False, "", threading.Lock()
+        self.happened, self.resume_hint, self._unsaid = False, "", threading.Lock()
 
     def announce(self, how_to_go_on: str) -> int:
         if self._unsaid.acquire(blocking=False):
@@ -45,7 +45,7 @@ class Interruption:
 
     def _on_signal(self, _: int, frame: FrameType | None) -> None:
         again, self.happened = self.happened, True
-        self.way_on = way_on(threading.main_thread())
+        self.resume_hint = resume_hint(threading.main_thread())
         # An exception in the midst of an import can abort a library's C++, and no import needs tidying up.
         if again or any("importlib._bootstrap" in each.f_code.co_filename for each, _ in walk_stack(frame)):
             self._leave()
@@ -63,6 +63,6 @@ class Interruption:
 
     def _leave(self) -> NoReturn:
         with suppress(Exception):
-            self.announce(way_on(threading.main_thread()))
+            self.announce(resume_hint(threading.main_thread()))
             sys.stdout.flush()
         os._exit(INTERRUPTED)

@@ -9,12 +9,12 @@ from fedsmear.cli.confirm import ask, confirm
 from fedsmear.client.deploy.dataset import preview_dataset
 from fedsmear.client.deploy.home import LabHome, LabSettings
 from fedsmear.configs import compose
-from fedsmear.data.arrays import ArrayImage
 from fedsmear.data.inventory import read_owners, take_inventory
+from fedsmear.data.npz import ArrayImage
 from fedsmear.data.own_split import own_splits
 from fedsmear.data.sources import list_either
 from fedsmear.errors import UserError, some
-from fedsmear.files import check_unused
+from fedsmear.folders import check_unused
 from fedsmear.privacy.ledger import Owners
 from fedsmear.protocol.cards import FederationFile
 from fedsmear.spelling import value_key

@@ -133,7 +133,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (KeyboardInterrupt, Exception) as error:
         stopped = isinstance(error, KeyboardInterrupt)
         if stopped or interruption.happened:  # a library may turn Ctrl-C into an error of its own
-            return interruption.announce(str(error) if stopped else interruption.way_on)
+            return interruption.announce(str(error) if stopped else interruption.resume_hint)
         if not isinstance(error, UserError):
             raise
         print(f"fedsmear: {error}", file=sys.stderr)

@@ -22,7 +22,7 @@ MOST_SHARE = 0.06
 
 
 def most_left_out(images: int) -> int:
-    """Of a split with this many images."""
+    """The most images that blurring leaves out of a split of this size."""
     return min(images // 2, 2 + math.ceil(MOST_SHARE * images))
 
 
@@ -43,6 +43,8 @@ def _names(images: ImageSet) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Blur:
+    """A lab's secret changes to its figures, for one audience."""
+
     secret: bytes
     audience: str
 

@@ -124,7 +124,9 @@ class LabContext:
         """What the lab kept from its last round. Under masks, only a round that its peers were also told counts."""
 
         def usable(origin: str) -> bool:
-            return not (self.plan.secure_sums and origin) or self.lab.store.attempts.was_opened(self.plan.study, origin)
+            return not (self.plan.secure_sums and origin) or self.lab.store.secagg_rounds.was_opened(
+                self.plan.study, origin
+            )
 
         return self.store.state_before(name, round_number, usable)
 

@@ -13,7 +13,7 @@ LEAST_BATCH = 8
 
 @dataclass(frozen=True)
 class Floor:
-    """Without patient ids each image counts as a patient, so only the images' floor has an effect."""
+    """The fewest images and patients behind an answer. Without ids, each image counts as a patient."""
 
     images: int = 0
     patients: int = 0
@@ -25,11 +25,14 @@ class Floor:
         return f"{self.images} images of {self.patients} patients"
 
     def is_met(self, patients: np.ndarray) -> bool:
-        """`patients` has an entry for each distinct image."""
+        """Whether there are enough of both. `patients` has an entry for each distinct image."""
         return len(patients) >= self.images and len(np.unique(patients)) >= self.patients
 
     def check_training(self, plan: Plan) -> None:
-        """From the plan alone. A refusal that turned on the lab's size would let the coordinator measure that."""
+        """Refuses training settings that would put too few images behind an update.
+
+        It reads the plan alone: a refusal that turned on the lab's size would let the coordinator measure that.
+        """
         train, rate = plan.settings.train, max(backbone.lr for backbone in plan.backbones)
         if train.min_steps * train.batch_size < max(self.images, self.patients) and train.local_epochs < 1:
             raise Refusal(

@@ -37,7 +37,7 @@ from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import Broadcast, Noised, Request
 from fedsmear.protocol.task import planned_broadcasts, planned_releases
 from fedsmear.protocol.training import GradientRequest
-from fedsmear.stopping import CalledOff
+from fedsmear.stopping import Cancelled
 from fedsmear.version import __version__
 
 MOST_UNFIT = 2  # in a study. Each such refusal comes from this lab alone, and many would measure its counts
@@ -170,7 +170,7 @@ class Gate:
         if not (cohort and ask.attempt):
             return Reply(), answer
         attempt = SecAggRound(ask.study, request.question(), cohort, ask.attempt, content, ask.sequence)
-        lab.store.attempts.begin(attempt)
+        lab.store.secagg_rounds.begin(attempt)
         envelopes = lab.masker.mask(answer, attempt)
         return Reply(envelopes={peer: sealed.hex() for peer, sealed in envelopes.items()}), answer
 
@@ -206,13 +206,13 @@ class Gate:
             raise
         finally:
             # Kept rows that are gone will be made again, and a lab that is stopped tells nothing.
-            if not isinstance(sys.exception(), FileNotFoundError | KeyboardInterrupt | CalledOff):
+            if not isinstance(sys.exception(), FileNotFoundError | KeyboardInterrupt | Cancelled):
                 release, content = request.kind + " alone" * alone, context.provenance.digest()
                 answers.count(study, release, content, request.times(), most)
 
     def _open(self, opening: Unmask) -> Reply:
         envelopes = {peer: bytes.fromhex(sealed) for peer, sealed in opening.envelopes.items()}
-        with self.lab.store.attempts.opening(opening.study, opening.attempt) as attempt:
+        with self.lab.store.secagg_rounds.unmasking(opening.study, opening.attempt) as attempt:
             seeds = self.lab.masker.open(envelopes, attempt)
         return Reply(seeds={peer: seed.hex() for peer, seed in seeds.items()})
 

@@ -19,6 +19,8 @@ DEFAULT_CAP = Budget(10, 1e-4)
 
 
 class Policy(Frozen):
+    """The `policy` section of a lab's policy.yaml."""
+
     require_dp: bool = False
     unit: Literal["patient", "image"] = "patient"  # the weakest that is accepted
     cap_epsilon: PositiveFloat = DEFAULT_CAP.epsilon
@@ -37,10 +39,12 @@ class Policy(Frozen):
 
     @property
     def cap(self) -> Budget:
+        """The most that one patient may spend over all studies."""
         return Budget(self.cap_epsilon, self.cap_delta)
 
     @property
     def floor(self) -> Floor:
+        """The fewest images and patients behind an answer without DP."""
         return Floor(self.min_images, self.min_patients)
 
     def can_sum(self, plan: Plan) -> bool:
@@ -59,6 +63,7 @@ class Policy(Frozen):
         )
 
     def check(self, plan: Plan) -> None:
+        """Refuses a plan that the policy does not allow. It looks at no data."""
         if plan.task not in self.tasks:
             raise Refusal(f"its policy does not accept the task {plan.task}")
         for name in (backbone.architecture.backbone for backbone in plan.backbones):

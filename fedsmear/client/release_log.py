@@ -23,11 +23,13 @@ def _chain(previous: str, entry: str) -> str:
 
 
 class ReleaseLog:
+    """The hash chain of a lab's replies, in SQLite."""
+
     def __init__(self, file: Path) -> None:
         self._database = Database(file, FORMAT, TABLES)
 
     def add(self, facts: dict[str, Any]) -> str:
-        """Returns the receipt. A notice that only repeats the last one, such as "still waiting", is kept once."""
+        """Appends an entry, and returns its receipt. A notice that only repeats the last one is kept once."""
         with self._database.transaction() as sql:
             last, head = sql.execute("SELECT entry, receipt FROM entries ORDER BY number DESC").fetchone() or ("{}", "")
             if facts["outcome"] != "done" and json.loads(last) | {"at": None} == facts | {"at": None}:
@@ -38,8 +40,7 @@ class ReleaseLog:
 
     def verified(self) -> list[dict[str, Any]]:
         """Every entry, with its receipt. A cut-off end shows only against a receipt that someone else holds."""
-        with self._database.transaction() as sql:
-            rows = sql.execute("SELECT number, entry, receipt FROM entries ORDER BY number").fetchall()
+        rows = self._database.rows("SELECT number, entry, receipt FROM entries ORDER BY number")
         head = ""
         for number, entry, receipt in rows:
             head = _chain(head, entry)
@@ -49,20 +50,16 @@ class ReleaseLog:
 
 
 def entry_for(instruction: Instruction | None, reply: Reply, answer: Arrays, plan: Plan | None) -> dict[str, Any]:
-    parts: list[Any] = [
-        reply.model_dump_json().encode(),
-        *(answer[name].reshape(-1).view("u1").data for name in sorted(answer)),
-    ]
+    """The log's facts about one reply: its kind, size, digest and privacy cost, but not its content."""
+    arrays = (answer[name].reshape(-1).view("u1").data for name in sorted(answer))
+    parts: list[Any] = [reply.model_dump_json().encode(), *arrays]
+    step = instruction.step if instruction else "unread"
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)
     entry: dict[str, Any] = {
         "study": instruction.study if instruction else None,
-        "kind": instruction.request.kind
-        if isinstance(instruction, Ask)
-        else instruction.step
-        if instruction
-        else "unread",
+        "kind": instruction.request.kind if isinstance(instruction, Ask) else step,
         "outcome": reply.outcome,
         "reason": reply.reason,
         "bytes": sum(len(part) for part in parts),

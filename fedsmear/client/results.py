@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedsmear.arrays import Arrays
 from fedsmear.client.context import LabContext
-from fedsmear.data.seen import write_splits
+from fedsmear.data.splits import write_splits
 from fedsmear.files import write_json
 from fedsmear.inference.evaluate import find_in_set, predict_set, score_fields, score_set
 from fedsmear.models.bundle import Bundle

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from fedsmear.faults import writing
-from fedsmear.stopping import stop_if_called_off
+from fedsmear.stopping import stop_if_cancelled
 
 
 class PixelCache:
-    """The file has no name, so no pixel outlives the process, however it ends.
+    """Decoded images in a temporary file, addressed by row.
 
-    All long work reads a batch here every moment, so this is where a simulated lab notices that it is called off.
+    The file has no name, so no pixel outlives the process, however it ends. All long work reads a batch here every
+    moment, so this is where a simulated lab notices that it is cancelled.
     """
 
     def __init__(self, size: int, folder: Path | None = None) -> None:
@@ -27,6 +28,7 @@ class PixelCache:
         self.close = weakref.finalize(self, self._file.close)
 
     def append(self, pixels: np.ndarray) -> None:
+        """Stores uint8 pixels (height, width, 3) as the next row."""
         with self._lock:
             self._places.append((self._file.seek(0, 2), pixels.shape[0], pixels.shape[1]))
             self._write(pixels)
@@ -38,7 +40,8 @@ class PixelCache:
                 rest = rest[self._file.write(rest) :]
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        stop_if_called_off()
+        """A uint8 batch (rows, size, size, 3), from a cache whose images are all that square."""
+        stop_if_cancelled()
         batch = np.empty((len(rows), *self._shape), dtype=np.uint8)
         with self._lock:
             for image, row in zip(batch, rows, strict=True):
@@ -47,6 +50,7 @@ class PixelCache:
         return batch
 
     def replace(self, row: int, pixels: np.ndarray) -> None:
+        """Overwrites a row with pixels of the same shape."""
         with self._lock:
             self._file.seek(self._places[row][0])
             self._write(pixels)
@@ -58,7 +62,7 @@ class PixelCache:
 
     def band(self, row: int, top: int = 0, bottom: int | None = None) -> np.ndarray:
         """Some or all of a field's lines."""
-        stop_if_called_off()
+        stop_if_cancelled()
         offset, height, width = self._places[row]
         lines = np.empty((len(range(height)[top:bottom]), width, 3), dtype=np.uint8)
         with self._lock:

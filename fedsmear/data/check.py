@@ -7,8 +7,9 @@ from typing import Any
 from fedsmear.configs.compose import settings
 from fedsmear.data.boxes.listing import list_fields
 from fedsmear.data.inventory import take_inventory
-from fedsmear.data.own_split import NAMES, own_splits
+from fedsmear.data.own_split import own_splits
 from fedsmear.data.sources import classes_of, list_either
+from fedsmear.splits import SPLITS
 
 
 def check_data(source: str | Path, *overrides: str) -> dict[str, Any]:
@@ -35,5 +36,5 @@ def check_data(source: str | Path, *overrides: str) -> dict[str, Any]:
         "joined_ids": listing.joined_ids,
         "splits": None
         if own is None
-        else {name: int((own[inventory.groups] == split).sum()) for split, name in enumerate(NAMES)},
+        else {name: int((own[inventory.groups] == split).sum()) for split, name in enumerate(SPLITS)},
     }

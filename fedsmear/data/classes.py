@@ -40,12 +40,8 @@ def known_spellings(labels: Collection[str], classes: Sequence[str], owner: str)
     return {label: known[value_key(label)] for label in labels}
 
 
-def match_classes(records: Sequence[Record], classes: Sequence[str], owner: str) -> list[Record]:
-    known = known_spellings({record.label for record in records}, classes, owner)
-    return [replace(record, label=known[record.label]) for record in records]
-
-
 def study_classes(records: Sequence[Record]) -> tuple[str, ...]:
+    """The sorted classes of the records, once checked for number and for mistyped labels."""
     classes = tuple(sorted({record.label for record in records}, key=fold))
     if len(classes) < 2:
         raise UserError(f"Only one class, {classes[0]}, was found. Training needs at least two.")

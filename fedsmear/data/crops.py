@@ -19,7 +19,7 @@ Crop = tuple[np.ndarray, np.ndarray]  # pixels and boxes
 
 
 class Cropper:
-    """Depends on `fields` alone, so that under DP it can be given one unit's."""
+    """Draws augmented square crops from `fields` alone, so that under DP it can be given one unit's."""
 
     def __init__(self, fields: ImageSet, size: int, augment: AugmentSettings) -> None:
         self._fields, self._size = fields, size
@@ -34,6 +34,7 @@ class Cropper:
         self._odds = np.cumsum(np.bincount(classes)[classes] ** -(1.0 + RARITY))
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, Sequence[np.ndarray]]:
+        """Pixels (count, size, size, 3), and each crop's boxes."""
         pixels, boxes = zip(*(self._one(rng) for _ in range(count)), strict=True)
         return np.stack(pixels), boxes
 

@@ -29,7 +29,7 @@ def decode_all(paths: Sequence[Path], settings: ImageSettings, fields: bool = Fa
     processes, problems = len(paths) >= WORTH_PROCESSES and not fields and _workers_can_start(), []
     with progress_bar("Reading", len(paths), "images") as bar:
         for start in range(0, len(paths), chunk):
-            jobs = [delayed(_attempt)(path, settings, fields) for path in paths[start : start + chunk]]
+            jobs = [delayed(_decode_or_explain)(path, settings, fields) for path in paths[start : start + chunk]]
             for result in _in_processes(jobs) if processes else Parallel(_decoders(), prefer="threads")(jobs):
                 if isinstance(result, str):
                     problems.append(result)
@@ -41,7 +41,7 @@ def decode_all(paths: Sequence[Path], settings: ImageSettings, fields: bool = Fa
         raise UserError("\n".join(problems[:10] + more))
 
 
-def _attempt(path: Path, settings: ImageSettings, fields: bool) -> Decoded | str:
+def _decode_or_explain(path: Path, settings: ImageSettings, fields: bool) -> Decoded | str:
     try:
         return (decode_field if fields else decode)(path, settings)
     except UserError as error:

@@ -9,7 +9,7 @@ from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 
 from fedsmear.errors import UserError
-from fedsmear.files import check_unused
+from fedsmear.folders import check_unused
 from fedsmear.progress import progress_bar
 
 MEGABYTE = 10**6
@@ -17,6 +17,8 @@ MEGABYTE = 10**6
 
 @dataclass(frozen=True)
 class PublicSet:
+    """Where a data set is, how its archive is verified, and whom to credit."""
+
     url: str
     sha256: str
     max_bytes: int

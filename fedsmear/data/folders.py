@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from fedsmear.data.images import FORMAT_NAMES, IMAGE_SUFFIXES
+from fedsmear.data.image_files import FORMAT_NAMES, IMAGE_SUFFIXES
 from fedsmear.data.own_split import are_split, without_split
 from fedsmear.data.records import Record
 from fedsmear.errors import UserError, some
@@ -14,7 +14,7 @@ CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 
 def files_below(root: Path) -> list[Path]:
-    """All but an operating system's clutter."""
+    """Every file below `root`, in order, but for hidden ones and an operating system's clutter."""
     files: list[Path] = []
     visited: set[str] = set()
     for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_cannot_list):
@@ -48,9 +48,10 @@ def _cannot_list(error: OSError) -> None:
 def label_by_folder(
     root: Path, images: list[Path], level: int | None, known_names: Collection[str], by_site: bool, own_split: bool
 ) -> list[Record]:
-    """`level` counts from 1, the folders directly in `root`. A folder above the class is the site.
+    """A record for each image, with its class and site taken from its folders.
 
-    Train, val and test folders are neither classes nor sites, if `own_split` allows them to be the split.
+    `level` counts from 1, the folders directly in `root`. A folder above the class is the site. Train, val and test
+    folders are neither classes nor sites, if `own_split` allows them to be the split.
     """
     names = [path.relative_to(root) for path in images]
     own_split = own_split and are_split(name.as_posix() for name in names)

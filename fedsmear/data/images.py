@@ -1,57 +1,29 @@
 """From an image file to the square of pixels that a model sees."""
 
 import hashlib
-import struct
-import threading
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
-from PIL import (
-    BmpImagePlugin,
-    Image,
-    ImageFile,
-    ImageOps,
-    JpegImagePlugin,
-    PngImagePlugin,
-    TiffImagePlugin,
-    WebPImagePlugin,
-)
+from PIL import Image
 from scipy import ndimage
 
 from fedsmear.configs.detect import FIELD_GREY
 from fedsmear.configs.schema import ImageSettings
-from fedsmear.data.bit_depth import is_deep, to_eight_bits
-from fedsmear.data.tiff_pages import seek_main_page
+from fedsmear.data.image_files import FULL_SIZE, open_upright
 from fedsmear.errors import UserError
 
-MAX_PIXELS = 210_000_000  # room for a phone's 200
-LARGE_PIXELS = 64_000_000  # above this, images are opened one at a time and shrunk at once
 MAX_FIELD_PIXELS = 110_000_000  # after scaling
-READERS = (
-    PngImagePlugin.PngImageFile,
-    JpegImagePlugin.JpegImageFile,  # of a phone's MPO, it reads the first image, which is the photo
-    TiffImagePlugin.TiffImageFile,
-    BmpImagePlugin.BmpImageFile,
-    WebPImagePlugin.WebPImageFile,
-)
-FORMAT_NAMES = "PNG, JPEG, WebP, BMP or TIFF"
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".bmp", ".tif", ".tiff"}
 BACKGROUND_LEVEL = 0.2  # of the image's brightest value
 CELL_LEVEL = 0.1  # likewise: a nucleus can be very dark
 CROPPED_SHARE = 2 / 3  # of the shorter side
 REINHARD_MEAN, REINHARD_SPREAD = (160, 128, 145), (12, 4, 4)  # a pink film
-FULL_SIZE = "full_size"  # the key in `Image.info` of a shrunk image's upright width and height
-
-_one_large_image = threading.Lock()
-if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit, which cropping and TIFF also check, is below a phone's photo
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
 @dataclass(frozen=True)
 class Decoded:
+    """An image as a model sees it, with its stain and its file's digest."""
+
     pixels: np.ndarray  # height x width x 3, uint8
     stain: np.ndarray  # the mean colour of all that is not background
     digest: bytes  # of the file
@@ -59,6 +31,7 @@ class Decoded:
 
 
 def decode(path: Path, settings: ImageSettings) -> Decoded:
+    """A classifier's input: cropped, colour-corrected and resized to a square, as `settings` say."""
     image = open_upright(path, settings)
     if settings.crop:
         image = crop_to_cell(image)
@@ -103,6 +76,7 @@ def reinhard(image: Image.Image, background: np.ndarray) -> Image.Image:
 
 
 def file_digest(path: Path) -> bytes:
+    """The SHA-256 of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
 
@@ -127,57 +101,6 @@ def crop_to_cell(image: Image.Image) -> Image.Image:
         return image
     left, top = ((span.start + span.stop - side) // 2 for span in (columns, rows))
     return image.crop((left, top, left + side, top + side))
-
-
-def open_upright(path: Path, settings: ImageSettings | None = None) -> Image.Image:
-    """The image as 8-bit RGB, turned as its EXIF tag says. A large one is shrunk as far as `settings` allow."""
-    try:
-        with path.open("rb") as file:
-            image = _identify(file)
-            if image.format == "TIFF":
-                seek_main_page(image, path)
-            if image.width * image.height > MAX_PIXELS:
-                raise UserError(f"{path} has more than {MAX_PIXELS // 10**6} million pixels. Crop it or scale it down.")
-            if image.mode == "F":
-                raise UserError(f"{path} has floating-point pixels. Save it with 8 or 16 bits a channel.")
-            large = image.width * image.height > LARGE_PIXELS
-            with _one_large_image if large else nullcontext():
-                return _shrunk(image, file, settings) if large and settings else _upright_rgb(image, file)
-    except UserError:
-        raise
-    except (OSError, ValueError, SyntaxError, RuntimeError, TypeError, IndexError, EOFError, struct.error) as error:
-        raise UserError(f"{path} cannot be read as an image. Replace or remove it.") from error
-
-
-def _identify(file: BinaryIO) -> ImageFile.ImageFile:
-    """Reads the header alone. `Image.open` would warn of a size that we go on to refuse in our own words."""
-    for reader in READERS:
-        file.seek(0)
-        with suppress(SyntaxError):  # Pillow's way to say that it is of another format
-            return reader(file)
-    raise ValueError(f"it is not {FORMAT_NAMES}")
-
-
-def _upright_rgb(opened: ImageFile.ImageFile, file: BinaryIO) -> Image.Image:
-    image = to_eight_bits(opened, file) if is_deep(opened) else opened
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _shrunk(opened: ImageFile.ImageFile, file: BinaryIO, settings: ImageSettings) -> Image.Image:
-    size = opened.size
-    factor = max(1, int(1 / settings.scale) if settings.scale else min(size) // (4 * settings.size))
-    # A JPEG is then never in memory at its full size. Other formats ignore this.
-    opened.draft(None, (max(1, opened.width // factor), max(1, opened.height // factor)))
-    drafted = opened.size
-    image = _upright_rgb(opened, file)
-    size = size if image.size == drafted else size[::-1]
-    if (rest := factor * max(image.size) // max(size)) > 1:
-        image = image.reduce(rest)
-    image.info[FULL_SIZE] = size
-    return image
 
 
 def _background(pixels: np.ndarray) -> np.ndarray:

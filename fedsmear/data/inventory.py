@@ -19,7 +19,7 @@ from fedsmear.spelling import fold
 
 @dataclass(frozen=True)
 class Inventory:
-    """One entry for each distinct image."""
+    """The distinct images of a data set, with an entry for each in every list but `copies`."""
 
     records: list[Record]
     digests: list[bytes]
@@ -30,19 +30,24 @@ class Inventory:
 
     @property
     def has_patients(self) -> bool:
+        """Whether the images have patient ids."""
         return self.records[0].patient is not None
 
     def labels(self, classes: Sequence[str]) -> np.ndarray:
+        """Each image's class, as an index into `classes`."""
         index = {name: number for number, name in enumerate(classes)}
         return np.array([index[record.label] if record.label else 0 for record in self.records])
 
     def owners(self) -> np.ndarray:
+        """Each image's name in a ledger: its patient's id or, without one, its digest."""
         return np.array(list(self.owners_by_digest().values()))
 
     def owners_by_digest(self) -> dict[str, str]:
+        """From each image's digest to its name in a ledger."""
         return dict(map(_digest_and_owner, self.records, self.digests))
 
     def box_flaws(self) -> dict[str, int]:
+        """How many boxes were clipped, dropped or difficult, and how many fields have no label file."""
         return {
             "clipped": sum(each.clipped for each in self.placed),
             "dropped": sum(each.dropped for each in self.placed),
@@ -51,7 +56,7 @@ class Inventory:
         }
 
     def check_no_shared_images(self) -> None:
-        """Under DP, joining two patients would let one of them move the other."""
+        """Raises if two patients share an image. Under DP, joining them would let one move the other."""
         for kept, copy in self.copies:
             if kept.patient != copy.patient:
                 raise UserError(
@@ -60,7 +65,7 @@ class Inventory:
                 )
 
     def has_fingerprint(self, stored: str) -> bool:
-        """A run that began under 0.3.0 did not read which boxes are difficult."""
+        """Whether these are the images that a run began with. Under 0.3.0 it did not read which boxes are difficult."""
         return stored == self.fingerprint() or stored == self.fingerprint(difficult=False)
 
     def fingerprint(self, difficult: bool = True) -> str:
@@ -88,7 +93,7 @@ def read_owners(records: Iterable[Record]) -> list[tuple[str, str]]:
 def take_inventory(
     records: Sequence[Record], settings: ImageSettings, keep: Callable[[np.ndarray], object] | None = None
 ) -> Inventory:
-    """`keep` is handed the pixels of each distinct image, in order."""
+    """Opens every image once, and sets copies aside. `keep` is handed each distinct image's pixels, in order."""
     distinct: dict[bytes, Record] = {}
     stains, copies, placed = [], [], []
     decoded = decode_all([record.path for record in records], settings, fields=bool(records[0].marks))

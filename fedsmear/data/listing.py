@@ -1,25 +1,30 @@
-"""From data settings to labelled records, without opening an image."""
+"""From data settings to records with a class and a patient, without opening an image."""
 
-from collections.abc import Collection
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsmear.configs.schema import DataSettings
-from fedsmear.data.arrays import read_arrays
 from fedsmear.data.classes import map_classes
 from fedsmear.data.folders import find_files, label_by_folder
 from fedsmear.data.manifest import read_manifest
+from fedsmear.data.npz import read_arrays
 from fedsmear.data.own_split import with_own_split
-from fedsmear.data.patients import identify_patients, join_spellings
 from fedsmear.data.records import Record
-from fedsmear.errors import UserError
+from fedsmear.errors import UserError, some
 from fedsmear.spelling import usual_spellings
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
+NIH_NAME = r"^(C\d+).*_cell_\d+"
+C_NMC_NAME = r"^UID_(H?\d+)_\d+_\d+"
 
 
 @dataclass(frozen=True)
 class Listing:
+    """What a data folder or manifest holds: its records, and the files that are not used."""
+
     root: Path
     records: list[Record]
     other_files: list[Path]
@@ -27,10 +32,12 @@ class Listing:
 
     @property
     def synthetic(self) -> bool:
+        """Whether fedsmear drew these images."""
         return (self.root / SYNTHETIC_MARKER).exists()
 
 
 def list_images(data: DataSettings, by_site: bool = False, known_classes: Collection[str] = ()) -> Listing:
+    """The images with a class each, from class folders, a manifest or an .npz file."""
     source = data.root or data.manifest
     if source is None:
         raise UserError("Say where the images are: data.root=FOLDER, or data.manifest=FILE.csv.")
@@ -59,7 +66,10 @@ def list_images(data: DataSettings, by_site: bool = False, known_classes: Collec
 def finish_listing(
     data: DataSettings, root: Path, records: list[Record], other_files: list[Path], doubt: str | None = None
 ) -> Listing:
-    """`doubt` is the manifest's question about a column that may hold ids."""
+    """Gives the records their patients and own split, and sorts them.
+
+    `doubt` is the manifest's question about a column that may hold ids.
+    """
     records, joined = join_spellings(identify_patients(_one_spelling(records), data.patient_pattern, data.ids_per_lab))
     if doubt and records[0].patient is None and data.patient_pattern != "none":
         raise UserError(doubt)
@@ -79,3 +89,49 @@ def _one_spelling(records: list[Record]) -> list[Record]:
         )
         for record in records
     ]
+
+
+KNOWN_NAMES = f"(?i){NIH_NAME}|{C_NMC_NAME}"
+
+
+def identify_patients(records: Sequence[Record], pattern: str | None, ids_per_lab: bool) -> list[Record]:
+    """The records with ids from the manifest, else `pattern`, else a known naming scheme. `none` gives no ids."""
+    if pattern == "none":
+        return [replace(record, patient=None) for record in records]
+    ids = [record.patient for record in records if record.patient]
+    if not ids:
+        if not pattern and not any(re.search(KNOWN_NAMES, record.path.name) for record in records):
+            return list(records)
+        ids = [_extract(pattern or KNOWN_NAMES, record) for record in records]
+    if len(ids) < len(records):
+        raise UserError("Only some of the images have a patient. List them all in one manifest.")
+    if ids_per_lab:
+        ids = [f"{record.site}/{patient}" for record, patient in zip(records, ids, strict=True)]
+    return [replace(record, patient=patient) for record, patient in zip(records, ids, strict=True)]
+
+
+def join_spellings(records: Sequence[Record]) -> tuple[list[Record], list[list[str]]]:
+    """Gives each patient one spelling. Also returns, for each who had several, what those were."""
+    usual = usual_spellings(record.patient for record in records if record.patient)
+    spellings = defaultdict(list)
+    for spelling in sorted(usual):
+        spellings[usual[spelling]].append(spelling)
+    joined = [replace(record, patient=record.patient and usual[record.patient]) for record in records]
+    return joined, [own for own in spellings.values() if len(own) > 1]
+
+
+def describe_joined(joined: Sequence[Sequence[str]]) -> str:
+    """A sentence on the ids that `join_spellings` joined."""
+    shown = some([" = ".join(own) for own in joined], 3)
+    return f"Ids that differ only in spelling were joined, for {len(joined):,} patients: {shown}."
+
+
+def _extract(pattern: str, record: Record) -> str:
+    match = re.search(pattern, record.name if "/" in pattern else record.path.name)
+    patient = match and next(filter(None, match.groups()), match[0])
+    if not patient:
+        raise UserError(
+            f"No patient id in {record.name} (pattern {pattern}). Rename the file, set data.patient_pattern, "
+            "or split by image with data.patient_pattern=none."
+        )
+    return patient

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsmear.configs.schema import DataSettings
-from fedsmear.data.own_split import TEST, TRAIN, is_a_split, split_named
+from fedsmear.data.own_split import is_a_split, split_named
 from fedsmear.data.records import Record
 from fedsmear.data.tables import HEADER_WITHIN, Table, heading, read_table
 from fedsmear.errors import UserError, some
 from fedsmear.spelling import NO, YES, fold, tidy, value_key
+from fedsmear.splits import TEST, TRAIN
 
 HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
@@ -43,11 +44,14 @@ ROUNDED = re.compile(r"\d([.,]\d+)?e\+[1-9]\d")  # a long number, whose last dig
 
 @dataclass(frozen=True)
 class Manifest:
+    """A manifest's records, and any doubt about which column holds the patient."""
+
     records: list[Record]
     doubt: str | None  # a question about a column that may hold patient ids, to be put if none are found otherwise
 
 
 def read_manifest(file: Path, root: Path, data: DataSettings, labelled: bool = True) -> Manifest:
+    """Reads a manifest whose paths are relative to `root`. Unless `labelled`, it needs no label column."""
     required = ("path", "label") if labelled else ("path",)
     table = read_table(file, lambda header: all(set(HEADINGS[column]) & set(header) for column in required))
     if table is None:
@@ -125,7 +129,7 @@ def _holds_splits(table: Table, column: int) -> bool:
 
 
 def _split_in(title: str, cell: str) -> int | None:
-    """A column such as `is_test` says yes or no."""
+    """The split that a cell names. A column such as `is_test` says yes or no."""
     if not (flag := SPLIT_FLAG.fullmatch(title)):
         return split_named(cell)
     yes = split_named(flag[1])

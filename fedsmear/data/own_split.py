@@ -10,9 +10,8 @@ import numpy as np
 from fedsmear.data.records import Record
 from fedsmear.errors import UserError
 from fedsmear.spelling import fold
+from fedsmear.splits import NO_SPLIT, SPLITS, TEST, TRAIN, VALIDATION
 
-TRAIN, VALIDATION, TEST, UNSAID = range(4)
-NAMES = ("train", "validation", "test")
 WORDS = ("train|training", "val|valid|validation|validate|eval|evaluation", "test|testing|holdout|heldout")
 # These mean a split only as the whole of a name.
 SHORT_WORDS = ("trainval|trn|tr|development", "dev|va|tune|tuning", "tst|te")
@@ -50,6 +49,7 @@ def split_folder(folders: Sequence[str]) -> int | None:
 
 
 def without_split(folders: tuple[str, ...]) -> tuple[str, ...]:
+    """An image's folders, less the one that names its split."""
     level = split_folder(folders)
     return folders if level is None else folders[:level] + folders[level + 1 :]
 
@@ -81,26 +81,26 @@ def with_own_split(records: list[Record]) -> list[Record]:
 
 
 def own_splits(records: Sequence[Record], groups: np.ndarray) -> np.ndarray | None:
-    """The split of each group of images that must stay together, if the user brought one. Some may be UNSAID."""
+    """The split of each group of images that must stay together, if the user brought one. Some may be NO_SPLIT."""
     first: dict[int, Record] = {}
     for record, group in zip(records, groups.tolist(), strict=True):
         if record.split is not None and (other := first.setdefault(group, record)).split != record.split:
             who = f"Patient {record.patient}" if record.patient else "One image, as its augmented copies,"
             who = who if other.patient == record.patient else f"{who}, who shares an image with {other.patient},"
             raise UserError(
-                f"{who} is in both {NAMES[other.split or 0]} ({other.name}) and {NAMES[record.split]} ({record.name}), "
-                f"which would make the scores too high. Keep each on one side, {ANEW}."
+                f"{who} is in both {SPLITS[other.split or 0]} ({other.name}) and {SPLITS[record.split]} "
+                f"({record.name}), which would make the scores too high. Keep each on one side, {ANEW}."
             )
     if not first:
         return None
-    splits = np.full(groups.max() + 1, UNSAID)
+    splits = np.full(groups.max() + 1, NO_SPLIT)
     splits[list(first)] = [record.split for record in first.values()]
     return splits
 
 
 def may_go_to(split: int, own: np.ndarray) -> np.ndarray:
     """The groups from which a part may be drawn: those with none and, if the user gave no such part, training's."""
-    return (own == UNSAID) | ((own == TRAIN) & (split not in own))
+    return (own == NO_SPLIT) | ((own == TRAIN) & (split not in own))
 
 
 def completed(own: np.ndarray, drawn: np.ndarray) -> np.ndarray:

@@ -23,6 +23,8 @@ class Marks:
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """One image's file, label and patient, and whatever else its listing says of it."""
+
     path: Path
     name: str  # the path as the user knows it, relative to the data folder
     label: str  # of a field with boxes, its rarest class, by which splits are stratified
@@ -35,4 +37,5 @@ class Record:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The class of each box, or else the image's one label."""
         return self.marks.names if self.marks else (self.label,)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fedsmear.configs.schema import DataSettings
 from fedsmear.configs.task_rules import LabelKind
 from fedsmear.data.boxes.listing import NoBoxes, box_classes, list_fields, renamed
-from fedsmear.data.classes import known_spellings, match_classes, study_classes
+from fedsmear.data.classes import known_spellings, study_classes
 from fedsmear.data.listing import Listing, list_images
 from fedsmear.data.own_split import split_named
 from fedsmear.data.records import Record
@@ -20,7 +20,7 @@ def list_for(data: DataSettings, labels: LabelKind, by_site: bool = False, known
 
 
 def list_either(data: DataSettings, by_site: bool = False) -> Listing:
-    """Where no study says which. Two or more class folders win over label files that lie among them."""
+    """The images or the fields, where no study says which. Two or more class folders win over label files."""
     if data.root and data.root.suffix.lower() in (".npz", *WORKBOOKS, ".csv", ".tsv") and not data.boxes:
         return list_images(data, by_site)
     try:
@@ -39,15 +39,18 @@ def list_either(data: DataSettings, by_site: bool = False) -> Listing:
 
 
 def classes_of(records: Sequence[Record]) -> tuple[str, ...]:
+    """The sorted classes of the images, or of their boxes."""
     return box_classes(records) if records[0].marks else study_classes(records)
 
 
 def spelt_as(records: Sequence[Record], classes: Sequence[str], owner: str) -> list[Record]:
+    """The records with their classes spelt as in `classes`. `owner`, a model or a study, is named in the error."""
+    known = known_spellings({name for record in records for name in record.names}, classes, owner)
     if records and records[0].marks:
-        return renamed(records, known_spellings({name for record in records for name in record.names}, classes, owner))
-    return match_classes(records, classes, owner)
+        return renamed(records, known)
+    return [replace(record, label=known[record.label]) for record in records]
 
 
 def ungrouped(records: Sequence[Record]) -> list[Record]:
-    """Under DP a file's split must follow from that file alone, so augmented copies are not kept together."""
+    """The records with augmented copies no longer tied together: under DP a file alone decides its split."""
     return [replace(record, original=None) for record in records]

@@ -1,8 +1,19 @@
-"""Splitting by whole patients."""
+"""Splitting by whole patients, and splits.csv, which says who was in which split."""
 
+import csv
 import hmac
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
+
+from fedsmear.data.inventory import Inventory
+from fedsmear.files import write_csv
+from fedsmear.spelling import value_key
+from fedsmear.splits import TEST
+
+SPLITS_FILE = "splits.csv"
+COLUMNS = ("path", "label", "patient", "lab", "split", "sha256")
 
 
 def class_counts(groups: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
@@ -45,11 +56,32 @@ def split_by_hash(key: bytes, owners: np.ndarray, validation_share: float, test_
 
 
 def split_for_fold(key: bytes, owners: np.ndarray, validation_share: float, folds: int, fold: int) -> np.ndarray:
-    """Likewise, with one fold as the test. `validation_share` is of the others."""
+    """Each id's split by hash, with one fold as the test. `validation_share` is of the others."""
     tested = 1 + (_places(key + b" folds", owners) * folds).astype(int) == fold
-    return np.where(tested, 2, _places(key + f" fold {fold}".encode(), owners) < validation_share)
+    return np.where(tested, TEST, _places(key + f" fold {fold}".encode(), owners) < validation_share)
 
 
 def _places(key: bytes, owners: np.ndarray) -> np.ndarray:
     names, owner = np.unique(owners, return_inverse=True)
     return np.array([int.from_bytes(hmac.digest(key, name.encode(), "sha256")[:6]) / 2**48 for name in names])[owner]
+
+
+def write_splits(folder: Path, rows: Iterable[Sequence[object]]) -> None:
+    """Writes splits.csv. It names patients, so only its owner can read it."""
+    write_csv(folder / SPLITS_FILE, COLUMNS, rows, mode=0o600)
+
+
+def seen_by(model: Path, inventory: Inventory) -> np.ndarray:
+    """For each image, whether it or its patient trained or validated the model. None did if the list is not there."""
+    file, used = model.resolve().parent / SPLITS_FILE, list[dict[str, str]]()
+    if file.exists():
+        with file.open(encoding="utf-8", errors="surrogateescape", newline="") as lines:
+            used = [row for row in csv.DictReader(lines) if row.get("split") in ("train", "validation")]
+    # A name that a spreadsheet would run was written with a leading quote.
+    patients = {value_key(row["patient"]).lstrip("'") for row in used if row.get("patient")}
+    images = {row.get("sha256") or row.get("path") for row in used}  # the path only where no digest was listed
+    seen = [
+        digest in images or record.name in images or value_key(owner).lstrip("'") in patients
+        for record, (digest, owner) in zip(inventory.records, inventory.owners_by_digest().items(), strict=True)
+    ]
+    return np.isin(inventory.groups, inventory.groups[seen])

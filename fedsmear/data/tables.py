@@ -1,4 +1,4 @@
-"""The rows under a header, from separated text or a workbook."""
+"""A user's manifest or label file: as text, or as the rows under a header, from separated text or a workbook."""
 
 import csv
 import io
@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from fedsmear.data.text import check_size, read_text
+from bs4.dammit import UnicodeDammit
+
 from fedsmear.errors import UserError, some
 from fedsmear.spelling import fold
 
@@ -19,10 +20,13 @@ WORKBOOKS, OTHER_WORKBOOKS = (".xlsx", ".xlsm"), (".xls", ".xlsb", ".ods", ".num
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", *WORKBOOKS, *OTHER_WORKBOOKS}
 MOST_COLUMNS = 1000  # of a sheet. One stray cell far to the right must not make every row that long
 IsHeader = Callable[[list[str]], bool]  # given a row's headings
+MAX_TEXT_BYTES = 200_000_000
 
 
 @dataclass(frozen=True)
 class Table:
+    """A header and the rows under it, as text."""
+
     titles: list[str]  # as written
     header: list[str]  # as headings
     rows: list[tuple[int, list[str]]]  # each with its number in the file, and no blank or repeated header among them
@@ -34,7 +38,7 @@ def heading(cell: str) -> str:
 
 
 def read_table(file: Path, is_header: IsHeader) -> Table | None:
-    """None if no header stands within the first rows."""
+    """The table in a CSV file or a workbook, or None if no header stands within the first rows."""
     if file.suffix.lower() in OTHER_WORKBOOKS:
         raise UserError(f"{file} is in a format that is not read. Save it as .xlsx or .csv.")
     if file.suffix.lower() in WORKBOOKS:
@@ -85,3 +89,17 @@ def _read_workbook(file: Path, is_header: IsHeader) -> Table | None:
     if len(filled := [title for title, table in tables.items() if table.rows]) > 1:
         raise UserError(f"{file} lists images on several sheets: {some(filled)}. Keep them all on one.")
     return tables[filled[0]] if filled else next(iter(tables.values()), None)
+
+
+def check_size(file: Path, size: int | None = None) -> None:
+    """Raises if the file is missing or too large. `size` is that of a packed file's contents."""
+    if not file.is_file():
+        raise UserError(f"The file {file} does not exist.")
+    if (size or file.stat().st_size) > MAX_TEXT_BYTES:
+        raise UserError(f"{file} is larger than the {MAX_TEXT_BYTES // 10**6} MB allowed for a manifest or label file.")
+
+
+def read_text(file: Path) -> str:
+    """A file's text, from UTF-8, UTF-16 with its byte order mark, or Windows-1252: what spreadsheets save."""
+    check_size(file)
+    return UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from PIL import ImageDraw, ImageFont
 
-from fedsmear.data.images import open_upright
+from fedsmear.data.image_files import open_upright
 from fedsmear.inference.detect import Detections
 from fedsmear.models.detector.roles import Roles
 

@@ -10,8 +10,8 @@ from fedsmear.configs.compose import settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import take_inventory
-from fedsmear.data.seen import seen_by
 from fedsmear.data.sources import list_for, spelt_as
+from fedsmear.data.splits import seen_by
 from fedsmear.errors import UserError
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device

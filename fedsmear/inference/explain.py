@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image
 
-from fedsmear.data.images import crop_to_cell, decode, open_upright
+from fedsmear.data.image_files import open_upright
+from fedsmear.data.images import crop_to_cell, decode
 from fedsmear.inference.grad_cam import heat_map
 from fedsmear.models.bundle import Bundle
 from fedsmear.progress import progress_bar

@@ -13,8 +13,8 @@ import torch
 
 from fedsmear.data.decoding import decode_all
 from fedsmear.errors import UserError
-from fedsmear.files import check_unused, write_atomically
-from fedsmear.folders import filling
+from fedsmear.files import write_atomically
+from fedsmear.folders import check_unused, filling
 from fedsmear.inference.graph import FusedGraph
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.detector.bundle import load_bundle

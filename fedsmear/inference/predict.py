@@ -9,17 +9,17 @@ import numpy as np
 
 from fedsmear.configs.compose import validated
 from fedsmear.configs.schema import DataSettings
-from fedsmear.data.arrays import read_arrays
 from fedsmear.data.decoding import decode_all
 from fedsmear.data.folders import find_files
 from fedsmear.data.imageset import inference_batch
+from fedsmear.data.listing import identify_patients, join_spellings
 from fedsmear.data.manifest import read_manifest
-from fedsmear.data.patients import identify_patients, join_spellings
+from fedsmear.data.npz import read_arrays
 from fedsmear.data.records import Record
 from fedsmear.data.tables import TABLE_SUFFIXES
 from fedsmear.errors import UserError
-from fedsmear.files import check_unused, write_csv
-from fedsmear.folders import filling
+from fedsmear.files import write_csv
+from fedsmear.folders import check_unused, filling
 from fedsmear.fusion.calibration import decide
 from fedsmear.inference.annotate import write_annotated
 from fedsmear.inference.detect import Detections, detect

@@ -1,1 +1,1 @@
-"""Mechanisms, accounting, the ledger and secure sums. Nothing here knows of Flower."""
+"""Mechanisms, accounting, the ledger and secure aggregation. Nothing here knows of Flower."""

@@ -33,16 +33,18 @@ class Release:
 
 
 def gaussian_delta(mu: float, epsilon: float) -> float:
-    """Exact, for sensitivity over noise `mu` (Balle and Wang 2018, Theorem 8)."""
+    """The exact delta of a Gaussian mechanism with sensitivity over noise `mu` (Balle and Wang 2018, Theorem 8)."""
     return float(ndtr(mu / 2 - epsilon / mu) - math.exp(epsilon + log_ndtr(-mu / 2 - epsilon / mu)))
 
 
 def gaussian_mu(epsilon: float, delta: float) -> float:
+    """The largest sensitivity over noise at which a Gaussian mechanism has this epsilon and delta."""
     # Shaved, so that rounding in the root finder can only err towards more noise.
     return float(brentq(lambda mu: gaussian_delta(mu, epsilon) - delta, 1e-9, 1e3, xtol=1e-14)) * (1 - 1e-9)
 
 
 def epsilon_of(releases: Sequence[Release], delta: float) -> float:
+    """The releases' epsilon at `delta`: composed within each split, and the largest of those."""
     splits = {split for release in releases for split in release.splits}
     return max(_composed([release for release in releases if split in release.splits], delta) for split in splits)
 
@@ -50,11 +52,7 @@ def epsilon_of(releases: Sequence[Release], delta: float) -> float:
 def _composed(releases: Sequence[Release], delta: float) -> float:
     # Unsampled Gaussian releases are together exactly one Gaussian release (Dong, Roth and Su 2022).
     mu = math.sqrt(sum(release.count / release.noise_multiplier**2 for release in releases if release.sample_rate == 1))
-    sampled = [
-        (release.noise_multiplier, release.sample_rate, release.count)
-        for release in releases
-        if release.sample_rate < 1
-    ]
+    sampled = [(each.noise_multiplier, each.sample_rate, each.count) for each in releases if each.sample_rate < 1]
     if not sampled:
         if not mu or gaussian_delta(mu, 0) <= delta:
             return 0.0
@@ -69,7 +67,7 @@ def _composed(releases: Sequence[Release], delta: float) -> float:
 
 @cache
 def with_noise(releases: tuple[Release, ...], epsilon: float, delta: float) -> tuple[Release, ...]:
-    """The least noise for which the releases together have this epsilon."""
+    """The releases, with the least noise at which they together have this epsilon."""
     mu = gaussian_mu(epsilon, delta)
     unsampled = tuple(
         replace(release, noise_multiplier=math.sqrt(release.count / release.share) / mu) for release in releases

@@ -26,6 +26,8 @@ CONVOLUTION_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
 @dataclass
 class _Call:
+    """One recorded call of `conv2d` or `linear`."""
+
     input: Tensor
     weight: Tensor
     bias: Tensor | None
@@ -42,12 +44,8 @@ class _Call:
                 # With the batch folded into the groups, one call gives every image's gradient.
                 inputs, backprop = (part.contiguous().flatten(0, 1)[None] for part in (self.input, backprop))
                 size = (count * len(self.weight), *self.weight.shape[1:])
-                return (
-                    conv2d_weight(inputs, size, backprop, **shape, groups=count * groups)
-                    .reshape(count, -1)
-                    .square()
-                    .sum(1)
-                )
+                gradients = conv2d_weight(inputs, size, backprop, **shape, groups=count * groups)
+                return gradients.reshape(count, -1).square().sum(1)
             pointwise = self.weight[0, 0].numel() == 1 and self.input.shape[2:] == backprop.shape[2:]
             columns = (
                 self.input.flatten(2) if pointwise else functional.unfold(self.input, self.weight.shape[2:], **shape)
@@ -59,7 +57,7 @@ class _Call:
         return compute_linear_grad_sample(as_linear, [inputs], backprop)[self.weight].square().sum((1, 2))
 
     def rounding_allowance(self, backprop: Tensor, count: int) -> Tensor:
-        """Crafted weights could make large terms cancel, and leave a length that is only rounding error."""
+        """What is added to each squared norm, since crafted weights could cancel all but the rounding error."""
         sizes = [torch.linalg.vector_norm(part, dim=tuple(range(1, part.ndim))) for part in (self.input, backprop)]
         inputs, backprops = (size.square().view(count, -1).sum(1) for size in sizes)
         positions = backprop.numel() // (count * len(self.weight))
@@ -78,6 +76,8 @@ class _Call:
 
 
 class _Tape(TorchFunctionMode):
+    """Records the model's calls of `conv2d` and `linear`."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._parameters = {id(parameter) for parameter in model.parameters()}
@@ -97,7 +97,7 @@ class _Tape(TorchFunctionMode):
         return output
 
     def calls(self) -> list[_Call]:
-        """A weight that is used twice has a gradient whose length is not the sum of its parts'."""
+        """The calls whose weight is used once. Otherwise its gradient's norm is not the sum of its parts'."""
         uses = Counter(id(call.weight) for call in self._calls)
         return [call for call in self._calls if uses[id(call.weight)] == 1]
 
@@ -122,7 +122,7 @@ def trainable(model: nn.Module, example: Tensor) -> np.ndarray:
 
 
 class ImageGradients:
-    """`losses` runs the model and gives one loss for each image."""
+    """The `Contributions` of a batch, one gradient an image. `losses` runs the model and gives each one's loss."""
 
     def __init__(self, model: nn.Module, losses: Callable[[], Tensor]) -> None:
         with _Tape(model) as tape:
@@ -133,6 +133,7 @@ class ImageGradients:
 
     @torch.no_grad()
     def norms(self) -> np.ndarray:
+        """Each image's gradient norm, with an allowance for rounding."""
         squares = [call.weight_squares(backprop, self._count) for call, backprop in self._layers]
         squares += [call.rounding_allowance(backprop, self._count) for call, backprop in self._layers]
         squares += [
@@ -144,6 +145,7 @@ class ImageGradients:
 
     @torch.no_grad()
     def add_to(self, total: np.ndarray, factors: np.ndarray) -> None:
+        """Adds each image's gradient, times its factor, to the flat vector `total`."""
         flat = torch.from_numpy(total)
         for call, backprop in self._layers:
             inputs = call.input
@@ -152,9 +154,8 @@ class ImageGradients:
             # A windowed transformer has several rows for each image.
             scale = backprop.new_tensor(factors).repeat_interleave(len(backprop) // len(factors))
             backprop = backprop * scale.view(-1, *[1] * (backprop.ndim - 1))
-            flat[self._places[id(call.weight)]].view(call.weight.shape).add_(
-                call.weight_gradient(inputs, backprop).cpu()
-            )
+            gradient = call.weight_gradient(inputs, backprop).cpu()
+            flat[self._places[id(call.weight)]].view(call.weight.shape).add_(gradient)
             if call.bias is not None:
                 flat[self._places[id(call.bias)]] += call.bias_gradients(backprop, self._count).sum(0).cpu()
 

@@ -35,6 +35,8 @@ Owners = Mapping[str, str]  # from an image's digest to its patient's present na
 
 @dataclass(frozen=True)
 class Budget:
+    """An epsilon and a delta: a cost, a sum of costs, or a cap."""
+
     epsilon: float
     delta: float
 
@@ -52,6 +54,8 @@ class Budget:
 
 @dataclass(frozen=True)
 class Charge:
+    """What one study costs each patient whom it uses."""
+
     study: str
     plan: str  # a digest, so that a study's id cannot be reused for other releases
     unit: str | None = None  # None, with no cost, for a study without differential privacy
@@ -62,14 +66,17 @@ NOTHING, UNBOUNDED = Budget(0, 0), Budget(math.inf, math.inf)
 
 
 class Ledger:
-    """Where `owners` are given, they are the images that the patients hold now."""
+    """The charges to each patient, in SQLite. Where `owners` are given, they are the images held now."""
 
     def __init__(self, file: Path) -> None:
         self._database = Database(file, FORMAT, TABLES)
 
     @contextmanager
     def _supposing(self, owners: Owners | None) -> Iterator[sqlite3.Connection]:
-        """Only `reserve` keeps an inheritance, so a mistyped patient pattern that no study used leaves no trace."""
+        """A transaction in which patients inherit their charges, and which is then rolled back.
+
+        Only `reserve` keeps an inheritance, so a mistyped patient pattern that no study used leaves no trace.
+        """
         with self._database.transaction() as sql:
             sql.execute("SAVEPOINT supposed")
             _inherit(sql, owners or {})
@@ -82,7 +89,7 @@ class Ledger:
             _check(sql, charge, patients, cap)
 
     def reserve(self, charge: Charge, patients: Collection[str], cap: Budget, owners: Owners | None = None) -> None:
-        """All or nothing. Reserving again charges only patients who are new to the study."""
+        """Charges all of the patients or none. Reserving again charges only those who are new to the study."""
         cost = (charge.cost.epsilon, charge.cost.delta) if charge.cost else (None, None)
         row = (charge.study, charge.plan, datetime.now(UTC).isoformat(timespec="seconds"), charge.unit, *cost)
         with self._database.transaction() as sql:
@@ -96,8 +103,7 @@ class Ledger:
     def lacks_images(self) -> bool:
         """Whether it has charges but knows no image, as a ledger of format 1 does."""
         query = "SELECT EXISTS (SELECT 1 FROM charges) AND NOT EXISTS (SELECT 1 FROM images)"
-        with self._database.transaction() as sql:
-            return bool(sql.execute(query).fetchone()[0])
+        return bool(self._database.rows(query)[0][0])
 
     def remember(self, owners: Owners) -> None:
         """Ties images that it does not know yet to the patients who were charged, so that they can be followed."""
@@ -125,6 +131,7 @@ class Ledger:
         return sum(any(spent.get(patient, UNBOUNDED) != UNBOUNDED for spent in by_unit) for patient in patients)
 
     def spent(self, unit: str, owners: Owners | None = None) -> dict[str, Budget]:
+        """Each charged patient's total. It is unbounded after a study without DP, or with another unit."""
         with self._supposing(owners) as sql:
             return _spent(sql, unit)
 
@@ -138,21 +145,20 @@ class Ledger:
 
     def costs(self) -> dict[str, Budget | None]:
         """What each study was charged, or None for one without differential privacy."""
-        with self._database.transaction() as sql:
-            rows = sql.execute("SELECT study, epsilon, delta FROM studies ORDER BY at").fetchall()
+        rows = self._database.rows("SELECT study, epsilon, delta FROM studies ORDER BY at")
         return {study: None if epsilon is None else Budget(epsilon, delta) for study, epsilon, delta in rows}
 
     def patients_of(self, study: str, owners: Owners | None = None) -> set[str]:
+        """The patients who bear a charge for the study."""
         with self._supposing(owners) as sql:
             return _patients_of(sql, study)
 
     def images_of(self, patient: str) -> set[str]:
         """The digests of the images that were last charged under this name."""
-        with self._database.transaction() as sql:
-            return {digest for (digest,) in sql.execute("SELECT digest FROM images WHERE patient = ?", (patient,))}
+        return {digest for (digest,) in self._database.rows("SELECT digest FROM images WHERE patient = ?", patient)}
 
     def studies_of(self, patient: str, owners: Owners | None = None) -> list[tuple[str, str, str | None, float | None]]:
-        """Each as (study, when, unit, epsilon)."""
+        """The studies that used a patient, each as (study, when, unit, epsilon)."""
         with self._supposing(owners or {"": patient}) as sql:  # even with no image left, an id has other spellings
             return sql.execute(
                 "SELECT study, at, unit, epsilon * IIF(unit = 'patient', COUNT(*), 1) "
@@ -194,7 +200,7 @@ def _patients_of(sql: sqlite3.Connection, study: str) -> set[str]:
 
 
 def _spent(sql: sqlite3.Connection, unit: str | None, besides: str = "") -> dict[str, Budget]:
-    """Leaves out patients who have already paid for the study `besides`: nothing later can take that from them."""
+    """Each patient's total, less those who have paid for the study `besides`: nothing later takes that from them."""
     rows = sql.execute(
         f"SELECT patient, unit, epsilon, delta, COUNT(*) FROM {BORNE} JOIN studies USING (study) "
         f"WHERE patient NOT IN (SELECT patient FROM {BORNE} WHERE study = ?) GROUP BY patient, study",

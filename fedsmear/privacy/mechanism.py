@@ -16,7 +16,8 @@ ROUNDING_MARGIN = 1.001
 class Contributions(Protocol):
     """What several units add, each a vector that depends on that unit alone. They need not exist in memory."""
 
-    def norms(self) -> np.ndarray: ...
+    def norms(self) -> np.ndarray:
+        """Each vector's Euclidean norm."""
 
     def add_to(self, total: np.ndarray, factors: np.ndarray) -> None:
         """Adds each vector times its factor. One with a factor of 0 adds nothing, even if it is not finite."""
@@ -24,6 +25,8 @@ class Contributions(Protocol):
 
 @dataclass(frozen=True)
 class Vectors:
+    """`Contributions` that are held in memory."""
+
     rows: np.ndarray  # (units, size)
 
     def norms(self) -> np.ndarray:
@@ -35,13 +38,15 @@ class Vectors:
 
 @dataclass(frozen=True)
 class Query:
+    """A sum to be noised: how many units there are, what each adds, and the clipping norm."""
+
     units: int
     per_unit: Callable[[np.ndarray], Iterable[Contributions]]  # given the numbers of the sampled units
     clip: float = 1.0
 
 
 def clipped_sum(contributions: Iterable[Contributions], clip: float, size: int) -> np.ndarray:
-    """In units of `clip`, so one unit more or less moves the sum by at most 1."""
+    """The sum of the clipped vectors, in units of `clip`: one unit more or less moves it by at most 1."""
     total = np.zeros(size)
     for batch in contributions:
         norms = batch.norms()

@@ -14,7 +14,7 @@ _ZEROS = memoryview(bytes(CHUNK_BYTES))
 
 
 class KeyStream:
-    """Without a key, the operating system gives one. A key must serve one stream only."""
+    """Cryptographic random numbers. Without a key, the operating system gives one. A key serves one stream only."""
 
     def __init__(self, key: bytes | None = None) -> None:
         self._cipher = Cipher(algorithms.AES256(key or os.urandom(KEY_BYTES)), modes.CTR(bytes(16))).encryptor()
@@ -29,14 +29,14 @@ class KeyStream:
             yield piece, np.frombuffer(self._buffer, dtype, len(piece))
 
     def uniform(self, count: int) -> np.ndarray:
-        """Strictly between 0 and 1."""
+        """`count` uniform numbers, strictly between 0 and 1."""
         values = np.empty(count)
         for piece, random in self.alongside(values, np.dtype("<u8")):
             piece[:] = _open_unit_interval(random)
         return values
 
     def add_gaussian(self, values: np.ndarray, deviation: float) -> None:
-        """In place and in float64, by the inverse of the distribution function."""
+        """Adds Gaussian noise in place and in float64, by the inverse of the distribution function."""
         for piece, random in self.alongside(values, np.dtype("<u8")):
             centred = torch.from_numpy(2 * _open_unit_interval(random) - 1)
             piece += centred.erfinv_().numpy() * (deviation * math.sqrt(2))

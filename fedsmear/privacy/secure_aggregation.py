@@ -1,14 +1,17 @@
-"""Secure sums by double masking (Bonawitz et al. 2017), without secret sharing.
+"""Secure aggregation by double masking (Bonawitz et al. 2017), without secret sharing.
 
-A lab adds to its integers one mask for each peer, which that peer subtracts, and one mask of its own. The seed
-of its own mask goes to each peer in a sealed envelope. Peers open envelopes only when they hold one from every
-lab of the cohort, so an attempt that lacks a reply stays masked for good, even if that reply turns up late.
+A lab adds to its integers one mask for each peer, which that peer subtracts, and one mask of its own. The seed of its
+own mask goes to each peer in a sealed envelope. Peers open envelopes only when they hold one from every lab of the
+cohort, so a round that lacks a reply stays masked for good, even if that reply turns up late.
 """
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass
+from pathlib import Path
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -17,50 +20,62 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from fedsmear.database import Database
 from fedsmear.errors import Refusal
 from fedsmear.privacy.randomness import KEY_BYTES, KeyStream
 
 NONCE_BYTES = 12
 Integers = Mapping[str, np.ndarray]
+FORMAT = 2
+TABLES = {
+    "attempts": "study TEXT NOT NULL, id TEXT NOT NULL, question TEXT NOT NULL, cohort TEXT NOT NULL, "
+    "state TEXT NOT NULL, PRIMARY KEY (study, id)",
+    "contents": "study TEXT NOT NULL, id TEXT NOT NULL, content TEXT NOT NULL, sequence INTEGER NOT NULL, "
+    "PRIMARY KEY (study, id)",
+}
 
 
 @dataclass(frozen=True)
 class SecAggRound:
-    """One try at one sum. Every key is derived from all of this."""
+    """One round of secure aggregation: one question, put once to one cohort. Every key is derived from all of it."""
 
     study: str
     question: str
     cohort: tuple[str, ...]
     id: str
     content: str = ""  # a digest of the plan, the request and its arrays. Labs told different things open nothing
-    sequence: int = 0  # rises with each attempt, so that all labs agree on which of two came later
+    sequence: int = 0  # rises with each round, so that all labs agree on which of two came later
 
 
 @dataclass(frozen=True)
 class Masker:
+    """A lab's side of the protocol: its key, and its peers' pinned ones."""
+
     name: str
     key: X25519PrivateKey
     roster: Mapping[str, bytes]  # the public keys that this lab has pinned, its own among them
 
-    def mask(self, answer: Integers, attempt: SecAggRound) -> dict[str, bytes]:
+    def mask(self, answer: Integers, secagg_round: SecAggRound) -> dict[str, bytes]:
         """Masks `answer` in place. Returns an envelope for each peer."""
         seed, envelopes = os.urandom(KEY_BYTES), {}
         _apply(answer, seed, np.add)
-        for peer in self._peers(attempt):
+        for peer in self._peers(secagg_round):
             low, high = sorted((self.name, peer))
-            _apply(answer, self._derive(peer, attempt, "mask", low, high), np.add if self.name == low else np.subtract)
+            _apply(
+                answer, self._derive(peer, secagg_round, "mask", low, high), np.add if self.name == low else np.subtract
+            )
             nonce = os.urandom(NONCE_BYTES)
-            sealer = AESGCM(self._derive(peer, attempt, "envelope", self.name, peer))
+            sealer = AESGCM(self._derive(peer, secagg_round, "envelope", self.name, peer))
             envelopes[peer] = nonce + sealer.encrypt(nonce, seed, None)
         return envelopes
 
-    def open(self, envelopes: Mapping[str, bytes], attempt: SecAggRound) -> dict[str, bytes]:
-        """The peers' seeds. Never its own: a lab that was left behind cannot unmask itself."""
-        if set(envelopes) != set(self._peers(attempt)):
+    def open(self, envelopes: Mapping[str, bytes], secagg_round: SecAggRound) -> dict[str, bytes]:
+        """Decrypts the peers' seeds. Never its own: a lab that was left behind cannot unmask itself."""
+        if set(envelopes) != set(self._peers(secagg_round)):
             raise Refusal("it was not shown a reply from every lab of the cohort")
         try:
             return {
-                peer: AESGCM(self._derive(peer, attempt, "envelope", peer, self.name)).decrypt(
+                peer: AESGCM(self._derive(peer, secagg_round, "envelope", peer, self.name)).decrypt(
                     sealed[:NONCE_BYTES], sealed[NONCE_BYTES:], None
                 )
                 for peer, sealed in envelopes.items()
@@ -70,24 +85,83 @@ class Masker:
                 "an envelope does not fit: the labs were told different things, or should compare fingerprints"
             ) from error
 
-    def _peers(self, attempt: SecAggRound) -> list[str]:
-        return [lab for lab in attempt.cohort if lab != self.name]
+    def _peers(self, secagg_round: SecAggRound) -> list[str]:
+        return [lab for lab in secagg_round.cohort if lab != self.name]
 
-    def _derive(self, peer: str, attempt: SecAggRound, *purpose: str) -> bytes:
+    def _derive(self, peer: str, secagg_round: SecAggRound, *purpose: str) -> bytes:
         shared = self.key.exchange(X25519PublicKey.from_public_bytes(self.roster[peer]))
-        context = ["fedsmear secure sum 2", *astuple(attempt), *purpose]
+        context = ["fedsmear secure sum 2", *astuple(secagg_round), *purpose]
         return HKDF(SHA256(), KEY_BYTES, salt=None, info=json.dumps(context).encode()).derive(shared)
 
 
 def unmask(total: Integers, seeds: Iterable[bytes]) -> None:
-    """In place. The pairwise masks have already cancelled in the sum."""
+    """Takes the labs' own masks out of `total`, in place. The pairwise ones have already cancelled."""
     for seed in seeds:
         _apply(total, seed, np.subtract)
 
 
 def _apply(arrays: Integers, key: bytes, operation: np.ufunc) -> None:
-    """Integer overflow wraps round, which is the ring that the masks need."""
+    """Adds or subtracts a key's mask in place. Integer overflow wraps round, which is the ring that masks need."""
     stream = KeyStream(key)
     for name in sorted(arrays):
         for piece, random in stream.alongside(arrays[name], arrays[name].dtype):
             operation(piece, random, out=piece)
+
+
+class SecAggRounds:
+    """A lab's durable record of its rounds, which keeps it from helping to isolate another lab."""
+
+    def __init__(self, file: Path) -> None:
+        self._database = Database(file, FORMAT, TABLES)
+
+    def begin(self, secagg_round: SecAggRound) -> None:
+        """Records a round, or refuses it. Earlier unopened rounds of the question are abandoned for good."""
+        question, cohort = (secagg_round.study, secagg_round.question), json.dumps(secagg_round.cohort)
+        with self._database.transaction() as sql:
+            opened = "SELECT 1 FROM attempts WHERE (study, question) = (?, ?) AND state = 'opened' AND cohort != ?"
+            if sql.execute(opened, (*question, cohort)).fetchone():
+                raise Refusal("this question was already summed over other labs, and two such sums give a lab away")
+            # If labs took two cohorts in different orders, some would still open the one, and some the other.
+            for other, sequence in sql.execute(
+                "SELECT cohort, MAX(sequence) FROM attempts JOIN contents USING (study, id) "
+                "WHERE (study, question) = (?, ?) AND cohort != ? GROUP BY cohort",
+                (*question, cohort),
+            ).fetchall():
+                if (secagg_round.sequence, set(secagg_round.cohort) < set(json.loads(other))) <= (sequence, False):
+                    raise Refusal("it has since been asked this question for other labs")
+            sql.execute(
+                "UPDATE attempts SET state = 'abandoned' WHERE (study, question) = (?, ?) AND state = 'sent'", question
+            )
+            try:
+                sql.execute(
+                    "INSERT INTO attempts VALUES (?, ?, ?, ?, 'sent')",
+                    (secagg_round.study, secagg_round.id, secagg_round.question, cohort),
+                )
+            except sqlite3.IntegrityError as error:
+                raise Refusal("this attempt's masks have been used") from error
+            sql.execute(
+                "INSERT INTO contents VALUES (?, ?, ?, ?)",
+                (secagg_round.study, secagg_round.id, secagg_round.content, secagg_round.sequence),
+            )
+
+    @contextmanager
+    def unmasking(self, study: str, round_id: str) -> Iterator[SecAggRound]:
+        """Yields the round, which counts as opened unless the block raises."""
+        key = (study, round_id)
+        with self._database.transaction() as sql:
+            row = sql.execute(
+                "SELECT question, cohort, content, sequence FROM attempts JOIN contents USING (study, id) "
+                "WHERE (study, id) = (?, ?) AND state != 'abandoned'",
+                key,
+            ).fetchone()
+            if not row:
+                raise Refusal("this attempt is unknown, or was abandoned")
+            yield SecAggRound(study, row[0], tuple(json.loads(row[1])), round_id, *row[2:])
+            sql.execute("UPDATE attempts SET state = 'opened' WHERE (study, id) = (?, ?)", key)
+
+    def was_opened(self, study: str, content: str) -> bool:
+        """Whether the lab helped to open a round with this content digest."""
+        query = (
+            "SELECT 1 FROM attempts JOIN contents USING (study, id) WHERE (study, content, state) = (?, ?, 'opened')"
+        )
+        return bool(self._database.rows(query, study, content))

@@ -11,11 +11,14 @@ TOLERANCE = 0.02  # a ReLU or a maximum can tip differently in a batch than alon
 
 
 class FailedSelfTest(Refusal):
-    """It rests on made-up inputs alone, so it says nothing of the lab's images."""
+    """The private gradient is wrong. That rests on made-up inputs, so it says nothing of the lab's images."""
 
 
 def self_test(contributions: Callable[[np.ndarray], Iterable[Contributions]], by_loop: Sequence[np.ndarray]) -> None:
-    """`contributions` takes unit numbers. `by_loop` has each unit's gradient from plain autograd, on its own."""
+    """Raises unless the clipped gradients match plain autograd's and keep their bound.
+
+    `contributions` takes unit numbers. `by_loop` has each unit's gradient, computed on its own.
+    """
     size, everyone = len(by_loop[0]), np.arange(len(by_loop))
     norms = np.array([np.linalg.norm(gradient) for gradient in by_loop])
     if not (np.isfinite(norms).all() and norms.all()):

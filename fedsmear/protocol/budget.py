@@ -4,9 +4,10 @@ import math
 from collections import Counter
 
 from fedsmear.privacy.accounting import Release, with_noise
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import Noised
 from fedsmear.protocol.task import planned_releases
+from fedsmear.splits import SPLITS
 
 CENSUS_SHARE = 0.05  # of every split's budget, for a release that reads them all
 # Validation decides nothing unless its noise is below this share of the units that it counts.

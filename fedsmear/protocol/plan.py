@@ -13,7 +13,6 @@ from fedsmear.strategies import BUILT_IN
 from fedsmear.strategies.compression import Compression
 
 FORMAT = 2
-SPLITS = ("train", "validation", "test")
 
 
 class PlannedBackbone(Frozen):

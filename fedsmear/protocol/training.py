@@ -6,8 +6,9 @@ from pydantic import PositiveInt
 
 from fedsmear.arrays import Shapes
 from fedsmear.protocol.fixed_point import Field, Layout
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import REAL, ByRound, Noised, Request, WithPrior, WithWeights
+from fedsmear.splits import SPLITS
 from fedsmear.strategies import strategy_for
 from fedsmear.strategies.compression import BITS
 

@@ -6,11 +6,11 @@ from typing import Any
 from fedsmear.arrays import Arrays
 from fedsmear.configs.schema import TrainSettings
 from fedsmear.errors import some
-from fedsmear.protocol.plan import SPLITS
 from fedsmear.protocol.results import CensusResult
 from fedsmear.protocol.training import CensusRequest
 from fedsmear.server.client_manager import StudyFailed
 from fedsmear.server.federation import Federation
+from fedsmear.splits import SPLITS
 
 
 def take_census(federation: Federation, request: CensusRequest) -> CensusResult:

@@ -7,33 +7,34 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsmear.client.patients import FREE
 from fedsmear.configs.schema import Settings
 from fedsmear.data.inventory import Inventory
-from fedsmear.data.own_split import TEST, TRAIN, VALIDATION, completed, may_go_to, own_splits
+from fedsmear.data.own_split import completed, may_go_to, own_splits
 from fedsmear.data.records import Record
-from fedsmear.data.seen import write_splits
-from fedsmear.data.splits import class_counts, deal_folds, hold_out, split_by_hash, split_for_fold
+from fedsmear.data.splits import class_counts, deal_folds, hold_out, split_by_hash, split_for_fold, write_splits
 from fedsmear.errors import UserError, some
-from fedsmear.protocol.plan import SPLITS
 from fedsmear.seeds import stream
 from fedsmear.simulation.labs import shared_records
 from fedsmear.simulation.partition import Groups, partition
+from fedsmear.splits import NO_SPLIT, SPLITS, TEST, TRAIN, VALIDATION
 
 DEFAULT_LABS = 5
-UNUSED = len(SPLITS)
 
 
 @dataclass(frozen=True)
 class Allocation:
+    """Each image's lab and split."""
+
     names: list[str]
     labs: np.ndarray  # for each image, an index into `names`
     splits: np.ndarray  # and one into SPLITS
 
     def fingerprint(self) -> str:
+        """A digest, by which a resumed run knows that it was dealt the same."""
         return hashlib.sha256(np.array([self.labs, self.splits], dtype="<i8").tobytes()).hexdigest()
 
     def write(self, folder: Path, inventory: Inventory) -> None:
+        """Writes splits.csv into `folder`."""
         places = zip(np.array(self.names)[self.labs], np.array([*SPLITS, "unused"])[self.splits], strict=True)
         rows = (
             (Path(record.name), record.label, record.patient, *place, digest.hex())
@@ -43,7 +44,7 @@ class Allocation:
 
 
 def lab_names(settings: Settings, records: Sequence[Record]) -> list[str]:
-    """Also finds, before any image is opened, the mistakes that names alone show."""
+    """The labs' names. It also finds, before any image is opened, the mistakes that names alone show."""
     if settings.partition != "site":
         labs = settings.labs or DEFAULT_LABS
         _check_enough(labs, len({record.patient or record.name for record in records}), records)
@@ -73,6 +74,7 @@ def _check_enough(labs: int, available: int, records: Sequence[Record], which: s
 
 
 def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -> Allocation:
+    """Deals whole patients to labs and splits. A lasting split wins over the user's own, and that over a drawn one."""
     names, labels, group = lab_names(settings, inventory.records), inventory.labels(classes), inventory.groups
     counts = class_counts(group, labels, len(classes))
     private = settings.private
@@ -85,7 +87,7 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
         split_of = np.where(_test_groups(settings, inventory, counts, own), TEST, TRAIN)
     split_of = split_of if own is None else completed(own, split_of)
     fixed = _lasting_splits(settings, inventory)
-    split_of = np.where(fixed == FREE, split_of, fixed)
+    split_of = np.where(fixed == NO_SPLIT, split_of, fixed)
     test = split_of == TEST
     if settings.partition == "site":
         lab_of = _sites(inventory, names)
@@ -101,7 +103,9 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
 
     share = settings.data.validation_share_of_rest
     for lab in range(len(names)):
-        free = np.flatnonzero((lab_of == lab) & ~test & (fixed == FREE) & (own is None or may_go_to(VALIDATION, own)))
+        free = np.flatnonzero(
+            (lab_of == lab) & ~test & (fixed == NO_SPLIT) & (own is None or may_go_to(VALIDATION, own))
+        )
         split_of[free[hold_out(counts[free], share, stream(settings.seed, "validation", lab))]] = VALIDATION
 
     if not (split_of == VALIDATION).any() or not test.any():
@@ -115,15 +119,15 @@ def allocate(settings: Settings, inventory: Inventory, classes: Sequence[str]) -
 
 
 def _lasting_splits(settings: Settings, inventory: Inventory) -> np.ndarray:
-    """Of each group, where labs that remember have used it before."""
+    """Each group's split where labs that remember have used it before, and otherwise NO_SPLIT."""
     if not (settings.lab.stores and settings.lab.stores.is_dir()):
-        return np.full(inventory.groups.max() + 1, FREE)
+        return np.full(inventory.groups.max() + 1, NO_SPLIT)
     ledger, patients = shared_records(settings.lab.stores)
     return patients.fixed_splits(ledger, inventory.owners_by_digest(), inventory.groups, spare_test=False)
 
 
 def _hashed_splits(settings: Settings, owners: np.ndarray) -> np.ndarray:
-    """Labs that remember keep their patients' splits, whatever the seed."""
+    """Each image's split under DP. Labs that remember keep their patients' splits, whatever the seed."""
     key, data = b"lasting labs" if settings.lab.stores else str(settings.seed).encode(), settings.data
     if settings.folds and settings.fold:
         return split_for_fold(key, owners, data.validation_share_of_rest, settings.folds, settings.fold)
@@ -131,7 +135,7 @@ def _hashed_splits(settings: Settings, owners: np.ndarray) -> np.ndarray:
 
 
 def _test_groups(settings: Settings, inventory: Inventory, counts: np.ndarray, given: np.ndarray | None) -> np.ndarray:
-    """From the seed and the data alone, so that every partition is scored on the same patients."""
+    """Which groups are tested: from the seed and the data alone, so that every partition is scored on the same."""
     first_images = np.unique(inventory.groups, return_index=True)[1]
     sites = np.array([inventory.records[image].site or "" for image in first_images])
     if settings.folds:

@@ -12,19 +12,17 @@ from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import Inventory, take_inventory
-from fedsmear.data.listing import Listing
-from fedsmear.data.own_split import TEST
-from fedsmear.data.patients import describe_joined
+from fedsmear.data.listing import Listing, describe_joined
 from fedsmear.data.sources import classes_of, list_for, ungrouped
 from fedsmear.errors import UserError
 from fedsmear.models.compute import choose_device
 from fedsmear.plugins import require
 from fedsmear.progress import say
-from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.planning import StudySpec
-from fedsmear.simulation.allocation import UNUSED, Allocation, allocate, lab_names
+from fedsmear.simulation.allocation import Allocation, allocate, lab_names
 from fedsmear.simulation.labs import simulated_labs, uses_secure_sums
 from fedsmear.simulation.shift import check_shift, shift_pixels, shifted_labels
+from fedsmear.splits import NO_SPLIT, SPLITS, TEST
 
 MAX_SUBGROUPS = 50
 
@@ -104,7 +102,7 @@ class FederatedDataset:
         return replace(
             dealt,
             labs=np.where(learning & self.settings.pooled, 0, dealt.labs),
-            splits=np.where(idle, UNUSED, dealt.splits),
+            splits=np.where(idle, NO_SPLIT, dealt.splits),
         )
 
     def notes(self) -> dict[str, Any]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from fedsmear.client.store import Store
 from fedsmear.data.imageset import ImageSet
-from fedsmear.data.own_split import TEST
 from fedsmear.files import read_versioned
 from fedsmear.fusion.calibration import decide
 from fedsmear.inference.evaluate import find_in_set, predict_set, score_fields, score_set
@@ -24,6 +23,7 @@ from fedsmear.report.metrics import summarise
 from fedsmear.report.tally import FINE_BINS, count_images
 from fedsmear.simulation.dataset import FederatedDataset
 from fedsmear.simulation.labs import store_of
+from fedsmear.splits import TEST
 
 Scorer = Callable[[np.ndarray, bool], dict[str, Any]]  # of some images, with or without curves
 

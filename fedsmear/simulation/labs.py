@@ -1,44 +1,56 @@
 """Labs on this machine: real gates, ledgers and logs, under a policy that fits the study."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedsmear import plugins
+from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Lab, LocalDataset
-from fedsmear.client.patients import Patients
+from fedsmear.client.patients import PatientRecords
 from fedsmear.client.policy import DEFAULT_CAP, Policy
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import Settings
+from fedsmear.errors import Refusal, UserError, brief
+from fedsmear.faults import Damaged, DiskFull, as_fault
 from fedsmear.files import make_folder
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.secure_aggregation import Masker
-from fedsmear.simulation.shift import pace_of
+from fedsmear.protocol.messages import Reply
+from fedsmear.server.client_manager import StudyFailed
+from fedsmear.simulation.shift import handlers_of, pace_of
+
+# A reply carries only text, on Ray too, so the faults that callers tell apart are known again by their words.
+FAULTS = {DiskFull: re.compile(r"Cannot write .* full \(.*"), Damaged: re.compile(r"(?<=study: ).* is damaged\b.*")}
 
 
 def uses_secure_sums(settings: Settings) -> bool:
+    """Whether a simulation uses secure aggregation: as privacy.secure_sums says, or else under DP."""
     privacy = settings.privacy
     return privacy.epsilon is not None if privacy.secure_sums is None else privacy.secure_sums
 
 
 def store_of(stores: Path, lab: str) -> Path:
+    """A lab's folder in `stores`, under a name that is safe as a path."""
     return stores / quote(lab, safe=" ").replace(".", "%2E")
 
 
-def shared_records(stores: Path) -> tuple[Ledger, Patients]:
+def shared_records(stores: Path) -> tuple[Ledger, PatientRecords]:
     """One ledger and one list of splits for all: another seed or partition deals the same patients to other labs."""
     make_folder(stores, 0o700)
-    return Ledger(stores / "ledger.sqlite"), Patients(stores / "patients.sqlite")
+    return Ledger(stores / "ledger.sqlite"), PatientRecords(stores / "patients.sqlite")
 
 
 def simulated_labs(
     settings: Settings, dataset: Mapping[str, LocalDataset], stores: Path, secrets: Mapping[str, bytes] | None = None
 ) -> list[Lab]:
-    """`secrets` are the labs' mask keys, for when several processes must agree on them."""
+    """A lab for each local data set. `secrets` are their mask keys, for when several processes must agree."""
     keys = {name: X25519PrivateKey.from_private_bytes(secrets[name] if secrets else os.urandom(32)) for name in dataset}
     roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
     ledger, _ = shared_records(stores)
@@ -76,3 +88,36 @@ def _policy(settings: Settings) -> Policy:
         blur=False,
         answers_alone=privacy.epsilon is None,
     )
+
+
+class SimulatedGate(Gate):
+    """A gate whose replies give the cause of a failure, since a simulated lab's images are the user's own."""
+
+    def _notice_of(self, error: Exception) -> Reply:
+        notice = super()._notice_of(error)
+        return notice if isinstance(error, Refusal) else notice.model_copy(update={"reason": self._cause(error)})
+
+    def _unlogged(self, error: OSError) -> Reply:
+        return Reply(outcome="failed", reason=self._cause(error))
+
+    def _cause(self, error: Exception) -> str:
+        plain = as_fault(error) or (error if isinstance(error, UserError) else None)
+        text = plain or f"{type(error).__name__}: {brief(error)}. The traceback is in {self.lab.store.errors}"
+        return "".join(each if each.isprintable() else "?" for each in brief(text, 1000))  # as a reply allows
+
+
+def gates_for(labs: Sequence[Lab], settings: Settings) -> list[Gate]:
+    """A gate for each lab, with a poisoned one's handlers."""
+    return [SimulatedGate(lab, handlers_of(settings, number, len(labs))) for number, lab in enumerate(labs)]
+
+
+@contextmanager
+def lab_faults() -> Iterator[None]:
+    """Raises a lab's full disk or damaged file as this machine's own, which it is."""
+    try:
+        yield
+    except StudyFailed as failure:
+        for kind, words in FAULTS.items():
+            if found := words.search(str(failure)):
+                raise kind(found[0]) from failure
+        raise

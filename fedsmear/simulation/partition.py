@@ -12,12 +12,15 @@ from fedsmear.errors import UserError
 
 @dataclass(frozen=True)
 class Groups:
+    """What a partitioner knows of each group."""
+
     counts: np.ndarray  # images by group and class
     stains: np.ndarray  # mean colour by group
     test: np.ndarray  # chosen before any partition
 
     @property
     def main_class(self) -> np.ndarray:
+        """Each group's commonest class."""
         return self.counts.argmax(axis=1)
 
 
@@ -25,10 +28,12 @@ Partitioner = Callable[[Groups, int, float, np.random.Generator], np.ndarray]
 
 
 def iid(groups: Groups, labs: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
+    """Gives every lab an equal share of the groups, with the same mix of classes."""
     return _deal(groups, np.zeros_like(groups.main_class), np.full((1, labs), 1 / labs), rng)
 
 
 def quantity(groups: Groups, labs: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
+    """Gives labs shares of different sizes, by one Dirichlet draw."""
     return _deal(groups, np.zeros_like(groups.main_class), rng.dirichlet(np.full(labs, alpha), 1), rng)
 
 
@@ -49,6 +54,7 @@ PARTITIONERS: dict[str, Partitioner] = {"iid": iid, "quantity": quantity, "label
 
 
 def partition(name: str, groups: Groups, labs: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
+    """Each group's lab, numbered from 0, by a built-in or plugged-in partitioner."""
     lab_of = np.asarray((PARTITIONERS.get(name) or plugins.load("partitioners", name))(groups, labs, alpha, rng))
     if lab_of.shape != groups.test.shape or lab_of.dtype.kind not in "iu" or not np.isin(lab_of, range(labs)).all():
         raise UserError(f"The partitioner {name} must give each group a lab's number, from 0 to {labs - 1}.")

@@ -14,9 +14,8 @@ from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.errors import UserError
 from fedsmear.files import make_folder
-from fedsmear.simulation.candid import gates_for
 from fedsmear.simulation.dataset import FederatedDataset
-from fedsmear.simulation.labs import simulated_labs
+from fedsmear.simulation.labs import gates_for, simulated_labs
 from fedsmear.transport.ray import RayGrid
 
 
@@ -39,10 +38,8 @@ class SharedPixels(PixelCache):
 
 def ray_grid(dataset: FederatedDataset, stores: Path) -> RayGrid:
     """The grid of the data set's labs, which keep their records in `stores`."""
-    pixels, keys = (
-        SharedPixels(dataset.images.cache, len(dataset.images)),
-        {name: os.urandom(32) for name in dataset.spec.labs},
-    )
+    pixels = SharedPixels(dataset.images.cache, len(dataset.images))
+    keys = {name: os.urandom(32) for name in dataset.spec.labs}
     local = {
         name: replace(held, splits={split: replace(own, cache=pixels) for split, own in held.splits.items()})
         for name, held in dataset.local_datasets().items()

@@ -12,7 +12,6 @@ from fedsmear.client.admission import BoundsAtStake, admit
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
-from fedsmear.data.own_split import TRAIN, VALIDATION
 from fedsmear.errors import Refusal, UserError
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
@@ -26,11 +25,10 @@ from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.folds import cross_validate, wants_all_folds
 from fedsmear.server.planning import InitialState, open_study
 from fedsmear.server.study import coordinate
-from fedsmear.simulation.allocation import UNUSED
-from fedsmear.simulation.candid import gates_for, lab_faults
 from fedsmear.simulation.dataset import DatasetIndex, FederatedDataset, index_dataset
 from fedsmear.simulation.exact import exact_scores
-from fedsmear.simulation.labs import shared_records
+from fedsmear.simulation.labs import gates_for, lab_faults, shared_records
+from fedsmear.splits import NO_SPLIT, TRAIN, VALIDATION
 from fedsmear.tasks.classification.coordinator.planning import ClassificationPlanner
 from fedsmear.transport.embedded import EmbeddedGrid
 
@@ -164,7 +162,7 @@ def _create(folder: RunFolder, dataset: FederatedDataset, initial: InitialState)
         allocation.write(draft, dataset.inventory)
         if stores := dataset.settings.lab.stores:
             splits = zip(dataset.images.owners.tolist(), allocation.splits.tolist(), strict=True)
-            shared_records(stores)[1].keep_splits({owner: split for owner, split in splits if split != UNUSED})
+            shared_records(stores)[1].keep_splits({owner: split for owner, split in splits if split != NO_SPLIT})
         replace(initial, notes=dataset.notes() | initial.notes).keep(Checkpoint(draft))
 
 

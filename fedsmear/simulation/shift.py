@@ -15,11 +15,13 @@ from fedsmear.errors import UserError
 from fedsmear.protocol.request import Request
 from fedsmear.protocol.training import Train
 from fedsmear.seeds import stream
+from fedsmear.splits import TEST, TRAIN
 
 WIDEST_BLUR = 0.04  # of the image's side, at a strength of 1
 
 
 def check_shift(settings: Settings, labs: int) -> None:
+    """Raises if the shift settings or train_at do not fit this many labs."""
     for name, value in settings.shift:
         if isinstance(value, tuple) and len(value) != labs:
             raise UserError(f"shift.{name} lists {len(value)} strengths, but there are {labs} labs.")
@@ -30,7 +32,7 @@ def check_shift(settings: Settings, labs: int) -> None:
 
 
 def shift_pixels(images: ImageSet, lab_of: np.ndarray, labs: int, settings: Settings) -> None:
-    """In the cache, for all of a lab's splits."""
+    """Changes each lab's stain, focus and magnification, in the cache and for all of its splits."""
     strengths = zip(
         *(settings.shift.strengths(name, labs) for name in ("stain", "focus", "magnification")), strict=True
     )
@@ -54,14 +56,19 @@ def shift_pixels(images: ImageSet, lab_of: np.ndarray, labs: int, settings: Sett
 def shifted_labels(
     images: ImageSet, lab_of: np.ndarray, splits: np.ndarray, labs: int, classes: int, settings: Settings
 ) -> np.ndarray:
-    """Noise spares the test labels. A poisoned lab, counted from the last, moves every training label on by one."""
+    """The labels after noise and poisoning.
+
+    Noise spares the test labels. A poisoned lab, counted from the last, moves every training label on by one.
+    """
     rng = stream(settings.seed, "label noise")
-    noisy = (rng.random(len(images)) < np.array(settings.shift.strengths("label_noise", labs))[lab_of]) & (splits < 2)
-    poisoned = (lab_of >= labs - settings.shift.poisoned) & (splits == 0)
+    odds = np.array(settings.shift.strengths("label_noise", labs))[lab_of]
+    noisy = (rng.random(len(images)) < odds) & (splits < TEST)
+    poisoned = (lab_of >= labs - settings.shift.poisoned) & (splits == TRAIN)
     return (images.labels + noisy * rng.integers(1, max(classes, 2), len(images)) + poisoned) % classes
 
 
 def pace_of(settings: Settings, lab: int, labs: int) -> Callable[[int], float]:
+    """From a round's number to the share of its steps that the lab takes; 0 where it drops out."""
     absence, slowness = (settings.shift.strengths(name, labs)[lab] for name in ("dropout", "slow"))
     return lambda number: (1 - slowness) * (stream(settings.seed, "dropout", lab, number).random() >= absence)
 

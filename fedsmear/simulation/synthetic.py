@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from fedsmear.data.listing import SYNTHETIC_MARKER
-from fedsmear.files import check_unused
+from fedsmear.folders import check_unused
 from fedsmear.seeds import stream
 
 STAINS = np.array([[215, 145, 140], [175, 160, 200], [200, 165, 130], [165, 170, 175], [205, 125, 160]])
@@ -16,6 +16,7 @@ SYNTHETIC_NOTE = "These images are synthetic. fedsmear drew them; no patient is 
 
 
 def draw_cell(stain: np.ndarray, infected: bool, size: int, rng: np.random.Generator) -> np.ndarray:
+    """One cell on black, as uint8 (size, size, 3). An infected one has a ring of chromatin."""
     y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
     radius, angle = np.hypot(x, y), np.arctan2(y, x)
     spec = 0.88 + 0.06 * np.sin(rng.integers(2, 5) * angle + rng.uniform(0, 2 * np.pi))
@@ -34,7 +35,7 @@ def draw_cell(stain: np.ndarray, infected: bool, size: int, rng: np.random.Gener
 
 
 def write_smears(folder: Path, patients: int = 60, cells: int = 24, size: int = 48, seed: int = 0) -> int:
-    """Class folders with NIH-style names. Returns the number of images."""
+    """Writes cells into class folders, with NIH-style names. Returns the number of images."""
     check_unused(folder)
     for label in ("Parasitized", "Uninfected"):
         (folder / label).mkdir(parents=True)
@@ -64,7 +65,7 @@ def draw_field(stain: np.ndarray, across: int, down: int, rng: np.random.Generat
 
 
 def write_fields(folder: Path, patients: int = 60, fields: int = 2, across: int = 5, seed: int = 0) -> int:
-    """With YOLO labels. The patient is the `P` and number that begin a name. Returns the number of images."""
+    """Writes fields with YOLO labels, and returns how many. The patient is the `P` and number that begin a name."""
     check_unused(folder)
     for part in ("images", "labels"):
         (folder / part).mkdir(parents=True)

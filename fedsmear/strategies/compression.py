@@ -13,6 +13,8 @@ STEPS_A_RATE = 64  # the grid's fineness, against the learning rate
 
 @dataclass(frozen=True)
 class Compression:
+    """Which coordinates of an update are sent in each round, and on what grid."""
+
     ratio: float  # against 32 bits for every parameter
     parameters: int
     lr: float
@@ -20,10 +22,12 @@ class Compression:
 
     @property
     def count(self) -> int:
+        """How many coordinates are sent in a round."""
         return max(1, int(self.parameters * (32 / BITS) / self.ratio))
 
     @property
     def fraction_bits(self) -> int:
+        """The bits after the point, so that the grid is fine against the learning rate."""
         return max(1, math.ceil(math.log2(STEPS_A_RATE / self.lr)))
 
     def coordinates(self, round_number: int) -> np.ndarray:
@@ -39,6 +43,7 @@ class Compression:
         return sent, rest
 
     def expand(self, sums: np.ndarray, round_number: int) -> np.ndarray:
+        """A whole update from the round's summed coordinates, with zero elsewhere."""
         whole = np.zeros(self.parameters)
         whole[self.coordinates(round_number)] = sums
         return whole

@@ -23,9 +23,12 @@ class LocalRound:
 
 
 class FedAvg:
-    """One is made for each round on either side, so what must last goes into `memory`."""
+    """Averages the labs' changes, weighted by their training images. It is the base of every strategy.
 
-    needs_each: ClassVar[bool] = False  # single updates, which secure sums hide
+    One is made for each round on either side, so what must last goes into `memory`.
+    """
+
+    needs_each: ClassVar[bool] = False  # single updates, which secure aggregation hides
     extra_vectors: ClassVar[tuple[str, ...]] = ()  # like the parameters; summed, and also sent to the labs
     extra_numbers: ClassVar[tuple[str, ...]] = ()  # summed
 
@@ -33,23 +36,24 @@ class FedAvg:
         self.settings = settings
 
     def fewest_labs(self) -> int:
+        """How many labs the strategy needs."""
         return 1
 
     def adjust(self, parameters: list[Tensor], local: LocalRound) -> None:
-        """At a lab, between each clipped backward pass and its step. It may change the gradients."""
+        """May change the gradients, at a lab, between each clipped backward pass and its step."""
 
     def contribution(self, change: Weights, local: LocalRound) -> Arrays:
         """A lab's part of the sum."""
         return {kind: vector * np.float32(local.share) for kind, vector in change.items()}
 
     def combine(self, answers: list[Arrays]) -> Weights:
-        """With `needs_each`, from the labs' contributions to one change."""
+        """One change from the labs' single contributions, where `needs_each` is set."""
         raise NotImplementedError
 
     def mean_change(self, sums: Arrays) -> Weights:
-        """Dividing by the summed shares keeps the average right when a lab is missing."""
+        """One change from the sums. Dividing by the summed shares keeps it right when a lab is missing."""
         return {kind: sums[kind] / sums["share"] for kind in ("parameters", "buffers")}
 
     def step(self, change: np.ndarray, memory: Weights, round_number: int) -> np.ndarray:
-        """At the coordinator, from the labs' change in the parameters to the one that is made."""
+        """The change that the coordinator makes to the parameters, given the labs' own."""
         return change

@@ -1,4 +1,4 @@
-"""FedAdam and FedYogi (Reddi et al. 2021): an adaptive optimiser at the coordinator, in Flower's form."""
+"""FedYogi and FedAdam (Reddi et al. 2021), and FedAvgM: an optimiser at the coordinator, in Flower's form."""
 
 import numpy as np
 
@@ -11,6 +11,8 @@ RATE = 3e-3
 
 
 class FedYogi(FedAvg):
+    """Yogi at the coordinator, with the mean change as its step's direction."""
+
     def step(self, change: np.ndarray, memory: Weights, round_number: int) -> np.ndarray:
         decay = self.settings.momentum
         memory["first"] = decay * memory.get("first", 0) + (1 - decay) * change
@@ -25,6 +27,8 @@ class FedYogi(FedAvg):
 
 
 class FedAdam(FedYogi):
+    """Adam at the coordinator, with its bias correction in the rate."""
+
     def _second(self, second: np.ndarray, square: np.ndarray) -> np.ndarray:
         return SECOND_DECAY * second + (1 - SECOND_DECAY) * square
 
@@ -34,6 +38,8 @@ class FedAdam(FedYogi):
 
 
 class FedAvgM(FedAvg):
+    """Momentum at the coordinator (Hsu et al. 2019)."""
+
     def step(self, change: np.ndarray, memory: Weights, round_number: int) -> np.ndarray:
         memory["velocity"] = self.settings.momentum * memory.get("velocity", 0) + change
         return (self.settings.server_lr or 1) * memory["velocity"]

@@ -7,6 +7,8 @@ from fedsmear.strategies.fedavg import FedAvg, LocalRound
 
 
 class FedProx(FedAvg):
+    """Pulls each local step towards the round's global weights."""
+
     _anchors: list[Tensor] | None = None
 
     def adjust(self, parameters: list[Tensor], local: LocalRound) -> None:

@@ -8,6 +8,8 @@ from fedsmear.strategies.fedavg import FedAvg, LocalRound
 
 
 class QFedAvg(FedAvg):
+    """Weights each lab's change by its loss to the power of q."""
+
     extra_numbers = ("curvature",)
 
     def contribution(self, change: Weights, local: LocalRound) -> Arrays:

@@ -11,6 +11,8 @@ KINDS = ("parameters", "buffers")
 
 
 class Robust(FedAvg):
+    """The base of strategies that combine the labs' single, unweighted changes."""
+
     needs_each = True
 
     def fewest_labs(self) -> int:
@@ -21,14 +23,14 @@ class Robust(FedAvg):
 
 
 class Median(Robust):
-    """Of each coordinate (Yin et al. 2018)."""
+    """The median of each coordinate (Yin et al. 2018)."""
 
     def combine(self, answers: list[Arrays]) -> Weights:
         return {kind: np.median([answer[kind] for answer in answers], axis=0) for kind in KINDS}
 
 
 class TrimmedMean(Robust):
-    """Of each coordinate, without its `faulty` highest and lowest values (Yin et al. 2018)."""
+    """The mean of each coordinate, without its `faulty` highest and lowest values (Yin et al. 2018)."""
 
     def combine(self, answers: list[Arrays]) -> Weights:
         kept = slice(self.settings.faulty, -self.settings.faulty)

@@ -14,6 +14,8 @@ from fedsmear.strategies.fedavg import FedAvg, LocalRound
 
 
 class Scaffold(FedAvg):
+    """Corrects each local gradient by the difference between the global control and the lab's."""
+
     extra_vectors = ("control",)
     _corrections: list[Tensor] | None = None
 

@@ -7,13 +7,14 @@ import numpy as np
 
 
 def chosen_count(labs: int, share: float) -> int:
+    """How many labs train in a round: `share` of them, rounded up."""
     return math.ceil(labs * share - 1e-9)
 
 
 def select(
     appeal: Mapping[str, float], share: float, earlier: Sequence[Sequence[str]], rng: np.random.Generator
 ) -> list[str]:
-    """Drawn in proportion to their appeal. Labs that have waited twice the fair time go first, so that none starves."""
+    """The round's labs, drawn in proportion to their appeal. Those that have waited twice the fair time go first."""
     labs, fair = list(appeal), math.ceil(1 / share)
     waits = [next((ago for ago, chosen in enumerate(reversed(earlier)) if lab in chosen), len(earlier)) for lab in labs]
     overdue = np.where(np.array(waits) >= 2 * fair, waits, 0)

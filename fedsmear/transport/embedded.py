@@ -5,13 +5,12 @@ import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import count
-from typing import Self
 
 import torch
 from flwr.app import Message
 
 from fedsmear.machine import reuse_freed_memory, usable_cores
-from fedsmear.stopping import obey
+from fedsmear.stopping import cancel_on
 from fedsmear.transport.apps import Endpoint, client_app
 from fedsmear.transport.grid import COORDINATOR, BaseGrid, context_of
 
@@ -30,18 +29,15 @@ class EmbeddedGrid(BaseGrid):
         self._ids = count()
         self._pending: dict[str, Future[Message]] = {}
         self._threads_before = torch.get_num_threads()
-        self._lanes = (workers or min(len(gates), usable_cores())) if side_by_side else 1
-        self._called_off = threading.Event()
-        lane = (max(1, usable_cores() // self._lanes), self._called_off)
-        self._pool = ThreadPoolExecutor(self._lanes, "lab", _open_lane, lane)
+        self._workers = (workers or min(len(gates), usable_cores())) if side_by_side else 1
+        self._cancelled = threading.Event()
+        setup = (max(1, usable_cores() // self._workers), self._cancelled)
+        self._pool = ThreadPoolExecutor(self._workers, "lab", _start_worker, setup)
         # A given number of workers is a limit.
-        self._spare = self._pool if workers else ThreadPoolExecutor(self._lanes, "lab", _open_lane, lane)
-
-    def __enter__(self) -> Self:
-        return self
+        self._spare = self._pool if workers else ThreadPoolExecutor(self._workers, "lab", _start_worker, setup)
 
     def __exit__(self, *_: object) -> None:
-        self._called_off.set()  # after Ctrl-C or one lab's failure, others may be in mid-round
+        self._cancelled.set()  # after Ctrl-C or one lab's failure, others may be in mid-round
         self._pool.shutdown(cancel_futures=True)
         self._spare.shutdown(cancel_futures=True)
         torch.set_num_threads(self._threads_before)
@@ -51,7 +47,7 @@ class EmbeddedGrid(BaseGrid):
         # The slowest labs go first, so that no core waits for one of them at the end of a round.
         queue = sorted(numbered.items(), key=lambda item: -self._longest[item[1].metadata.dst_node_id])
         # The fifth lab on two cores shares them from the start: in a turn of its own it would leave one idle.
-        in_turns = len(queue) - len(queue) % self._lanes or len(queue)
+        in_turns = len(queue) - len(queue) % self._workers or len(queue)
         for place, (key, message) in enumerate(queue):
             message.metadata.__dict__["_message_id"] = key  # a SuperLink's job, so it has no setter
             self._pending[key] = (self._pool if place < in_turns else self._spare).submit(self._deliver, message)
@@ -69,7 +65,7 @@ class EmbeddedGrid(BaseGrid):
         return [self._pending.pop(key).result() for key, future in asked.items() if future.done()]
 
 
-def _open_lane(threads: int, called_off: threading.Event) -> None:
-    obey(called_off)
+def _start_worker(threads: int, cancelled: threading.Event) -> None:
+    cancel_on(cancelled)
     torch.get_num_threads()  # a thread's first call resets its count, so get that over with
     torch.set_num_threads(threads)

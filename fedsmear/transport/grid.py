@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from typing import Self
 
 from flwr.app import Context, Error, Message, Metadata, RecordDict
 from flwr.serverapp import Grid
@@ -24,6 +25,9 @@ class BaseGrid(Grid):
         # Flower sets these only inside its own runners, and no message can be made without them.
         TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = run_id, run_id, COORDINATOR
         self._run, self.nodes, self.mask_keys = Run.create_empty(run_id), nodes, dict(mask_keys or {})
+
+    def __enter__(self) -> Self:
+        return self
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -49,6 +53,6 @@ class BaseGrid(Grid):
 
 
 def failure(message_id: str, reason: str) -> Message:
-    """Stands for a reply that will never come."""
+    """An error message that stands for a reply that will never come."""
     metadata = Metadata(0, "", COORDINATOR, COORDINATOR, message_id, "", time.time(), 0, SYSTEM_MESSAGE_TYPE)
     return Message(error=Error(0, reason), metadata=metadata)  # type: ignore[call-overload]

@@ -29,19 +29,29 @@ from fedsmear.faults import WRONG_SHAPE
 from fedsmear.protocol.cards import FederationFile
 from fedsmear.protocol.messages import UnknownRequest
 from fedsmear.transport.apps import Endpoint, client_app
-from fedsmear.transport.codec import MESSAGE_TYPE, to_records
+from fedsmear.transport.codec import (
+    MEGABYTE,
+    MESSAGE_TYPE,
+    TooLarge,
+    check_announced_size,
+    deserialize,
+    object_ids,
+    serialize,
+    to_records,
+)
 from fedsmear.transport.grid import context_of
-from fedsmear.transport.objects import MEGABYTE, TooLarge, check_announced_size, deserialize, object_ids, serialize
 
 HEARTBEAT_SECONDS = 10  # the least that Flower allows; a lab counts as gone after twice that
 LinkError = httpx.HTTPError
 
 
 class UploadDropped(LinkError):
-    """The coordinator will never get this answer. Dialling again makes it see that, and ask anew."""
+    """The coordinator will never get this answer. Connecting again makes it see that, and ask anew."""
 
 
 class SuperNode:
+    """A lab's connection to the SuperLink. Entering it activates the node and starts its heartbeat."""
+
     def __init__(self, federation: FederationFile, key: ec.EllipticCurvePrivateKey) -> None:
         self._public_key = public_key_to_bytes(key.public_key())
         trust = ssl.create_default_context(cadata=federation.authority)  # this authority, and no other
@@ -52,6 +62,7 @@ class SuperNode:
 
     @property
     def id(self) -> int:
+        """The node id that the SuperLink gave this lab."""
         return self._node.node_id
 
     def __enter__(self) -> Self:
@@ -105,10 +116,9 @@ class SuperNode:
             ConfirmMessageReceivedRequest(node=self._node, run_id=run, message_object_id=tree.object_id)
         )
         try:
-            message = deserialize(tree.object_id, contents, megabytes)
+            return deserialize(tree.object_id, contents, megabytes)
         except WRONG_SHAPE as error:
             raise Refusal("it could not read the message") from error
-        return message
 
     def _send(self, reply: Message) -> None:
         header, tree, objects = serialize(reply)

@@ -16,9 +16,9 @@ from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.ledger import Budget, Charge, Ledger
 from fedsmear.protocol.messages import Join
-from fedsmear.protocol.plan import SPLITS
 from fedsmear.server.client_manager import StudyFailed
 from fedsmear.server.planning import StudySpec, open_from_bundle
+from fedsmear.splits import SPLITS
 from fedsmear.tasks.classification.noised_requests import NoisedCensus
 from fedsmear.tasks.classification.requests import Census
 from tests.helpers import TINY, put, read_csv

@@ -9,9 +9,10 @@ from PIL import Image, ImageOps
 
 from fedsmear import UserError
 from fedsmear.configs.schema import ImageSettings
-from fedsmear.data import images
+from fedsmear.data import image_files
 from fedsmear.data.folders import find_files
-from fedsmear.data.images import decode, decode_field, open_upright
+from fedsmear.data.image_files import open_upright
+from fedsmear.data.images import decode, decode_field
 
 pytestmark = pytest.mark.filterwarnings("error")
 COLOUR = np.random.default_rng(0).integers(20, 256, (36, 60, 3), dtype=np.uint8)
@@ -121,7 +122,7 @@ def test_shrinking_a_large_image_early_changes_little(tmp_path, monkeypatch, suf
     PHOTO.reduce(4).resize((800, 480), Image.Resampling.BICUBIC).save(file, exif=turned(orientation))
     ways = [(decode, ImageSettings(size=32)), (decode_field, ImageSettings(scale=0.25))]
     whole = [way(file, settings) for way, settings in ways]
-    monkeypatch.setattr(images, "LARGE_PIXELS", 1000)
+    monkeypatch.setattr(image_files, "LARGE_PIXELS", 1000)
     assert max(open_upright(file, ways[1][1]).size) == 200
     for (way, settings), expected in zip(ways, whole, strict=True):
         found = way(file, settings)

@@ -9,7 +9,8 @@ from fedsmear import UserError
 from fedsmear.configs.schema import AugmentSettings, ImageSettings
 from fedsmear.data.augment import augment
 from fedsmear.data.check import check_data
-from fedsmear.data.images import decode, open_upright
+from fedsmear.data.image_files import open_upright
+from fedsmear.data.images import decode
 from tests.helpers import write_images
 
 COLOUR = np.random.default_rng(0).integers(60, 256, (12, 20, 3), dtype=np.uint8)

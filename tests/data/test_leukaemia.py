@@ -3,7 +3,8 @@ import pytest
 from PIL import Image, ImageDraw
 
 import fedsmear
-from fedsmear.data.images import crop_to_cell, open_upright
+from fedsmear.data.image_files import open_upright
+from fedsmear.data.images import crop_to_cell
 from tests.helpers import SHARED_DATA, TINY, opened_study, read_csv, write_images
 
 pytestmark = pytest.mark.slow

@@ -6,8 +6,7 @@ from fedsmear import UserError
 from fedsmear.configs.schema import DataSettings
 from fedsmear.data.check import check_data
 from fedsmear.data.classes import study_classes
-from fedsmear.data.listing import list_images
-from fedsmear.data.patients import identify_patients
+from fedsmear.data.listing import identify_patients, list_images
 from fedsmear.data.records import Record
 from fedsmear.tasks.classification.settings import ClassificationRules
 from tests.helpers import SHARED_DATA, write_images
@@ -166,7 +165,7 @@ def test_excels_encodings_read_alike(sheet, encoding):
 
 
 def test_a_huge_manifest_is_refused(sheet, monkeypatch):
-    monkeypatch.setattr("fedsmear.data.text.MAX_BYTES", 10)
+    monkeypatch.setattr("fedsmear.data.tables.MAX_TEXT_BYTES", 10)
     with pytest.raises(UserError, match="larger than"):
         sheet(CLEAN)
 

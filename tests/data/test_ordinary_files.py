@@ -17,12 +17,11 @@ from fedsmear.cli.main import main
 from fedsmear.client.deploy.dataset import load_dataset
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import DataSettings
-from fedsmear.data.arrays import read_arrays
 from fedsmear.data.check import check_data
 from fedsmear.data.classes import known_spellings, map_classes, study_classes
-from fedsmear.data.images import open_upright
-from fedsmear.data.listing import list_images
-from fedsmear.data.patients import join_spellings
+from fedsmear.data.image_files import open_upright
+from fedsmear.data.listing import join_spellings, list_images
+from fedsmear.data.npz import read_arrays
 from fedsmear.data.records import Record
 from fedsmear.privacy.ledger import Budget, Charge
 from fedsmear.tasks.classification.settings import ClassificationRules

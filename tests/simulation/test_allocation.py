@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import fedsmear
 from fedsmear.configs.schema import Settings
 from fedsmear.data.inventory import Inventory
-from fedsmear.data.own_split import TEST, TRAIN
 from fedsmear.data.records import Record
 from fedsmear.simulation.allocation import allocate
+from fedsmear.splits import TEST, TRAIN
 from tests.helpers import opened_study, write_images
 
 PARTITIONS = ["iid", "label", "quantity", "stain", "site"]

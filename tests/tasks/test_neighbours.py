@@ -10,9 +10,9 @@ from fedsmear.data.crops import Cropper
 from fedsmear.models.detector.combination import Combination
 from fedsmear.privacy import mechanism
 from fedsmear.protocol.messages import Reply
-from fedsmear.protocol.plan import SPLITS
 from fedsmear.protocol.request import REQUESTS, Noised
 from fedsmear.server.study import coordinate
+from fedsmear.splits import SPLITS
 from fedsmear.tasks.classification.coordinator import private
 from tests.faults import FlakyGrid
 from tests.helpers import TINY_DETECTOR, opened_study

@@ -9,9 +9,8 @@ from flwr.app import Message
 from flwr.proto.node_pb2 import Node
 
 from fedsmear.protocol.messages import Reply, pack
-from fedsmear.transport.codec import MESSAGE_TYPE, to_records
+from fedsmear.transport.codec import MESSAGE_TYPE, object_ids, to_records
 from fedsmear.transport.grid import BaseGrid
-from fedsmear.transport.objects import object_ids
 from fedsmear.transport.superlink import control
 from fedsmear.transport.superlink.home import CoordinatorHome
 from fedsmear.transport.supernode import LinkError, SuperNode, explain
@@ -24,7 +23,7 @@ def test_the_socket_works_in_a_home_with_a_long_path(has_proc, tmp_path, monkeyp
     if not has_proc:
         monkeypatch.setattr(control, "OPEN_FILES", tmp_path / "none")
     threading.Thread(target=control.ControlServer(home, SimpleNamespace(labs=dict)).serve, daemon=True).start()
-    assert control.link_status(home) == {"labs": {}, "busy": False} and home.desk.is_socket()
+    assert control.link_status(home) == {"labs": {}, "busy": False} and home.control_socket.is_socket()
 
 
 class Fleet:

@@ -20,8 +20,9 @@ from fedsmear.audit.releases.sampling import count_sample
 from fedsmear.audit.releases.sensitivity import MOVED, OVER, measure_sensitivity
 from fedsmear.privacy.accounting import Release
 from fedsmear.protocol.budget import releases
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
 from fedsmear.server.client_manager import StudyFailed
+from fedsmear.splits import SPLITS
 
 SLACK = 1.005  # for the error of the audit's accountant
 MEMORY, ROOM = Path("/dev/shm"), 4 * 2**30

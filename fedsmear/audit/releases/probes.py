@@ -9,7 +9,8 @@ import numpy as np
 from fedsmear.client.lab import Splits
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
+from fedsmear.splits import SPLITS
 
 MOST_IMAGES = 12  # of one patient
 BOXES_A_CLASS = 2

@@ -14,10 +14,11 @@ from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Lab
 from fedsmear.configs.base import Frozen
 from fedsmear.protocol.messages import INSTRUCTION, Ask, Packet
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import Noised
 from fedsmear.server.federation import Federation
 from fedsmear.server.study import run_study
+from fedsmear.splits import SPLITS
 
 SMALL_ROUNDS, NETWORK_ROUNDS = 64, 3  # at most, of a head or trees, and of a whole network
 LONGEST_CLIP = 0.05  # a longer one might never bind

@@ -12,7 +12,7 @@ from fedsmear.audit.releases.probes import Probes, Unit
 from fedsmear.audit.releases.rehearsal import Question, Script
 from fedsmear.audit.releases.replay import everyone_sampled, joined, same_noise
 from fedsmear.privacy.accounting import Release
-from fedsmear.protocol.plan import SPLITS
+from fedsmear.splits import SPLITS
 
 Answers = dict[Question, np.ndarray]
 # In units of the bound. Float32 gives slightly other figures for an image in another batch.

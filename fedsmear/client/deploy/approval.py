@@ -29,13 +29,14 @@ WAITING = "it is waiting for a person to approve the study, or to mend what `fed
 
 
 @dataclass(frozen=True)
-class Application:
+class ApprovalRequest:
     """One study's files in a lab's approvals folder, which all share the page's name."""
 
     page: Path
 
     @property
     def code(self) -> str:
+        """What a person types to approve the study."""
         return self.page.stem[:CODE_LENGTH]
 
     def _text(self, suffix: str) -> str:
@@ -43,6 +44,7 @@ class Application:
         return file.read_text(errors="replace") if file.exists() else ""
 
     def note(self, suffix: str, text: object) -> None:
+        """Writes the study's file with this suffix, unless it already holds the text."""
         if self._text(suffix) != str(text) or not self.page.with_suffix(suffix).exists():
             write_atomically(self.page.with_suffix(suffix), str(text).encode(errors="replace"))
 
@@ -57,7 +59,7 @@ class Application:
         return int(self._text(".bounds") or 0)
 
     def needs_a_person(self, policy: Policy) -> bool:
-        """Giving up bounds needs one even where the policy approves studies by itself."""
+        """Whether approval is still lacking. Giving up bounds needs it even where the policy asks for none."""
         unapproved = policy.approval and not self.page.with_suffix(".approved").exists()
         return unapproved or self.losing_bounds > int(self._text(".approved") or 0)
 
@@ -67,6 +69,7 @@ class Application:
         return asked.exists() and time.time() - asked.stat().st_mtime < ABANDONED_AFTER
 
     def approve(self, losing_bounds: int) -> None:
+        """Records the approval, and how many patients' bounds it gives up."""
         self.note(".approved", losing_bounds)
 
 
@@ -76,21 +79,23 @@ class Approvals:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def waiting(self, policy: Policy) -> list[Application]:
-        every = [Application(file.with_suffix(".html")) for file in sorted(self.folder.glob("*.asked"))]
+    def waiting(self, policy: Policy) -> list[ApprovalRequest]:
+        """The studies that a coordinator is asking for, and that need a person."""
+        every = [ApprovalRequest(file.with_suffix(".html")) for file in sorted(self.folder.glob("*.asked"))]
         return [each for each in every if each.is_awaited() and each.needs_a_person(policy)]
 
-    def find(self, code: str) -> Application:
+    def find(self, code: str) -> ApprovalRequest:
+        """The one study that has this code."""
         pages = [page for page in self.folder.glob("*.html") if page.stem.startswith(code.lower())]
         if len(code) < CODE_LENGTH or len(pages) != 1:
             raise UserError(
                 f"{code} is not the code of exactly one study. `fedsmear lab status` lists those that wait."
             )
-        return Application(pages[0])
+        return ApprovalRequest(pages[0])
 
 
 @dataclass
-class _Look:
+class _Findings:
     """What the lab last found out about a study that waits."""
 
     page: Path
@@ -100,7 +105,10 @@ class _Look:
 
 @dataclass
 class PageApprover:
-    """A page is named by the digest of the plan and of what it lists, so its approval fits nothing else."""
+    """Approves a study once a person has approved its page.
+
+    A page is named by the digest of the plan and of what it lists, so its approval fits nothing else.
+    """
 
     folder: Path
     lab: str
@@ -108,68 +116,73 @@ class PageApprover:
     recipient: str
     preview: Callable[[Plan], LocalDataset]  # blind to the plan's classes
     check_classes: Callable[[Plan], object]
-    _look: _Look = field(default_factory=lambda: _Look(Path()))
+    _findings: _Findings = field(default_factory=lambda: _Findings(Path()))
 
     def check(self, plan: Plan, vet: Callable[[LocalDataset], int]) -> None:
+        """Raises `NotYet` until the plan is approved, and meanwhile writes its page or what the lab must mend."""
         if (self.folder / f"{plan.study}.closed").exists():
             raise Refusal("this study is over")
-        application = self._application(plan)
-        if self._look.page != application.page:  # another study may have spent since
-            self._look = _Look(application.page)
-        if not application.needs_a_person(self.policy):
+        request = self._request(plan)
+        if self._findings.page != request.page:  # another study may have spent since
+            self._findings = _Findings(request.page)
+        if not request.needs_a_person(self.policy):
             return
-        look = self._look
-        if look.losing_bounds is None:  # so that nobody is asked to approve what cannot run
-            look.losing_bounds = vet(self.preview(plan))
-        if time.monotonic() - look.classes_checked > RECHECK_AFTER:
+        findings = self._findings
+        if findings.losing_bounds is None:  # so that nobody is asked to approve what cannot run
+            findings.losing_bounds = vet(self.preview(plan))
+        if time.monotonic() - findings.classes_checked > RECHECK_AFTER:
             try:
                 self.check_classes(plan)
             except UserError as error:
-                application.page.unlink(missing_ok=True)
-                application.note(".obstacle", error)
+                request.page.unlink(missing_ok=True)
+                request.note(".obstacle", error)
             else:
-                self._present(application, plan, max(look.losing_bounds, application.losing_bounds))
-            look.classes_checked = time.monotonic()
-        self._wait(application, plan)
+                self._present(request, plan, max(findings.losing_bounds, request.losing_bounds))
+            findings.classes_checked = time.monotonic()
+        self._wait(request, plan)
 
     def confirm(self, plan: Plan, losing_bounds: int) -> None:
-        application = self._application(plan)
-        if not application.page.exists() or losing_bounds > application.losing_bounds:
-            self._present(application, plan, losing_bounds)
-        if application.needs_a_person(self.policy):
-            self._wait(application, plan)
+        """Asks for approval again if more patients would lose their bound than the page said."""
+        request = self._request(plan)
+        if not request.page.exists() or losing_bounds > request.losing_bounds:
+            self._present(request, plan, losing_bounds)
+        if request.needs_a_person(self.policy):
+            self._wait(request, plan)
 
     def shelve(self, study: str) -> None:
+        """Takes a study off the waiting list."""
         for asked in self.folder.glob("*.asked"):
             if asked.read_text() == study:
                 asked.unlink()
-        self._look = _Look(Path())
+        self._findings = _Findings(Path())
 
     def retire(self, plan: Plan) -> None:
+        """Marks a study as over, so that its approval cannot be used again."""
         write_atomically(self.folder / f"{plan.study}.closed", b"")
 
-    def _application(self, plan: Plan) -> Application:
+    def _request(self, plan: Plan) -> ApprovalRequest:
         listed = [plan.digest(), self.recipient, _rows(plan, self.policy)]
-        return Application(self.folder / f"{hashlib.sha256(json.dumps(listed).encode()).hexdigest()}.html")
+        return ApprovalRequest(self.folder / f"{hashlib.sha256(json.dumps(listed).encode()).hexdigest()}.html")
 
-    def _wait(self, application: Application, plan: Plan) -> None:
-        application.note(".asked", plan.study)
-        os.utime(application.page.with_suffix(".asked"))
+    def _wait(self, request: ApprovalRequest, plan: Plan) -> None:
+        request.note(".asked", plan.study)
+        os.utime(request.page.with_suffix(".asked"))
         raise NotYet(WAITING)
 
-    def _present(self, application: Application, plan: Plan, losing_bounds: int) -> None:
+    def _present(self, request: ApprovalRequest, plan: Plan, losing_bounds: int) -> None:
         shown = {"plan": plan, "guarantee": guarantee(plan), "releases": _rows(plan, self.policy), "lab": self.lab}
         text = TEMPLATES.get_template("approval.html").render(
-            shown, code=application.code, recipient=self.recipient, policy=self.policy, losing_bounds=losing_bounds
+            shown, code=request.code, recipient=self.recipient, policy=self.policy, losing_bounds=losing_bounds
         )
-        if not application.page.exists():
-            say(f"A new study: {application.page}")
-        application.note(".html", text)
-        application.note(".bounds", losing_bounds)
-        application.page.with_suffix(".obstacle").unlink(missing_ok=True)
+        if not request.page.exists():
+            say(f"A new study: {request.page}")
+        request.note(".html", text)
+        request.note(".bounds", losing_bounds)
+        request.page.with_suffix(".obstacle").unlink(missing_ok=True)
 
 
 def _rows(plan: Plan, policy: Policy) -> list[dict[str, str]]:
+    """The page's table: what is released, how often, to whom, and how it is protected."""
     alone = "the coordinator, as this lab's own"
     summed = f"the coordinator, only as a sum over at least {policy.min_cohort} labs" if plan.secure_sums else alone
     rows: list[tuple[str, int, str, str]] = []

@@ -6,21 +6,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsmear.client.lab import LocalDataset
-from fedsmear.client.patients import FREE
 from fedsmear.client.store import Store
 from fedsmear.configs.schema import DataSettings, ImageSettings
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import Inventory, read_owners, take_inventory
-from fedsmear.data.own_split import TRAIN, UNSAID, completed, own_splits
+from fedsmear.data.own_split import completed, own_splits
 from fedsmear.data.records import Record
 from fedsmear.data.sources import list_either, list_for, spelt_as, ungrouped
 from fedsmear.data.splits import class_counts, hold_out, split_by_hash, split_for_fold
 from fedsmear.errors import UserError
 from fedsmear.files import make_folder
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
 from fedsmear.seeds import stream
 from fedsmear.spelling import fold
+from fedsmear.splits import NO_SPLIT, SPLITS, TEST, TRAIN, VALIDATION
 
 FEWEST_TO_STRATIFY = 5
 THUMBNAILS = ImageSettings(size=16, colour="plain")
@@ -50,8 +50,8 @@ def preview_dataset(data: DataSettings, store: Store, secret: bytes, plan: Plan 
     classes = sorted({name for record in inventory.records for name in record.names})
     images = ImageSet.of(inventory, PixelCache(THUMBNAILS.size), classes)
     lasting = _lasting_splits(inventory, data, store, secret, private)
-    spared = bool(plan and plan.settings.folds) & (lasting == SPLITS.index("test"))
-    return _dealt(images, np.where(spared, -1, lasting), inventory)
+    spared = bool(plan and plan.settings.folds) & (lasting == TEST)
+    return _dealt(images, np.where(spared, NO_SPLIT, lasting), inventory)
 
 
 def tie_images_to_patients(data: DataSettings, store: Store) -> None:
@@ -63,7 +63,7 @@ def tie_images_to_patients(data: DataSettings, store: Store) -> None:
 
 
 def _consenting(records: Sequence[Record], store: Store, private: bool) -> list[Record]:
-    """Without those who withdrew, under this name or an earlier one."""
+    """The records without those who withdrew, under this name or an earlier one."""
     if named := store.patients.withdrawn():
         names, by_owner = read_owners(records), defaultdict(list)
         for digest, owner in names:
@@ -85,14 +85,14 @@ def _dealt(images: ImageSet, splits: np.ndarray, inventory: Inventory) -> LocalD
 
 
 def fold_splits(lasting: np.ndarray, images: ImageSet, data: DataSettings, secret: bytes, plan: Plan) -> np.ndarray:
-    """In a cross-validation the lasting test patients stay unseen, and in no fold."""
+    """Each image's split in this study. In a cross-validation the lasting test patients stay unseen, and in no fold."""
     if not (plan.settings.folds and plan.settings.fold):
         return lasting
     first_owners = images.owners[np.unique(images.patients, return_index=True)[1]]
     of_group = split_for_fold(
         secret, first_owners, data.validation_share_of_rest, plan.settings.folds, plan.settings.fold
     )
-    return np.where(lasting == SPLITS.index("test"), -1, of_group[images.patients])
+    return np.where(lasting == TEST, -1, of_group[images.patients])
 
 
 def _lasting_splits(inventory: Inventory, data: DataSettings, store: Store, secret: bytes, private: bool) -> np.ndarray:
@@ -103,8 +103,8 @@ def _lasting_splits(inventory: Inventory, data: DataSettings, store: Store, secr
     store.ledger.remember(owners)
     # Under DP the hash sees to it that unused test patients stay so.
     of_group = store.patients.fixed_splits(store.ledger, owners, groups, spare_test=not private)
-    free, own = of_group == FREE, own_splits(inventory.records, groups)
-    new = np.flatnonzero(free if own is None else free & np.isin(own, (TRAIN, UNSAID)))
+    free, own = of_group == NO_SPLIT, own_splits(inventory.records, groups)
+    new = np.flatnonzero(free if own is None else free & np.isin(own, (TRAIN, NO_SPLIT)))
     if private or len(new) < FEWEST_TO_STRATIFY:
         first_owners = inventory.owners()[np.unique(groups, return_index=True)[1]]
         of_group[new] = split_by_hash(secret, first_owners[new], data.validation_share, data.test_share)
@@ -113,8 +113,8 @@ def _lasting_splits(inventory: Inventory, data: DataSettings, store: Store, secr
         counts, rng = class_counts(groups, labels, len(classes)), stream(secret, "splits")
         test = hold_out(counts[new], data.test_share, rng)
         validation = hold_out(counts[new[~test]], data.validation_share_of_rest, rng)
-        of_group[new[test]], of_group[new[~test]] = SPLITS.index("test"), validation * SPLITS.index("validation")
+        of_group[new[test]], of_group[new[~test]] = TEST, validation * VALIDATION
     # The lab's own split is only for those who have none yet.
     if own is not None:
-        of_group = np.where(free, completed(own, np.where(of_group == FREE, TRAIN, of_group)), of_group)
+        of_group = np.where(free, completed(own, np.where(of_group == NO_SPLIT, TRAIN, of_group)), of_group)
     return of_group[groups]

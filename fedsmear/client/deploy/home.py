@@ -29,6 +29,8 @@ PEM = serialization.Encoding.PEM
 
 
 class LabSettings(Frozen):
+    """What policy.yaml holds."""
+
     format: int = FORMAT
     name: LabName
     data: DataSettings
@@ -38,12 +40,16 @@ class LabSettings(Frozen):
 
 @dataclass(frozen=True)
 class Keys:
+    """A lab's secrets: `node` signs its calls, and `mask` agrees masks with its peers."""
+
     node: ec.EllipticCurvePrivateKey
     mask: X25519PrivateKey
     secret: bytes  # behind splits, batches, shuffles and blurring
 
 
 class LabHome:
+    """The files in a lab's folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
         self.policy_file, self.card_file = self.folder / "policy.yaml", self.folder / "card.json"
@@ -53,12 +59,14 @@ class LabHome:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
+        """The home in `folder`, which must have been created."""
         home = cls(folder)
         if not home.policy_file.exists():
             raise UserError(f"{home.folder} is not a lab's folder. Run `fedsmear lab init`, or give --home.")
         return home
 
     def create(self, settings: LabSettings) -> None:
+        """Fills a new folder with the policy, keys and a card."""
         values = settings.data.model_dump(mode="json") | settings.policy.model_dump() | {"name": settings.name}
         template = Template(Path(__file__).with_name("policy.yaml").read_text())
         text = template.substitute({key: json.dumps(value, ensure_ascii=False) for key, value in values.items()})
@@ -68,7 +76,7 @@ class LabHome:
             write_atomically(draft.policy_file, text.encode())
 
     def renew_keys(self) -> None:
-        """The secret stays, so that no patient changes split."""
+        """Makes new keys and a new card. The secret stays, so that no patient changes split."""
         self._write_keys(self.settings().name, self.keys().secret)
 
     def _write_keys(self, name: str, secret: bytes) -> None:
@@ -87,6 +95,7 @@ class LabHome:
         )
 
     def keys(self) -> Keys:
+        """Reads keys.json."""
         stored = read_versioned(self._keys_file, FORMAT)
         try:
             node = serialization.load_pem_private_key(stored["node"].encode(), None)
@@ -98,12 +107,15 @@ class LabHome:
         return Keys(node, mask, secret)
 
     def settings(self) -> LabSettings:
+        """Reads policy.yaml."""
         return read_settings(LabSettings, self.policy_file, FORMAT)
 
     def card(self) -> LabCard:
+        """The lab's name and public keys, as sent to the coordinator."""
         return LabCard.read(self.card_file)
 
     def join(self, federation: FederationFile) -> None:
+        """Pins a federation, which must list this lab's key."""
         card = self.card()
         if federation.roster.get(card.name) != card.mask_key:
             raise UserError(
@@ -112,11 +124,13 @@ class LabHome:
         federation.write(self._federation_file)
 
     def federation(self) -> FederationFile:
+        """The pinned federation."""
         if not self._federation_file.exists():
             raise UserError("This lab has not joined a federation. Run `fedsmear lab join FILE`.")
         return FederationFile.read(self._federation_file)
 
     def store(self) -> Store:
+        """The lab's durable state."""
         return Store(self.folder)
 
     def mark_changed(self) -> None:
@@ -124,9 +138,10 @@ class LabHome:
         write_atomically(self.folder / "changed", secrets.token_bytes(8))
 
     def stamp(self) -> list[bytes]:
-        """Differs whenever a running lab must start afresh."""
+        """A value that differs whenever a running lab must start afresh."""
         files = (self.policy_file, self._federation_file, self._keys_file, self.folder / "changed")
         return [file.read_bytes() if file.exists() else b"" for file in files]
 
     def report_status(self, **status: str) -> None:
+        """Writes status.json, which `fedsmear lab status` shows."""
         write_json(self.status_file, status)

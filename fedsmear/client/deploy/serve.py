@@ -1,4 +1,4 @@
-"""`fedsmear lab start`: dial the coordinator, answer through the gate, and dial again whenever the line drops."""
+"""`fedsmear lab start`: connect to the coordinator, answer through the gate, and reconnect whenever that fails."""
 
 import time
 from contextlib import suppress
@@ -17,21 +17,19 @@ from fedsmear.privacy.secure_aggregation import Masker
 from fedsmear.progress import say
 from fedsmear.transport.supernode import LinkError, SuperNode, explain
 
-REDIAL_SECONDS = 2
+RECONNECT_SECONDS = 2
 
 
 def lab_of(home: LabHome) -> Lab:
+    """The lab that a home's policy, keys and federation now describe."""
     settings, keys, federation, store = home.settings(), home.keys(), home.federation(), home.store()
-    preview, check_classes = (
-        partial(preview_dataset, settings.data, store, keys.secret),
-        partial(study_records, settings.data),
-    )
+    preview = partial(preview_dataset, settings.data, store, keys.secret)
+    check_classes = partial(study_records, settings.data)
+    roster = {name: bytes.fromhex(key) for name, key in federation.roster.items()}
     return Lab(
         policy=settings.policy,
         store=store,
-        masker=Masker(
-            home.card().name, keys.mask, {name: bytes.fromhex(key) for name, key in federation.roster.items()}
-        ),
+        masker=Masker(home.card().name, keys.mask, roster),
         load=partial(load_dataset, settings.data, store, keys.secret),
         secret=keys.secret,
         device=choose_device(settings.device),
@@ -48,7 +46,7 @@ class _Server:
         self._stamp, self._gate = home.stamp(), Gate(lab_of(home))
 
     def _current_gate(self) -> Gate:
-        """Asked for each message, so that a withdrawal or a stricter policy holds from the very next one."""
+        """The gate now in force, so that a withdrawal or a stricter policy holds from the very next message."""
         if (stamp := self._home.stamp()) != self._stamp:
             self._gate, self._stamp = Gate(lab_of(self._home)), stamp
         return self._gate
@@ -77,10 +75,11 @@ class _Server:
                 self._tell(f"Not connected: {explain(error)}.")
             except Exception as error:  # a policy in mid-edit, a full disk or a garbled message must not end the lab
                 self._tell(f"Not connected: {error}")
-            time.sleep(REDIAL_SECONDS)
+            time.sleep(RECONNECT_SECONDS)
 
 
 def serve(home: LabHome) -> None:
+    """Runs the lab until it is stopped."""
     reuse_freed_memory()
     with home.service.running():
         with suppress(UserError):  # a study will say what needs mending

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from fedsmear.configs.detect import MOST_CLASSES
 from fedsmear.configs.schema import DataSettings
-from fedsmear.data.boxes import json_sets, labelme, yolo
-from fedsmear.data.boxes.other_tools import refuse_other_tools
-from fedsmear.data.boxes.parsing import Images
+from fedsmear.data.boxes import json_labels, yolo
+from fedsmear.data.boxes.parsing import Images, refuse_other_tools
 from fedsmear.data.boxes.voc import read_voc
 from fedsmear.data.folders import files_below, find_files
 from fedsmear.data.listing import Listing, finish_listing
@@ -29,12 +28,15 @@ class NoBoxes(UserError):
 
 @dataclass(frozen=True)
 class Labels:
+    """Each image's boxes as one format's reader gave them, and that format's conventions."""
+
     marks: Iterable[tuple[Path, Marks]]
     lists_images: bool = False  # so an image that it leaves out was never looked at, and is no negative
     usual_map: Mapping[str, str] = field(default_factory=dict)
 
 
 def list_fields(data: DataSettings, by_site: bool = False) -> Listing:
+    """The fields under data.root, each with its boxes under the mapped class names."""
     if data.root is None:
         raise UserError("Say where the fields and their labels are: data.root=FOLDER.")
     for source in filter(None, (data.root, data.boxes)):
@@ -81,14 +83,14 @@ def _with_original(record: Record) -> Record:
 def _find_labels(source: Path, beside_images: list[Path], images: Images) -> Labels:
     files = files_below(source) if source.is_dir() else [source]
     by_yaml = source.is_file() and source.suffix.lower() in yolo.YAML_SUFFIXES
-    trees = {file: json_sets.parse(file) for file in files if file.suffix.lower() == ".json"}
+    trees = {file: json_labels.parse(file) for file in files if file.suffix.lower() == ".json"}
     xml = [file for file in files if file.suffix.lower() == ".xml"]
     found = {
         "YOLO": yolo.label_files(beside_images if by_yaml else files, images),
         "Pascal VOC": xml if any(map(images.has_twin, xml)) else [],
-        "COCO": [file for file, tree in trees.items() if json_sets.is_coco(tree)],
-        "LabelMe": [file for file, tree in trees.items() if labelme.is_labelme(tree)],
-        "IML": [file for file, tree in trees.items() if json_sets.is_iml(tree)],
+        "COCO": [file for file, tree in trees.items() if json_labels.is_coco(tree)],
+        "LabelMe": [file for file, tree in trees.items() if json_labels.is_labelme(tree)],
+        "IML": [file for file, tree in trees.items() if json_labels.is_iml(tree)],
     }
     found = {kind: own for kind, own in found.items() if own}
     if not found:
@@ -106,15 +108,15 @@ def _find_labels(source: Path, beside_images: list[Path], images: Images) -> Lab
     if kind == "Pascal VOC":
         return Labels(read_voc(own, images))
     if kind == "LabelMe":
-        return Labels([labelme.read_labelme(file, trees[file], images) for file in own])
+        return Labels([json_labels.read_labelme(file, trees[file], images) for file in own])
     if kind == "COCO":
-        return Labels([pair for file in own for pair in json_sets.read_coco(file, trees[file], images)], True)
-    pairs = [pair for file in own for pair in json_sets.read_iml(file, trees[file], images)]
-    return Labels(pairs, True, json_sets.IML_CLASSES)
+        return Labels([pair for file in own for pair in json_labels.read_coco(file, trees[file], images)], True)
+    pairs = [pair for file in own for pair in json_labels.read_iml(file, trees[file], images)]
+    return Labels(pairs, True, json_labels.IML_CLASSES)
 
 
 def _mapped(records: list[Record], usual: Mapping[str, str], class_map: Mapping[str, str | None]) -> list[Record]:
-    """The user's map has the first word on a name, and may also rename what the set's usual map gives."""
+    """Applies the class maps. The user's has the first word, and may also rename what the set's usual map gives."""
     own = {fold(old): new or "ignore" for old, new in class_map.items()}
     written = Counter(name for record in records for name in record.names)
     first = {name: name if fold(name) in own else usual.get(fold(name), name) for name in written}
@@ -127,7 +129,7 @@ def _mapped(records: list[Record], usual: Mapping[str, str], class_map: Mapping[
 
 
 def renamed(records: Sequence[Record], names: Mapping[str, str]) -> list[Record]:
-    """Boxes whose class is not among `names` go."""
+    """The records with their boxes' classes renamed. Boxes whose class is not among `names` go."""
     counts = Counter(names[name] for record in records for name in record.names if name in names)
     commonest = max(sorted(counts), key=counts.__getitem__, default="")
 
@@ -146,6 +148,7 @@ def renamed(records: Sequence[Record], names: Mapping[str, str]) -> list[Record]
 
 
 def box_classes(records: Sequence[Record]) -> tuple[str, ...]:
+    """The sorted classes of the boxes, of which there must be some, and no more than a detector takes."""
     classes = tuple(sorted({name for record in records for name in record.names}, key=fold))
     if not classes and any(record.marks and record.marks.unusable for record in records):
         raise UserError("No image has a box: points, lines and crowds give none. Draw rectangles or outlines.")

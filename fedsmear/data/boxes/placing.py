@@ -14,6 +14,8 @@ ROUNDING = 0.01  # pixels over the edge that only come from printing shares with
 
 @dataclass(frozen=True)
 class Placed:
+    """A field's boxes in scaled pixels, and how many were clipped to it or dropped."""
+
     names: list[str]
     corners: np.ndarray
     difficult: np.ndarray  # for each box
@@ -27,6 +29,7 @@ class Placed:
 
 
 def place(record: Record, image: Decoded) -> Placed:
+    """Moves a record's boxes onto its decoded image, clipping those over the edge and dropping empty ones."""
     marks, sides = record.marks, np.tile(image.size, 2)
     assert marks
     if marks.size and all(marks.size) and marks.size != image.size:

@@ -6,16 +6,16 @@ from typing import Any
 
 from lxml import etree
 
-from fedsmear.data.boxes.other_tools import refuse_other_tools
-from fedsmear.data.boxes.parsing import Images, class_name, is_set, number, ordered
+from fedsmear.data.boxes.parsing import Images, class_name, is_set, number, ordered, refuse_other_tools
 from fedsmear.data.records import Corners, Marks
-from fedsmear.data.text import check_size
+from fedsmear.data.tables import check_size
 from fedsmear.errors import UserError
 
 SIDES = ("xmin", "ymin", "xmax", "ymax")
 
 
 def read_voc(files: Sequence[Path], images: Images) -> Iterator[tuple[Path, Marks]]:
+    """Yields each annotation file's image, and its boxes."""
     for file in files:
         check_size(file)
         try:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedsmear.data.boxes.parsing import Images, around, class_name, number, ordered
 from fedsmear.data.records import Corners, Marks
-from fedsmear.data.text import read_text
+from fedsmear.data.tables import read_text
 from fedsmear.documents import parse_yaml
 from fedsmear.errors import UserError, some
 
@@ -16,13 +16,17 @@ FURTHEST = 2  # a share of the image beyond this is surely in pixels
 
 
 def label_files(files: Sequence[Path], images: Images) -> list[Path]:
+    """The text files that are labels: an image's namesakes, and their neighbours in a labels folder."""
     texts = [file for file in files if file.suffix.lower() == ".txt" and file.name.lower() not in NAME_LISTS]
     folders = {file.parent for file in texts if images.has_twin(file) and "labels" in str(file.parent).lower()}
     return [file for file in texts if images.has_twin(file) or file.parent in folders]
 
 
 def class_names(files: Sequence[Path]) -> dict[int, str]:
-    """Only `names` is read from a YAML. Its paths are not followed, and its `download` is never run."""
+    """Each class number's name, from a dataset YAML or else a list.
+
+    Only `names` is read from a YAML. Its paths are not followed, and its `download` is never run.
+    """
     found = {file: _from_yaml(file) for file in files if file.suffix.lower() in YAML_SUFFIXES}
     if not any(found.values()):
         lists = [file for file in files if file.name.lower() in NAME_LISTS]
@@ -44,6 +48,7 @@ def _from_yaml(file: Path) -> dict[int, str]:
 
 
 def read_yolo(files: Sequence[Path], images: Images, names: dict[int, str]) -> Iterator[tuple[Path, Marks]]:
+    """Yields each label file's image, and its boxes as shares of the sides."""
     for file in files:
         lines = enumerate(read_text(file).splitlines(), start=1)
         boxes = [_box(line, names, f"{file}, line {row}") for row, line in lines if line.strip()]

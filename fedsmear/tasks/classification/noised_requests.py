@@ -11,10 +11,11 @@ from fedsmear.fusion.histograms import scored_classes
 from fedsmear.fusion.landscapes import grid
 from fedsmear.heads.fitted import model_from
 from fedsmear.heads.forest import boosted_classes
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import ByRound, Noised
 from fedsmear.protocol.task import Releases
 from fedsmear.protocol.training import GradientRequest, NoisedCensusRequest
+from fedsmear.splits import SPLITS
 from fedsmear.tasks.classification.requests import TestedModel
 
 NOISED_BINS = 16  # every bin gets its own noise, so there are few

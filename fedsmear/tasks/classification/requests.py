@@ -14,11 +14,12 @@ from fedsmear.fusion.histograms import scored_classes
 from fedsmear.heads.fitted import Fitted
 from fedsmear.models.drift import SHAPES, DriftReference
 from fedsmear.protocol.fixed_point import ANY_LENGTH, Field, Layout
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import REAL, VARIANCE, Broadcast, Request, WithPrior, WithWeights
 from fedsmear.protocol.training import CensusRequest
 from fedsmear.report.metrics import SPREAD
 from fedsmear.report.tally import tally_shapes
+from fedsmear.splits import SPLITS
 
 GainIn = Literal["accuracy", "balanced_accuracy"]
 

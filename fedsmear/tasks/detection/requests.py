@@ -14,11 +14,12 @@ from fedsmear.models.detector.network import Detector
 from fedsmear.models.detector.roles import roles_of
 from fedsmear.protocol.fixed_point import Field, Layout
 from fedsmear.protocol.guarantee import model_guarantee
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import VARIANCE, Broadcast, Noised, Request, WithWeights
 from fedsmear.protocol.training import CensusRequest, GradientRequest, NoisedCensusRequest
 from fedsmear.report.detection import BOX_TITLES
 from fedsmear.report.match_tally import tally_shapes
+from fedsmear.splits import SPLITS
 
 MOST_VALIDATED = 26  # the plain methods, and the grid of weights for box fusion
 MOST_TESTED = 5  # one model for each method

@@ -20,7 +20,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fedsmear.transport.objects import MEGABYTE, OBJECT_MEGABYTES, TooLarge, check_announced_size
+from fedsmear.transport.codec import MEGABYTE, OBJECT_MEGABYTES, TooLarge, check_announced_size
 from fedsmear.transport.superlink.registry import NodeRegistry
 
 CALLS = {
@@ -40,6 +40,8 @@ HOLD_SECONDS = 3  # a poll is held until there is a message, so that labs neithe
 
 
 class AuthMiddleware:
+    """ASGI middleware that passes on only an enrolled lab's signed Fleet calls."""
+
     def __init__(self, superlink: ASGIApp, registry: NodeRegistry) -> None:
         self._superlink, self._registry = superlink, registry
 
@@ -74,9 +76,9 @@ class AuthMiddleware:
         if call.endswith("push-messages"):
             return self._check_reply(bytes(body), caller) or bytes(body)
         if call.endswith("activate-node"):
-            self._registry.hang_up(caller)  # a lab that was killed is back before Flower has missed it
+            self._registry.disconnect(caller)  # a lab that was killed is back before Flower has missed it
         end = time.monotonic() + HOLD_SECONDS
-        while call.endswith("pull-messages") and not self._registry.has_mail(caller) and time.monotonic() < end:
+        while call.endswith("pull-messages") and not self._registry.has_messages(caller) and time.monotonic() < end:
             await asyncio.sleep(0.02)
         return bytes(body)
 
@@ -94,7 +96,7 @@ class AuthMiddleware:
         return node
 
     def _check_reply(self, body: bytes, caller: int) -> HTTPStatus | None:
-        """Flower would let a lab send instructions to other labs, or reply in their name."""
+        """Refuses all but the caller's own reply. Flower would let a lab instruct others, or reply in their name."""
         try:
             pushed = PushMessagesRequest.FromString(body)
             (message,), (tree,) = pushed.messages_list, pushed.message_object_trees

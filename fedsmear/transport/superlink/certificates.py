@@ -33,6 +33,7 @@ def _with_key(certificate: x509.Certificate, key: ec.EllipticCurvePrivateKey) ->
 
 
 def new_authority() -> bytes:
+    """A self-signed authority and its key, as PEM."""
     key = ec.generate_private_key(ec.SECP384R1())
     signing_only = x509.KeyUsage(
         False, False, False, False, False, key_cert_sign=True, crl_sign=True, encipher_only=False, decipher_only=False
@@ -42,6 +43,7 @@ def new_authority() -> bytes:
 
 
 def new_server_certificate(authority: bytes, host: str) -> bytes:
+    """A certificate for `host`, signed by the authority, and its key, as PEM."""
     signer, key = serialization.load_pem_private_key(authority, None), ec.generate_private_key(ec.SECP384R1())
     assert isinstance(signer, ec.EllipticCurvePrivateKey)
     try:
@@ -58,8 +60,10 @@ def new_server_certificate(authority: bytes, host: str) -> bytes:
 
 
 def public_part(pem: bytes) -> str:
+    """The certificate without its key."""
     return x509.load_pem_x509_certificate(pem).public_bytes(PEM).decode()
 
 
 def expiry(pem: bytes) -> datetime:
+    """When the certificate stops being valid."""
     return x509.load_pem_x509_certificate(pem).not_valid_after_utc

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from flwr.app import Message
 from flwr.proto.message_pb2 import Message as MessageHeader
@@ -21,8 +21,8 @@ from flwr.proto.message_pb2 import ObjectTree
 
 from fedsmear.errors import Refusal, UserError
 from fedsmear.faults import WRONG_SHAPE
+from fedsmear.transport.codec import MEGABYTE, TooLarge, deserialize, serialize
 from fedsmear.transport.grid import BaseGrid, failure
-from fedsmear.transport.objects import MEGABYTE, TooLarge, deserialize, serialize
 from fedsmear.transport.superlink.home import CoordinatorHome
 from fedsmear.transport.superlink.registry import NodeRegistry
 
@@ -32,103 +32,117 @@ OPEN_FILES = Path("/proc/self/fd")
 
 
 @contextmanager
-def _address(desk: Path) -> Iterator[str]:
+def _address(control_socket: Path) -> Iterator[str]:
     """A name for the socket that is short enough, however long its folder's is. The folder still guards it."""
-    if len(os.fsencode(desk)) <= LONGEST_ADDRESS:
-        yield str(desk)
+    if len(os.fsencode(control_socket)) <= LONGEST_ADDRESS:
+        yield str(control_socket)
     elif OPEN_FILES.is_dir():
-        folder = os.open(desk.parent, os.O_RDONLY)
+        folder = os.open(control_socket.parent, os.O_RDONLY)
         try:
-            yield f"{OPEN_FILES}/{folder}/{desk.name}"
+            yield f"{OPEN_FILES}/{folder}/{control_socket.name}"
         finally:
             os.close(folder)
     else:
         with tempfile.TemporaryDirectory(dir="/tmp") as short:  # TMPDIR may be long too
-            Path(short, "home").symlink_to(desk.parent)
-            yield f"{short}/home/{desk.name}"
+            Path(short, "home").symlink_to(control_socket.parent)
+            yield f"{short}/home/{control_socket.name}"
 
 
-def _say(line: Connection, content: Any) -> None:
-    line.send_bytes(json.dumps(content).encode())
+def _send_json(connection: Connection, content: Any) -> None:
+    connection.send_bytes(json.dumps(content).encode())
 
 
-def _hear(line: Connection) -> Any:
-    return json.loads(line.recv_bytes())
+def _receive_json(connection: Connection) -> Any:
+    return json.loads(connection.recv_bytes())
 
 
 class ControlServer:
     """The SuperLink's end of the socket. It serves one study at a time."""
 
     def __init__(self, home: CoordinatorHome, registry: NodeRegistry) -> None:
-        home.desk.unlink(missing_ok=True)
+        home.control_socket.unlink(missing_ok=True)
         self._listener, self._registry, self._one_study = socket.socket(socket.AF_UNIX), registry, threading.Lock()
-        with _address(home.desk) as address:
+        with _address(home.control_socket) as address:
             self._listener.bind(address)
         self._listener.listen()
 
     def serve(self) -> None:
+        """Accepts connections for ever, each on a thread of its own."""
         while True:
-            line = Connection(self._listener.accept()[0].detach())
-            threading.Thread(target=self._attend, args=(line,), daemon=True).start()
+            connection = Connection(self._listener.accept()[0].detach())
+            threading.Thread(target=self._serve_connection, args=(connection,), daemon=True).start()
 
-    def _attend(self, line: Connection) -> None:
-        with line, suppress(EOFError, OSError):
-            if _hear(line) == "status":
-                _say(line, {"labs": self._registry.labs(), "busy": self._one_study.locked()})
+    def _serve_connection(self, connection: Connection) -> None:
+        with connection, suppress(EOFError, OSError):
+            if _receive_json(connection) == "status":
+                _send_json(connection, {"labs": self._registry.labs(), "busy": self._one_study.locked()})
             elif not self._one_study.acquire(timeout=2):
-                _say(line, None)
+                _send_json(connection, None)
             else:
                 try:
-                    _say(line, {"run": self._registry.begin_run(), "labs": self._registry.labs()})
-                    self._carry(line)
+                    _send_json(connection, {"run": self._registry.begin_run(), "labs": self._registry.labs()})
+                    self._relay(connection)
                 finally:
                     self._registry.end_run()
                     self._one_study.release()
 
-    def _carry(self, line: Connection) -> None:
+    def _relay(self, connection: Connection) -> None:
         registry = self._registry
-        while registry.keep_house():
-            if not line.poll(5):
+        while registry.heartbeat():
+            if not connection.poll(5):
                 continue
-            keys = _hear(line)
+            keys = _receive_json(connection)
             if keys == "push":
-                header, tree = MessageHeader.FromString(line.recv_bytes()), ObjectTree.FromString(line.recv_bytes())
-                _say(line, wanted := registry.wanted_objects(tree))
+                header, tree = (
+                    MessageHeader.FromString(connection.recv_bytes()),
+                    ObjectTree.FromString(connection.recv_bytes()),
+                )
+                _send_json(connection, wanted := registry.wanted_objects(tree))
                 for name in wanted:
-                    registry.objects.put(name, line.recv_bytes())
-                registry.post(header)
+                    registry.objects.put(name, connection.recv_bytes())
+                registry.store_message(header)
                 continue
             end = time.monotonic() + HOLD_SECONDS
             while not (settled := next(registry.settled(keys), None)) and time.monotonic() < end:
                 time.sleep(0.01)
-            _say(line, settled)
+            _send_json(connection, settled)
             if settled:  # one at a time, so that the study holds one lab's answer at a time
                 key, names = settled
                 for name in names or ():
-                    line.send_bytes(registry.objects.get(name) or b"")
-                registry.forget(key)
+                    connection.send_bytes(registry.objects.get(name) or b"")
+                registry.delete_message(key)
 
 
 class LinkDown(UserError):
+    """The SuperLink's control socket does not answer."""
+
     def __init__(self) -> None:
         super().__init__(
             "There is no connection to the coordinator. If it is not running, use `fedsmear coordinator start`."
         )
 
 
-def _call(home: CoordinatorHome, purpose: str) -> tuple[Connection, Any]:
+@contextmanager
+def _link() -> Iterator[None]:
+    """Raises any failure of the socket as `LinkDown`."""
     try:
-        with _address(home.desk) as address:
-            line = Client(address, "AF_UNIX")
-        _say(line, purpose)
-        return line, _hear(line)
+        yield
     except (OSError, EOFError) as error:
         raise LinkDown from error
 
 
+def _connect(home: CoordinatorHome, purpose: str) -> tuple[Connection, Any]:
+    with _link():
+        with _address(home.control_socket) as address:
+            connection = Client(address, "AF_UNIX")
+        _send_json(connection, purpose)
+        return connection, _receive_json(connection)
+
+
 def link_status(home: CoordinatorHome) -> dict[str, Any]:
-    line, status = _call(home, "status")
-    line.close()
+    """The running SuperLink's labs, and whether a study is under way."""
+    connection, status = _connect(home, "status")
+    connection.close()
     return dict(status)
 
 
@@ -137,46 +151,39 @@ class SuperLinkGrid(BaseGrid):
 
     def __init__(self, home: CoordinatorHome, labs: Collection[str] = ()) -> None:
         """`labs` are those whose mask keys each lab is to compare with its roster."""
-        self._line, opened = _call(home, "study")
+        self._connection, opened = _connect(home, "study")
         if opened is None:
             raise UserError("Another study is running on this coordinator. Wait for it, or stop it.")
         keys = {name: card.mask_key for name, card in home.cards().items() if name in labs}
         super().__init__(opened["run"], {name: lab["node"] for name, lab in opened["labs"].items()}, keys)
         self._megabytes = home.settings().max_message_mb
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
-        self._line.close()
+        self._connection.close()
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         keys = []
-        try:
+        with _link():
             for message in messages:
                 if message.content.array_records["arrays"].count_bytes() > self._megabytes * MEGABYTE:
                     raise UserError(f"The study stopped: {TooLarge(self._megabytes)} in coordinator.yaml.")
                 header, tree, objects = serialize(message)
-                _say(self._line, "push")
-                self._line.send_bytes(header.SerializeToString())
-                self._line.send_bytes(tree.SerializeToString())
-                for name in _hear(self._line):
-                    self._line.send_bytes(objects[name].deflate())
+                _send_json(self._connection, "push")
+                self._connection.send_bytes(header.SerializeToString())
+                self._connection.send_bytes(tree.SerializeToString())
+                for name in _receive_json(self._connection):
+                    self._connection.send_bytes(objects[name].deflate())
                 keys.append(header.metadata.message_id)
-        except (OSError, EOFError) as error:
-            raise LinkDown from error
         return keys
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        try:
-            _say(self._line, list(message_ids))
-            settled = _hear(self._line)
+        with _link():
+            _send_json(self._connection, list(message_ids))
+            settled = _receive_json(self._connection)
             if settled is None:
                 return []
             key, names = settled
-            contents = {name: self._line.recv_bytes() for name in names or ()}
-        except (OSError, EOFError) as error:
-            raise LinkDown from error
+            contents = {name: self._connection.recv_bytes() for name in names or ()}
         if not names:
             return [failure(key, "it is not connected")]
         try:

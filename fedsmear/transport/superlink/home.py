@@ -30,6 +30,8 @@ max_message_mb: {max_message_mb}
 
 
 class CoordinatorSettings(Frozen):
+    """What coordinator.yaml holds."""
+
     format: int = FORMAT
     address: Address
     listen: Address | None = None
@@ -37,20 +39,24 @@ class CoordinatorSettings(Frozen):
     max_message_mb: int = Field(2000, ge=1)
 
     def where_to_listen(self) -> tuple[str, int]:
+        """The host and port to bind: `listen` if given, loopback for a loopback address, or else every interface."""
         host, port = host_and_port(self.listen or self.address)
         local = host in ("localhost", "::1") or host.startswith("127.")
         return host if self.listen or local else "0.0.0.0", port
 
 
 class CoordinatorHome:
+    """The files in a coordinator's folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
         self.settings_file, self.federation_file = self.folder / "coordinator.yaml", self.folder / "federation.json"
         self.authority, self.certificate = self.folder / "authority.pem", self.folder / "server.pem"
-        self.desk, self.service = self.folder / "desk", Service(self.folder)
+        self.control_socket, self.service = self.folder / "desk", Service(self.folder)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
+        """The home in `folder`, which must have been created."""
         home = cls(folder)
         if not home.settings_file.exists():
             raise UserError(
@@ -59,6 +65,7 @@ class CoordinatorHome:
         return home
 
     def create(self, settings: CoordinatorSettings) -> None:
+        """Fills a new folder with the settings, an authority and a certificate."""
         values = {key: json.dumps(value, ensure_ascii=False) for key, value in settings}
         with filling(self.folder, last=self.settings_file.name, private=True) as folder:
             draft = CoordinatorHome(folder)
@@ -66,36 +73,37 @@ class CoordinatorHome:
             draft.renew(authority=True)
 
     def settings(self) -> CoordinatorSettings:
+        """Reads coordinator.yaml."""
         return read_settings(CoordinatorSettings, self.settings_file, FORMAT)
 
     def renew(self, authority: bool = False) -> None:
+        """Issues a new certificate, under a new authority if asked, and rewrites federation.json."""
         host, _ = host_and_port(self.settings().address)
         if authority:
             write_atomically(self.authority, certificates.new_authority(), mode=0o600)
-        write_atomically(
-            self.certificate, certificates.new_server_certificate(self.authority.read_bytes(), host), mode=0o600
-        )
+        certificate = certificates.new_server_certificate(self.authority.read_bytes(), host)
+        write_atomically(self.certificate, certificate, mode=0o600)
         self._publish()
 
     def cards(self) -> dict[str, LabCard]:
+        """The enrolled labs' cards, by name."""
         cards = [LabCard.read(file) for file in (self.folder / "labs").glob("[!.]*.json")]
         return {card.name: card for card in sorted(cards, key=lambda card: card.name)}
 
     def add(self, card: LabCard) -> None:
+        """Enrols a lab, unless its key was revoked, or another lab has its name or a key."""
         revoked = [LabCard.read(file) for file in (self.folder / "revoked").glob("[!.]*.json")]
         if any(card.node_key == old.node_key for old in revoked):
             raise UserError(f"This key of {card.name} was revoked. The lab makes new keys with `fedsmear lab renew`.")
         for other in self.cards().values():
-            clash = other.name.casefold() == card.name.casefold() or {other.node_key, other.mask_key} & {
-                card.node_key,
-                card.mask_key,
-            }
-            if clash and other != card:
+            shared_keys = {other.node_key, other.mask_key} & {card.node_key, card.mask_key}
+            if other != card and (shared_keys or other.name.casefold() == card.name.casefold()):
                 raise UserError(f"{other.name} already has this name or key. To replace it, revoke it first.")
         card.write(self.folder / "labs" / f"{card.fingerprint}.json")
         self._publish()
 
     def revoke(self, name: str) -> None:
+        """Removes a lab, and bars its node key for good."""
         cards = self.cards()
         if name not in cards:
             raise UserError(f"There is no lab {name}. The labs are: {some(list(cards), 20) or 'none'}.")
@@ -107,6 +115,7 @@ class CoordinatorHome:
         self._publish()
 
     def federation(self) -> FederationFile:
+        """What labs pin: the address, the authority and the roster of mask keys."""
         return FederationFile(
             address=self.settings().address,
             authority=certificates.public_part(self.authority.read_bytes()),

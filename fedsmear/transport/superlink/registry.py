@@ -1,4 +1,4 @@
-"""The SuperLink's state, as far as we use it: which labs are enrolled and connected, and the mail of one study."""
+"""The SuperLink's state, as far as we use it: which labs are enrolled and connected, and one study's messages."""
 
 import time
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from flwr.proto.message_pb2 import ObjectTree
 from flwr.server.superlink.linkstate import LinkState
 from flwr.supercore.constant import NOOP_FEDERATION_ID, NodeStatus, TaskType
 
-from fedsmear.transport.objects import object_ids
+from fedsmear.transport.codec import object_ids
 from fedsmear.transport.superlink.home import CoordinatorHome
 
 CLOCK_SECONDS = 5  # Flower refuses a lab that is further ahead than this
@@ -29,6 +29,8 @@ class _Pending:
 
 
 class NodeRegistry:
+    """The enrolled labs' nodes and the pending messages, over Flower's `LinkState`."""
+
     def __init__(self, home: CoordinatorHome, state: LinkState) -> None:
         self._home, self._state, self.objects = home, state, state.object_store
         self.megabytes = home.settings().max_message_mb
@@ -38,6 +40,7 @@ class NodeRegistry:
         self._run = self._task = 0
 
     def read_roster(self) -> None:
+        """Gives each enrolled lab a node, and disconnects those that were revoked."""
         enrolled = {}
         for name, card in self._home.cards().items():
             key = card.node_key.encode()
@@ -46,12 +49,14 @@ class NodeRegistry:
         revoked = [node for key, (_, node) in self._enrolled.items() if key not in enrolled]
         self._enrolled = enrolled
         for node in revoked:
-            self.hang_up(node)
+            self.disconnect(node)
 
     def node_of(self, key: bytes) -> int | None:
+        """The node of an enrolled public key, or None."""
         return self._enrolled.get(key, ("", None))[1]
 
-    def hang_up(self, node: int) -> None:
+    def disconnect(self, node: int) -> None:
+        """Deactivates a node. The messages that it has already pulled count as lost."""
         self._state.deactivate_node(node)
         for pending in list(self._pending.values()):
             pending.lost |= pending.sent.metadata.dst_node_id == node and bool(pending.sent.metadata.delivered_at)
@@ -60,23 +65,22 @@ class NodeRegistry:
         return {node.node_id for node in self._state.get_node_info(statuses=[NodeStatus.ONLINE])}
 
     def labs(self) -> dict[str, dict[str, Any]]:
+        """Each lab's node, whether it is connected, and what is wrong with its clock."""
         online, labs = self._online(), {}
         for name, node in self._enrolled.values():
             ahead = self.clocks.get(node, 0)
             wrong = f"its clock is {abs(ahead):.0f} s {'ahead' if ahead > 0 else 'behind'}"
-            labs[name] = {
-                "node": node,
-                "connected": node in online,
-                "clock": wrong if abs(ahead) > CLOCK_SECONDS else "",
-            }
+            clock = wrong if abs(ahead) > CLOCK_SECONDS else ""
+            labs[name] = {"node": node, "connected": node in online, "clock": clock}
         return labs
 
-    def has_mail(self, node: int) -> bool:
+    def has_messages(self, node: int) -> bool:
+        """Whether a message waits for the node to pull it."""
         metadata = [pending.sent.metadata for pending in list(self._pending.values())]
         return any(each.dst_node_id == node and not each.delivered_at for each in metadata)
 
     def begin_run(self) -> int:
-        """A run with no app: labs have theirs installed."""
+        """Starts a run, and returns its id. It has no app: labs have theirs installed."""
         self._run = self._state.create_run(None, None, None, {}, NOOP_FEDERATION_ID, None, None, TaskType.SERVER_APP)
         self._task = self._state.get_run_info(run_ids=[self._run])[0].primary_task_id or 0
         self._state.claim_task(self._task)
@@ -84,28 +88,30 @@ class NodeRegistry:
         return self._run
 
     def end_run(self) -> None:
+        """Stops the run, and drops its pending messages."""
         self._pending.clear()
         self._state.stop_run(self._run)
 
-    def keep_house(self) -> bool:
-        """False once Flower has given the run up, as it does after a long pause of this machine."""
+    def heartbeat(self) -> bool:
+        """Keeps the run alive, and deletes expired messages. False if Flower gave the run up, as after a long pause."""
         # Flower drops a message that outlives its deadline, but not its objects.
         for key, pending in list(self._pending.items()):
             if time.time() > pending.sent.metadata.created_at + pending.sent.metadata.ttl:
-                self.forget(key)
+                self.delete_message(key)
         return self._state.acknowledge_task_heartbeat(self._task)
 
     def wanted_objects(self, tree: ObjectTree) -> list[str]:
+        """Registers a message's tree, and returns the objects that the store still lacks."""
         return self.objects.preregister(self._run, tree)
 
-    def post(self, header: MessageHeader) -> None:
-        """Its objects are in place by now, so the lab never has to wait for one."""
+    def store_message(self, header: MessageHeader) -> None:
+        """Queues a message for its lab. Its objects are in place by now, so the lab never waits for one."""
         pending = _Pending(message_from_proto(header))
         pending.lost = self._state.store_message_ins(pending.sent) is None
         self._pending[header.metadata.message_id] = pending
 
     def settled(self, keys: list[str]) -> Iterator[tuple[str, list[str] | None]]:
-        """Each letter whose reply is wholly in, with its objects, root last; or None where none will come."""
+        """Yields each message whose reply is wholly in, with its objects, root last; or None where none will come."""
         online = self._online()
         for key, pending in list(self._pending.items()):
             if pending.reply is None and not pending.lost:
@@ -117,15 +123,13 @@ class NodeRegistry:
                 if all(self.objects.get(name) for name in names):
                     yield key, names
                     continue
-            if (
-                pending.lost
-                or pending.sent.metadata.dst_node_id not in online
-                or (pending.reply and pending.reply.has_error())
-            ):
+            offline = pending.sent.metadata.dst_node_id not in online
+            if pending.lost or offline or (pending.reply and pending.reply.has_error()):
                 yield key, None
         yield from ((key, None) for key in keys if key not in self._pending)
 
-    def forget(self, key: str) -> None:
+    def delete_message(self, key: str) -> None:
+        """Deletes a message, its reply and their objects."""
         pending = self._pending.pop(key, None)
         self._state.delete_messages({key})
         self.objects.delete(key)

@@ -1,4 +1,4 @@
-"""`fedsmear coordinator start`: Flower's SuperLink in this process, behind TLS and the porter."""
+"""`fedsmear coordinator start`: Flower's SuperLink in this process, behind TLS and `AuthMiddleware`."""
 
 import logging
 import socket
@@ -19,6 +19,7 @@ from fedsmear.transport.superlink.registry import NodeRegistry
 
 
 def serve(home: CoordinatorHome) -> None:
+    """Runs the SuperLink and its control socket until stopped."""
     with home.service.running():
         host, port = home.settings().where_to_listen()
         try:
@@ -55,7 +56,7 @@ def serve(home: CoordinatorHome) -> None:
 
 
 def _follow_changes(home: CoordinatorHome, registry: NodeRegistry, tls: ssl.SSLContext) -> None:
-    """Added and revoked labs, and a renewed certificate, count within a second."""
+    """Applies added and revoked labs, and a renewed certificate, within a second."""
     in_use = b""
     while True:
         with suppress(OSError, UserError):  # a file that was moved as we read it is there on the next pass

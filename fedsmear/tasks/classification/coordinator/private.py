@@ -8,11 +8,11 @@ import numpy as np
 from fedsmear.fusion.calibration import temperature_from_counts, threshold_for
 from fedsmear.fusion.result import Fusion
 from fedsmear.protocol.budget import summed_noise, units_needed_to_choose
-from fedsmear.protocol.plan import SPLITS
 from fedsmear.protocol.results import NoisedCensusResult, TestResult
 from fedsmear.report.noised import summarise_noised
 from fedsmear.server.federation import Federation
 from fedsmear.server.study import result_of, runs
+from fedsmear.splits import SPLITS
 from fedsmear.tasks.classification.coordinator.fusion import have_labs_predict
 from fedsmear.tasks.classification.coordinator.testing import models_to_test
 from fedsmear.tasks.classification.noised_requests import (

@@ -14,7 +14,7 @@ from fedsmear.fusion.histograms import bin_of, scored_classes
 from fedsmear.models.members import Backbone
 from fedsmear.models.network import Network
 from fedsmear.privacy.mechanism import Query
-from fedsmear.protocol.plan import SPLITS
+from fedsmear.splits import SPLITS
 from fedsmear.tasks.classification.lab.scoring import calibrated_probabilities, kept_probabilities, probabilities_of
 from fedsmear.tasks.classification.noised_requests import (
     NOISED_BINS,

@@ -13,10 +13,10 @@ from fedsmear.fusion.calibration import with_temperature
 from fedsmear.fusion.counts import Rows, folds_by_position
 from fedsmear.models.members import Member, predict_each
 from fedsmear.models.network import Network
-from fedsmear.protocol.plan import SPLITS
 from fedsmear.report.jackknife import Counts, released, tally
 from fedsmear.report.metrics import spread
 from fedsmear.report.tally import count_images
+from fedsmear.splits import SPLITS
 from fedsmear.tasks.classification.bundle import attach, bundle_of, members_on
 from fedsmear.tasks.classification.lab.training import personalised
 from fedsmear.tasks.classification.requests import (

@@ -10,7 +10,7 @@ from fedsmear.fusion.woa_ga import woa_ga
 from fedsmear.models.detector.combination import USUAL_THRESHOLD, Combination, Method, Source
 from fedsmear.models.detector.matching import best_thresholds, mean_precisions
 from fedsmear.protocol.budget import summed_noise
-from fedsmear.protocol.plan import SPLITS, Plan
+from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.results import CensusResult, NoisedCensusResult, Scores, TestResult
 from fedsmear.report.detection import summarise_matches, summarise_noised_matches
 from fedsmear.report.metrics import FUSED
@@ -21,6 +21,7 @@ from fedsmear.server.delivery import Parcel, deliver, is_synthetic
 from fedsmear.server.federation import Federation
 from fedsmear.server.study import result_of, runs
 from fedsmear.server.testing import sums_of_all, sums_of_each
+from fedsmear.splits import SPLITS
 from fedsmear.tasks.detection.requests import (
     DeliverDetector,
     FieldCensus,

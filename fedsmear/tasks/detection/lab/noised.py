@@ -19,7 +19,7 @@ from fedsmear.models.weights import flatten
 from fedsmear.privacy.gradients import PatientGradient
 from fedsmear.privacy.mechanism import Contributions, Query, Vectors
 from fedsmear.privacy.selftest import FailedSelfTest, self_test
-from fedsmear.protocol.plan import SPLITS
+from fedsmear.splits import SPLITS
 from fedsmear.tasks.detection.lab.scoring import kept_boxes
 from fedsmear.tasks.detection.requests import DetectorGradient, NoisedFieldCensus, NoisedMatches
 

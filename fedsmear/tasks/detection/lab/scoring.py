@@ -11,10 +11,10 @@ from fedsmear.client.results import keep_result
 from fedsmear.models.detector.matching import Found, add_matches, to_find
 from fedsmear.models.detector.network import Detector
 from fedsmear.models.detector.roles import roles_of
-from fedsmear.protocol.plan import SPLITS
 from fedsmear.report.detection import match_spread
 from fedsmear.report.jackknife import Counts, released, tally
 from fedsmear.report.match_tally import count_fields
+from fedsmear.splits import SPLITS
 from fedsmear.tasks.detection.requests import (
     DeliverDetector,
     FieldCensus,

@@ -21,7 +21,7 @@ class ArrayImage(type(Path())):  # type: ignore[misc]
     pixels: np.ndarray
 
     def open(self, mode: str = "rb") -> BinaryIO:
-        """As a BMP file, whose bytes, and so whose digest, depend on the pixels alone."""
+        """The pixels as a BMP file, whose bytes, and so whose digest, depend on them alone."""
         Image.fromarray(self.pixels).save(file := io.BytesIO(), "BMP")
         file.seek(0)
         return file
@@ -37,7 +37,7 @@ def _array_image(path: str, pixels: np.ndarray) -> Path:
 
 
 def read_arrays(file: Path, labelled: bool = True) -> list[Record]:
-    """The records' names begin with their split, as if it were a folder."""
+    """A record for each image in the file. Its name begins with its split, as if that were a folder."""
     arrays, records = _load(file), []
     for key in (key for key in arrays if key.endswith("_images")):
         part, images = key.removesuffix("_images"), arrays[key]
