@@ -22,9 +22,8 @@ from fedsmear.data.inventory import take_inventory
 from fedsmear.data.sources import list_for, spelt_as
 from fedsmear.errors import UserError, some
 from fedsmear.files import read_versioned
-from fedsmear.models.bundle import Bundle
+from fedsmear.models.bundle import Bundle, load_bundle
 from fedsmear.models.compute import choose_device
-from fedsmear.models.detector.bundle import load_bundle
 from fedsmear.protocol.plan import FORMAT, Plan
 
 

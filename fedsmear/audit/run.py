@@ -26,9 +26,8 @@ from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.errors import UserError, some
 from fedsmear.files import read_versioned
-from fedsmear.models.bundle import Bundle
+from fedsmear.models.bundle import Bundle, load_bundle
 from fedsmear.models.compute import choose_device
-from fedsmear.models.detector.bundle import load_bundle
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.runfolder import RunFolder
 from fedsmear.server.folds import wants_all_folds

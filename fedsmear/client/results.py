@@ -1,4 +1,4 @@
-"""The final model arrives, and the lab writes its own report. Nothing goes back."""
+"""A lab keeps the final model and writes its own report. Nothing goes back."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,13 +7,12 @@ from fedsmear.arrays import Arrays
 from fedsmear.client.context import LabContext
 from fedsmear.data.splits import write_splits
 from fedsmear.files import write_json
-from fedsmear.inference.evaluate import find_in_set, predict_set, score_fields, score_set
-from fedsmear.models.bundle import Bundle
-from fedsmear.models.detector.bundle import DetectorBundle, load_bundle
+from fedsmear.inference.predictor import PREDICTORS
+from fedsmear.models.bundle import AnyBundle, load_bundle
 from fedsmear.report.publish import publish_scores
 
 
-def keep_result(context: LabContext, build: Callable[[], Bundle | DetectorBundle]) -> Arrays:
+def keep_result(context: LabContext, build: Callable[[], AnyBundle]) -> Arrays:
     """Saves the final model in the lab's results folder, beside the lab's own report."""
     if context.lab.results is None:  # a simulated lab shares the run's folder
         return {}
@@ -29,7 +28,7 @@ def keep_result(context: LabContext, build: Callable[[], Bundle | DetectorBundle
 
 
 def _list_patients(context: LabContext, folder: Path) -> None:
-    """For `evaluate`, which leaves out those whom a model may have seen."""
+    """Writes splits.csv, by which `evaluate` leaves out patients whom the model has seen."""
     rows = (
         ("", "", owner * context.has_patient_ids, context.lab.name, split, digest)
         for split, images in context.splits.items()
@@ -39,10 +38,7 @@ def _list_patients(context: LabContext, folder: Path) -> None:
 
 
 def _write_report(context: LabContext, folder: Path) -> None:
-    bundle, images = load_bundle(folder / "model", context.lab.device), context.splits["test"]
-    if isinstance(bundle, Bundle):
-        scores = score_set(bundle, images, predict_set(bundle, images))
-    else:
-        scores = score_fields(bundle, images, find_in_set(bundle, images))
+    bundle = load_bundle(folder / "model", context.lab.device)
+    scores = PREDICTORS[bundle.task](bundle).score(context.splits["test"])
     about = "These are this lab's own exact scores. They were worked out here, and this report was sent to nobody."
     publish_scores(folder, bundle, {context.lab.name: scores}, about, context.has_patient_ids)

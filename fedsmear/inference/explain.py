@@ -17,7 +17,7 @@ SHOWN_SIDE = (256, 1024)
 
 
 def write_overlays(bundle: Bundle, paths: Sequence[Path], decided: np.ndarray, folder: Path) -> None:
-    """Each image beside its overlay. The number in a file's name is its row among the predictions."""
+    """Writes each image beside its overlay. The number in a file's name is its row among the predictions."""
     folder.mkdir(parents=True, exist_ok=True)
     with progress_bar("Explaining", len(paths), "images") as bar:
         for row, (path, label) in enumerate(zip(paths, decided, strict=True), start=1):

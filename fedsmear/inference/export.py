@@ -16,8 +16,8 @@ from fedsmear.errors import UserError
 from fedsmear.files import write_atomically
 from fedsmear.folders import check_unused, filling
 from fedsmear.inference.graph import FusedGraph
+from fedsmear.inference.predictor import load_predictor
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.detector.bundle import load_bundle
 from fedsmear.plugins import require
 from fedsmear.report.page import TEMPLATES
 from fedsmear.report.publish import read_results
@@ -28,15 +28,14 @@ CHECKED_IMAGES = 16
 
 
 def export(model: str | Path, out: str | Path) -> float:
-    """`model` is a run or its bundle. Returns the largest difference from `predict` on made-up images."""
+    """Writes a run's or a bundle's ONNX graph and card. Returns its largest gap from `predict` on made-up images."""
     require("export", "onnx", "onnxruntime", "onnxscript")
     folder, out = Path(model) / "model" if (Path(model) / "run.json").exists() else Path(model), Path(out)
     check_unused(out)
     bundle = _classifier(folder)
     rng, size = np.random.default_rng(0), bundle.image.size
-    pixels = rng.normal(rng.uniform(120, 200, (CHECKED_IMAGES, 1, 1, 3)), 5, (CHECKED_IMAGES, size, size, 3)).astype(
-        np.uint8
-    )
+    colours = rng.uniform(120, 200, (CHECKED_IMAGES, 1, 1, 3))
+    pixels = rng.normal(colours, 5, (CHECKED_IMAGES, size, size, 3)).astype(np.uint8)
     expected, graph = bundle.predict(pixels), _to_onnx(bundle, pixels[:2])
     if (gap := float(np.abs(_run(graph, pixels) - expected).max())) > TOLERANCE:
         raise UserError(f"The ONNX graph differs from the model by {gap:.1e}, so nothing was written.")
@@ -51,13 +50,13 @@ def export(model: str | Path, out: str | Path) -> float:
 
 
 def pixels_for(model: str | Path, *images: str | Path) -> np.ndarray:
-    """Image files as the exported graph takes them."""
-    return np.stack([each.pixels for each in decode_all(list(map(Path, images)), _classifier(Path(model)).image)])
+    """Image files as the exported graph takes them: uint8 (images, size, size, 3)."""
+    return np.stack([each.pixels for each in decode_all(list(map(Path, images)), _classifier(model).image)])
 
 
 def features_for(model: str | Path, backbone: str, *images: str | Path) -> np.ndarray:
-    """What the heads on one backbone see, before their scaler."""
-    bundle = _classifier(Path(model))
+    """The features (images, features) that the heads on one backbone see, before their scaler."""
+    bundle = _classifier(model)
     networks = {member.name: member.network for member in bundle.model.backbones}
     if backbone not in networks:
         raise UserError(f"This model has no backbone {backbone}. It has {', '.join(networks)}.")
@@ -65,11 +64,8 @@ def features_for(model: str | Path, backbone: str, *images: str | Path) -> np.nd
     return np.concatenate([networks[backbone].embed(each.pixels[None]) for each in decoded])
 
 
-def _classifier(folder: Path) -> Bundle:
-    bundle = load_bundle(folder, torch.device("cpu"))
-    if not isinstance(bundle, Bundle):
-        raise UserError("Only classifiers can be exported, and this is a detector.")
-    return bundle
+def _classifier(folder: str | Path) -> Bundle:
+    return load_predictor(folder, "cpu").exportable()
 
 
 def _to_onnx(bundle: Bundle, example: np.ndarray) -> bytes:

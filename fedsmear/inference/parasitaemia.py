@@ -14,7 +14,7 @@ INSIDE = 0.9  # of a parasite's box, for a red cell to be its host
 
 @dataclass(frozen=True)
 class Load:
-    """In a thin film, infected and other red cells. In a thick film, parasites and white cells."""
+    """Two counts: infected and other red cells in a thin film, or parasites and white cells in a thick one."""
 
     found: int = 0
     against: int = 0
@@ -24,12 +24,14 @@ class Load:
 
 
 def unit_of(roles: Roles) -> str | None:
+    """The unit of the parasitaemia that these classes allow, if any."""
     if roles.parasites and roles.red_cells:
         return "percent of red cells"
     return "parasites per microlitre" if roles.parasites and roles.white_cells else None
 
 
 def load_of(boxes: np.ndarray, roles: Roles) -> Load:
+    """The counts in one field's boxes (boxes, 6)."""
     parasites, red, white = (boxes[np.isin(boxes[:, CLASS], own), :4] for _, own in roles)
     if not roles.red_cells:
         return Load(len(parasites), len(white))

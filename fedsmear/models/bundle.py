@@ -1,14 +1,15 @@
-"""The saved model: safetensors, XGBoost JSON and one JSON manifest."""
+"""The saved classifier (safetensors, XGBoost JSON and one JSON manifest), and loading a bundle of any task."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
 import torch
 
 from fedsmear.configs.schema import ImageSettings
 from fedsmear.models.architecture import Architecture
+from fedsmear.models.detector.bundle import DetectorBundle
 from fedsmear.models.drift import DriftReference
 from fedsmear.models.manifest import damaged, opened_manifest, write_manifest
 from fedsmear.models.members import Ensemble, Shared
@@ -31,6 +32,7 @@ class Bundle:
 
     @property
     def positive_name(self) -> str | None:
+        """The name of the diseased class, if there is one."""
         return None if self.positive is None else self.classes[self.positive]
 
     def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
@@ -46,6 +48,7 @@ class Bundle:
         return probabilities
 
     def save(self, folder: Path) -> None:
+        """Writes every member's files into `folder`, and last the manifest."""
         written: Shared = {}
         manifest = {
             "classes": self.classes,
@@ -61,6 +64,7 @@ class Bundle:
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
+        """Reads what `save` wrote. Damage is a UserError that names the file."""
         with opened_manifest(folder) as manifest:
             classes = tuple(manifest["classes"])
             return cls(
@@ -74,3 +78,18 @@ class Bundle:
                 usual=DriftReference.model_validate(manifest["drift"]) if manifest.get("drift") else None,
                 folder=folder,
             )
+
+
+AnyBundle = Bundle | DetectorBundle
+BUNDLES: dict[str, type[AnyBundle]] = {kind.task: kind for kind in get_args(AnyBundle)}
+
+
+def bundle_type(folder: Path) -> type[AnyBundle]:
+    """The class of the bundle in `folder`, without loading its weights. A classifier's manifest names no task."""
+    with opened_manifest(folder, verify=False) as manifest:
+        return BUNDLES[manifest.get("task", Bundle.task)]
+
+
+def load_bundle(folder: Path, device: torch.device) -> AnyBundle:
+    """The bundle in `folder`, of whichever task."""
+    return bundle_type(folder).load(folder, device)

@@ -23,7 +23,7 @@ MALFORMED = (KeyError, ValueError, TypeError, IndexError, AttributeError, Runtim
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any], files: Iterable[str]) -> None:
-    """Adds the SHA-256 of `files`, which are already in `folder`, and of the manifest's own values."""
+    """Writes the manifest, with the SHA-256 of its own values and of `files`, which are already in `folder`."""
     checksums = {name: _of_file(folder / name) for name in sorted(files)} | {MANIFEST: _of_values(manifest)}
     write_json(folder / MANIFEST, {"format": FORMAT, "notice": NOTICE} | manifest | {"checksums": checksums})
 
@@ -51,12 +51,14 @@ def reading(file: Path) -> Iterator[Path]:
 
 
 def damaged(folder: Path | None, reason: str) -> UserError:
+    """The error for a damaged bundle in `folder`."""
     return UserError(
         f"The model{f' in {folder}' if folder else ''} is damaged or incomplete ({reason}). Copy it again."
     )
 
 
 def load_weights(network: nn.Module, file: Path) -> None:
+    """Loads a safetensors file into `network`, and refuses values that are not finite."""
     with reading(file):
         weights = safetensors.torch.load_file(file)
         check_finite(value.float().numpy() for value in weights.values())
@@ -64,6 +66,7 @@ def load_weights(network: nn.Module, file: Path) -> None:
 
 
 def check_finite(arrays: Iterable[np.ndarray]) -> None:
+    """Raises a ValueError if any array holds NaN or infinity."""
     if not all(np.isfinite(array).all() for array in arrays):
         raise ValueError("it has values that are not finite")
 
@@ -87,6 +90,6 @@ def _of_file(file: Path) -> str:
 
 
 def _of_values(manifest: dict[str, Any]) -> str:
-    """Line ends and indentation, which a copy through Windows or git may change, are no part of it."""
+    """The SHA-256 of the values alone: a copy through Windows or git may change line ends and indentation."""
     values = {key: value for key, value in manifest.items() if key not in ("format", "notice", "checksums")}
     return hashlib.sha256(json.dumps(values, sort_keys=True, allow_nan=False).encode()).hexdigest()

@@ -8,9 +8,9 @@ from fedsmear.configs import compose
 from fedsmear.configs.schema import DeployedSettings, StudySettings
 from fedsmear.configs.task_rules import TASK_RULES
 from fedsmear.errors import UserError, some
-from fedsmear.models.bundle import Bundle
+from fedsmear.models.bundle import Bundle, load_bundle
 from fedsmear.models.compute import choose_device
-from fedsmear.models.detector.bundle import DetectorBundle, load_bundle
+from fedsmear.models.detector.bundle import DetectorBundle
 from fedsmear.progress import say
 from fedsmear.protocol.guarantee import describe
 from fedsmear.protocol.rules import SMALLEST_SUM

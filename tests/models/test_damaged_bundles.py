@@ -10,7 +10,7 @@ import safetensors.numpy
 import torch
 
 import fedsmear
-from fedsmear.models.detector.bundle import load_bundle
+from fedsmear.models.bundle import load_bundle
 
 FORMATS = Path(__file__).parents[1] / "formats"
 CELL = FORMATS / "1/synthetic-cell.png"

@@ -12,7 +12,6 @@ import torch
 from fedsmear.configs.schema import ImageSettings
 from fedsmear.files import write_atomically
 from fedsmear.models.architecture import DetectorArchitecture
-from fedsmear.models.bundle import Bundle
 from fedsmear.models.detector.combination import Combination, Source
 from fedsmear.models.detector.matching import Found
 from fedsmear.models.detector.network import Detector
@@ -26,6 +25,7 @@ class DetectorBundle:
 
     task: ClassVar[str] = DetectorArchitecture.task
     positive: ClassVar[None] = None
+    positive_name: ClassVar[None] = None
     classes: tuple[str, ...]
     networks: Mapping[Source, Detector]  # those that the combination uses
     combination: Combination
@@ -36,13 +36,16 @@ class DetectorBundle:
 
     @property
     def architecture(self) -> DetectorArchitecture:
+        """The architecture that all its checkpoints share."""
         return next(iter(self.networks.values())).architecture
 
     @property
     def image(self) -> ImageSettings:
+        """How fields are prepared for it."""
         return self.architecture.image
 
     def find(self, field: np.ndarray) -> Found:
+        """Each checkpoint's boxes in one field (height, width, 3). Values that are not finite are refused."""
         found = {}
         for source, network in self.networks.items():
             try:
@@ -52,15 +55,17 @@ class DetectorBundle:
         return found
 
     def save(self, folder: Path) -> None:
+        """Writes each checkpoint into `folder`, and last the manifest."""
         for source, network in self.networks.items():
             weights = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
             write_atomically(folder / _file(source), safetensors.torch.save(weights))
         parts = {name: getattr(self, name).model_dump(mode="json") for name in ("architecture", "combination", "roles")}
-        facts = {"task": "detect", "classes": self.classes, "privacy": self.privacy, "synthetic": self.synthetic}
+        facts = {"task": self.task, "classes": self.classes, "privacy": self.privacy, "synthetic": self.synthetic}
         write_manifest(folder, facts | parts, map(_file, self.networks))
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
+        """Reads what `save` wrote. Damage is a UserError that names the file."""
         with opened_manifest(folder) as manifest:
             combination, networks = Combination.model_validate(manifest["combination"]), {}
             for source in combination.sources:
@@ -74,12 +79,3 @@ class DetectorBundle:
 
 def _file(source: Source) -> str:
     return f"{source}.safetensors"
-
-
-def is_detector(folder: Path) -> bool:
-    with opened_manifest(folder, verify=False) as manifest:
-        return manifest.get("task") == "detect"
-
-
-def load_bundle(folder: Path, device: torch.device) -> Bundle | DetectorBundle:
-    return (DetectorBundle if is_detector(folder) else Bundle).load(folder, device)

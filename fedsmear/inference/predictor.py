@@ -1,0 +1,101 @@
+"""What a task does with a saved bundle: predict, score and export."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from fedsmear.configs.task_rules import TASK_RULES
+from fedsmear.data.imageset import ImageSet
+from fedsmear.data.inventory import Inventory
+from fedsmear.data.records import Record
+from fedsmear.errors import UserError
+from fedsmear.models.bundle import AnyBundle, Bundle, load_bundle
+from fedsmear.models.compute import choose_device
+from fedsmear.registry import Registry
+from fedsmear.report.metrics import FUSED
+
+Summary = dict[str, Any]  # `images`, `patients` and each model's scores, as metrics.json holds them
+Scorer = Callable[[np.ndarray, bool], Summary]  # of the images that a mask picks, with or without curves
+OwnBundle = TypeVar("OwnBundle", bound=AnyBundle)
+
+
+@dataclass(frozen=True)
+class Output(ABC):
+    """What a model says of some unlabelled images."""
+
+    paths: list[Path]
+    classes: tuple[str, ...]
+
+    @abstractmethod
+    def write_csv(self, file: str | Path) -> None:
+        """Writes `file`, and whatever else `Predictor.files` names."""
+
+    @abstractmethod
+    def counts(self) -> list[int]:
+        """How many of the file's rows are of each class."""
+
+    def remarks(self, file: Path) -> list[str]:
+        """What else to tell the user, once `file` is written."""
+        return []
+
+    def warnings(self) -> list[str]:
+        """Reasons to doubt the predictions."""
+        return []
+
+
+@dataclass(frozen=True)
+class Predictor(ABC, Generic[OwnBundle]):
+    """A loaded bundle and its uses. Each task's subclass, in its `inference.py`, is entered in `PREDICTORS`."""
+
+    patient_pattern: ClassVar[str | None] = None  # for reading a manifest of unlabelled images
+    bundle: OwnBundle
+
+    @staticmethod
+    def files(out: Path) -> list[Path]:
+        """All that writing predictions to `out` may replace."""
+        return [out]
+
+    @abstractmethod
+    def predict(
+        self, records: list[Record], explain: Path | None, min_score: float | None, patient_pattern: str | None
+    ) -> Output:
+        """Predicts, and fills the new folder `explain` with a picture of the evidence in each image."""
+
+    @abstractmethod
+    def scorer(self, images: ImageSet) -> Scorer:
+        """Runs the model once on labelled images, so that any subset of them can be scored."""
+
+    def scorer_and_members(self, images: ImageSet) -> tuple[Scorer, dict[str, Any]]:
+        """`scorer`, and under `members` the scores of each member alone, if the model has members."""
+        return self.scorer(images), {}
+
+    def score(self, images: ImageSet) -> Summary:
+        """The scores on all of `images`."""
+        return self.scorer(images)(np.ones(len(images), bool), False)
+
+    @abstractmethod
+    def evaluate(self, images: ImageSet, inventory: Inventory) -> dict[str, Any]:
+        """The task's part of what `fedsmear.evaluate` returns."""
+
+    def exportable(self) -> Bundle:
+        """The bundle, if it can be written as ONNX."""
+        raise UserError(f"Only classifiers can be exported, and this is a {TASK_RULES[self.bundle.task].noun}.")
+
+
+PREDICTORS = Registry[str, type[Predictor[Any]]]("fedsmear.tasks", "inference")
+
+
+def load_predictor(folder: str | Path, device: str) -> Predictor[Any]:
+    """The predictor for the bundle in `folder`. `device` is auto, cpu or cuda."""
+    bundle = load_bundle(Path(folder), choose_device(device))
+    return PREDICTORS[bundle.task](bundle)
+
+
+def fused_scores(summary: Summary, has_patients: bool) -> dict[str, Any]:
+    """The shipped model's scores beside the numbers of images and patients, in one flat table."""
+    patients = summary["patients"] if has_patients else None
+    return {"images": summary["images"], "patients": patients, **summary["models"][FUSED]}
