@@ -11,16 +11,15 @@ from scipy.stats import norm
 from fedsmear.audit.bench import NotTested
 from fedsmear.audit.membership import CONTROL
 from fedsmear.errors import UserError
-from fedsmear.files import write_atomically, write_json
+from fedsmear.files import write_json
 from fedsmear.progress import say
 from fedsmear.report.charts import svg
 from fedsmear.report.metrics import FUSED
-from fedsmear.report.page import TEMPLATES
+from fedsmear.report.page import write_page
 from fedsmear.server.client_manager import StudyFailed
 
 FORMAT = 1
 LEAKY_AUC = 0.7
-MOST_EFFORT = 1000
 NAMES = {
     "accounts": "The release logs against the ledger",
     "splits": "Whether the splits are disjoint",
@@ -46,8 +45,6 @@ class Findings:
     def __init__(self, privacy: dict[str, Any] | None, synthetic: bool, effort: float) -> None:
         if not 0.01 <= effort <= 100:
             raise UserError("--effort must be from 0.01 to 100.")
-        if not 0 <= effort <= MOST_EFFORT:
-            raise UserError(f"The effort must be from 0 to {MOST_EFFORT:,}.")
         self._facts = {"privacy": privacy, "synthetic": synthetic, "effort": effort}
         self._claim = privacy if privacy and privacy["differential_privacy"] else None
         self._found, self._skipped = dict[str, Any](), dict[str, str]()
@@ -87,8 +84,7 @@ class Findings:
         }
         write_json(folder / "audit.json", results)
         chart = svg(len({each["unit"] for each in attacks}), _draw_curves, attacks) if attacks else ""
-        page = TEMPLATES.get_template("audit.html").render(results, pictures=pictures, chart=chart)
-        write_atomically(folder / "audit.html", page.encode(errors="replace"))
+        write_page(folder / "audit.html", "audit.html", results, pictures=pictures, chart=chart)
         return results
 
     def _bounds(self) -> list[dict[str, Any]]:

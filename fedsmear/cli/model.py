@@ -7,7 +7,7 @@ from pathlib import Path
 import fedsmear
 from fedsmear.inference.predict import predict_to_file
 from fedsmear.progress import say
-from fedsmear.report.wording import box_flaws, box_lines, gaps, score_lines
+from fedsmear.report.task_report import report_for
 
 
 def predict(arguments: Namespace) -> None:
@@ -35,25 +35,9 @@ def evaluate(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps(scores, indent=1))
         return
-    whose = (
-        f" of {scores['patients']:,} patients"
-        if scores["patients"]
-        else " (no patient ids: intervals treat images as independent)"
-    )
-    if "detects" in scores:
-        print(f"{scores['images']:,} fields{whose}:", *box_lines(scores), *box_flaws(scores), sep="\n")
-        return
-    print(f"{scores['images']:,} images{whose}:", *score_lines(scores), sep="\n")
-    for gap in gaps(scores, scores["classes"], scores["positive"]):
-        print(gap)
-    for name, row in zip(scores["classes"], scores["confusion"], strict=True):
-        print(
-            f"{name} was called: "
-            + ", ".join(f"{called} {count:,}" for called, count in zip(scores["classes"], row, strict=True))
-        )
-    for column, groups in scores["subgroups"].items():
-        for value, group in groups.items():
-            print(f"{column} = {value}, {group['images']:,} images:", *score_lines(group), sep="\n")
+    no_ids = " (no patient ids: intervals treat images as independent)"
+    whose = f" of {scores['patients']:,} patients" if scores["patients"] else no_ids
+    print(*report_for(scores).evaluation_lines(scores, whose), sep="\n")
 
 
 def export(arguments: Namespace) -> None:

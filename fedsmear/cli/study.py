@@ -11,24 +11,9 @@ import fedsmear
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.errors import UserError
-from fedsmear.report.detection import METHODS
-from fedsmear.report.metrics import BALANCED, FUSED
-from fedsmear.report.wording import (
-    HEADLINE,
-    box_flaws,
-    box_lines,
-    cautions,
-    choice,
-    figure,
-    gain_verdict,
-    mostly_noise,
-    noised_verdict,
-    points,
-    score_lines,
-    spread,
-    worst_lab,
-    worth_it,
-)
+from fedsmear.report.metrics import BALANCED
+from fedsmear.report.task_report import report_for
+from fedsmear.report.wording import figure, points, worth_it
 from fedsmear.runfolder import RunFolder, default_out, repeatable
 
 
@@ -87,55 +72,4 @@ def show_settings(arguments: Namespace) -> None:
 
 
 def show_results(results: dict[str, Any], run: Path) -> None:
-    lines = []
-    if results["task"] == "folds":
-        lines.append(f"{results['scores_are']}, as the mean and standard deviation of {len(results['folds'])} folds:")
-        stored = results["metrics"]  # an earlier release's have no balanced accuracy
-        for metric in [metric for metric in HEADLINE if metric in stored] if "accuracy" in stored else stored:
-            lines.append(f"  {results['metrics'][metric]:<18}{spread(results['models'][FUSED][metric], metric)}")
-    elif results["task"] == "evaluate":
-        for name, summary in ({"All labs together": results["test"]["overall"]} | results["test"]["labs"]).items():
-            lines += [f"{name}:", *_scores(summary)] if summary else [f"{name}: withheld"]
-        lines.append("Labs find the model and their own scores in their results folder.")
-    elif results.get("detects") and results["privacy"]["differential_privacy"]:
-        lines += ["By noised counts, with intervals that cover the noise only:", *_scores(results["test"]["overall"])]
-        if "exact" in results:
-            lines += _headline("Outside the guarantee, the exact scores", results["exact"]["overall"], results)
-        lines += [results["privacy"]["statement"]]
-    elif results.get("detects"):
-        lines += _headline("The detector", results["test"]["overall"], results)
-        lines += [f"Validation chose {METHODS[results['fusion']['choice']]}.", *box_flaws(results["notes"])]
-    elif results["privacy"]["differential_privacy"]:
-        noised = results["test"]["overall"]["models"][FUSED]
-        lines.append(noised_verdict(noised[BALANCED]))
-        if not mostly_noise(noised[BALANCED]):
-            lines += [*score_lines(noised, HEADLINE), "  These intervals cover the noise only."]
-        if "exact" in results:
-            lines += _headline("Outside the guarantee, the exact scores", results["exact"]["overall"], results)
-        lines += [results["privacy"]["statement"]]
-    else:
-        lines += [
-            *_headline("The fused model", results["test"]["overall"], results),
-            choice(results),
-            gain_verdict(results["test"]["gain"]),
-            worst_lab(results["test"]["labs"]) if len(results["labs"]) > 1 else "",
-        ]
-        if personal := results["test"].get("personal"):
-            lines += _headline("The labs' personal models", personal["overall"], results)
-    lines += [*cautions(results), f"Report: {run / 'report.html'}", f"Model:  {run / 'model'}"]
-    if results["task"] == "folds":
-        lines[-1] = f"Each fold's report and model: {run / 'fold-1'} and so on"
-    print("\n".join(filter(None, lines)))
-
-
-def _headline(subject: str, overall: dict[str, Any], results: dict[str, Any]) -> list[str]:
-    patients = f" of {overall['patients']:,} unseen patients" if results["notes"]["split_by"] == "patient" else ""
-    return [
-        f"{subject} on {overall['images']:,} test images{patients}:",
-        *_scores(overall),
-    ]
-
-
-def _scores(summary: dict[str, Any]) -> list[str]:
-    scores = summary["models"][FUSED]
-    return box_lines(scores) if "map50" in scores else score_lines(scores, HEADLINE)
+    print(*report_for(results).terminal_lines(results, run), sep="\n")

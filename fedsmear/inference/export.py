@@ -19,9 +19,9 @@ from fedsmear.inference.graph import FusedGraph
 from fedsmear.inference.predictor import load_predictor
 from fedsmear.models.bundle import Bundle
 from fedsmear.plugins import require
-from fedsmear.report.page import TEMPLATES
+from fedsmear.report.page import write_page
 from fedsmear.report.publish import read_results
-from fedsmear.report.wording import cautions
+from fedsmear.report.task_report import report_for
 
 TOLERANCE = 1e-4
 CHECKED_IMAGES = 16
@@ -40,12 +40,10 @@ def export(model: str | Path, out: str | Path) -> float:
     if (gap := float(np.abs(_run(graph, pixels) - expected).max())) > TOLERANCE:
         raise UserError(f"The ONNX graph differs from the model by {gap:.1e}, so nothing was written.")
     results = read_results(folder.parent) if (folder.parent / "metrics.json").exists() else None
-    card = TEMPLATES.get_template("card.html").render(
-        bundle=bundle, results=results, cautions=cautions(results) if results else [], gap=gap
-    )
+    cautions = report_for(results).cautions(results) if results else []
     with filling(out, last="model.onnx") as draft:
         write_atomically(draft / "model.onnx", graph)
-        write_atomically(draft / "model-card.html", card.encode(errors="replace"))
+        write_page(draft / "model-card.html", "card.html", bundle=bundle, results=results, cautions=cautions, gap=gap)
     return gap
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fedsmear.files import write_atomically, write_csv, write_json
+from fedsmear.files import write_csv, write_json
 from fedsmear.fusion.histograms import defined_mean, ratio
 from fedsmear.report.jackknife import ByPatient, Estimate, estimate, left_out, variance
 from fedsmear.report.metrics import BALANCED, FUSED, mean_recall
-from fedsmear.report.page import TEMPLATES
-from fedsmear.report.wording import cautions
+from fedsmear.report.page import write_page
+from fedsmear.report.task_report import report_for
 
 FORMAT = 1
 COLUMNS = ("arm", "tested_at", "accuracy", "low", "high", BALANCED, "balanced_low", "balanced_high")
@@ -31,16 +31,20 @@ TITLES = {
 
 @dataclass(frozen=True)
 class Arm:
+    """One way of training in a comparison: a strategy, a lab alone, all but one lab, or pooled data."""
+
     kind: str
     name: str = ""
     number: int = 0  # of the lab
 
     @property
     def title(self) -> str:
+        """Its name in the report."""
         return TITLES[self.kind].format(self.name)
 
     @property
     def folder(self) -> str:
+        """The name of the folder of its runs."""
         return f"{self.kind}-{self.number or self.name}".rstrip("-")
 
 
@@ -60,7 +64,7 @@ def _summaries(runs: Sequence[Run], lab: str | None) -> list[Run]:
 
 
 def _by_seed(runs: Sequence[Run], lab: str | None, metric: str) -> np.ndarray:
-    """By seed, and NaN where there is no score."""
+    """The shipped model's score in each seed's run, and NaN where there is none."""
     return np.array([own and own["models"][FUSED][metric]["value"] for own in _summaries(runs, lab)], dtype=float)
 
 
@@ -88,7 +92,7 @@ def _mean(by_seed: np.ndarray) -> float | None:
 
 
 def _mean_over_seeds(table: np.ndarray) -> np.ndarray:
-    """A seed whose only patient is left out keeps its score, or the mean would move by the seeds' differences."""
+    """Each row's mean. A seed whose only patient is left out keeps its score, or the mean would jump."""
     return defined_mean(np.where(np.isnan(table), table[0], table))
 
 
@@ -151,7 +155,9 @@ def publish_comparison(
         "winner": winner.title,
         "arms": arms,
         "gains": gains("accuracy", winner),
-        "cautions": cautions({name: first[name] for name in ("notes", "test", "classes", "positive")}),
+        "cautions": report_for(first).cautions(
+            {name: first[name] for name in ("notes", "test", "classes", "positive")}
+        ),
         "balanced_gains": gains(BALANCED, winner),
     }
     write_json(out / "comparison.json", results)
@@ -161,7 +167,5 @@ def publish_comparison(
         for lab, score in {"all": arm["accuracy"], **arm["labs"]}.items()
     )
     write_csv(out / "comparison.csv", COLUMNS, rows)
-    write_atomically(
-        out / "report.html", TEMPLATES.get_template("comparison.html").render(results).encode(errors="replace")
-    )
+    write_page(out / "report.html", "comparison.html", results)
     return results

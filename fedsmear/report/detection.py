@@ -1,15 +1,12 @@
-"""A detector's scores and charts, from summed match counts."""
+"""A detector's scores and 95% intervals, from summed match counts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from fedsmear.fusion.histograms import defined_mean, ratio
 from fedsmear.models.detector.matching import OVERLAPS, average_precision, curve
-from fedsmear.report.charts import by_round
 from fedsmear.report.jackknife import Counts, Estimate, Tally, coarse, estimate, left_out, tally, variance
 from fedsmear.report.metrics import FUSED
 from fedsmear.report.noised import DRAWS, noised_estimate
@@ -21,14 +18,6 @@ BOX_TITLES = {
     "recall": "Recall",
     "count_error": "Count error",
 }
-METHODS = {
-    "best": "the best checkpoint",
-    "last": "the last checkpoint",
-    "transfer": "transfer with a frozen backbone",
-    "joined": "best and last, joined before NMS",
-    "weighted": "best and last, by weighted box fusion",
-}
-Results = Mapping[str, Any]
 
 
 def _table(matches: np.ndarray, decided: np.ndarray, boxes: np.ndarray, smooth: bool = False) -> np.ndarray:
@@ -123,7 +112,7 @@ def _points(recall: np.ndarray, precision: np.ndarray) -> list[list[float]]:
 
 
 def summarise_noised_matches(counts: np.ndarray, noise: float, classes: Sequence[str]) -> dict[str, Any]:
-    """Row 0 is what was seen. The others add the known noise again."""
+    """Precision and recall from noised counts (classes, 3), with intervals from adding that noise again."""
     again = np.random.default_rng(0).normal(0, noise, (DRAWS, *counts.shape))
     right, calls, boxes = np.moveaxis(counts + np.concatenate([0 * counts[None], again]), -1, 0)
     scores = dict.fromkeys(BOX_TITLES, np.full(right.shape, np.nan))
@@ -134,22 +123,3 @@ def summarise_noised_matches(counts: np.ndarray, noise: float, classes: Sequence
         for index, label in enumerate(classes)
     }
     return {"noised": True, "images": None, "patients": None, "models": {FUSED: fused}}
-
-
-def draw_precision(axes: Sequence[Axes], curves: Results) -> None:
-    for name, points in curves.items():
-        axes[0].plot(*np.reshape(points, (-1, 2)).T, label=name)
-    axes[0].set(title="At an overlap of 0.5", xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.03))
-
-
-def draw_choices(axes: Sequence[Axes], results: Results) -> None:
-    learning, search = axes
-    for name, training in results["training"].items():
-        history, kept = by_round(training)
-        (line,) = learning.plot(history["round"], history["validation_map50"], "-o", markevery=kept, label=name)
-        learning.plot(history["round"], history["validation_map"], ":", color=line.get_color())
-    learning.set(xlabel="Round", title="Validation mAP@0.5 (solid) and mAP@0.5:0.95 (dotted)")
-    learning.xaxis.set_major_locator(MaxNLocator(integer=True))
-    search.plot(*np.transpose(results["fusion"]["weight_curve"]), color="#888")
-    search.axvline(results["fusion"]["models"]["weighted"]["weight"], color="black", linestyle="--", linewidth=0.8)
-    search.set(xlabel="Weight of the best checkpoint", title="Box fusion on validation (dashed: WOA>GA's choice)")

@@ -37,7 +37,7 @@ class ByPatient:
 
     @classmethod
     def dense(cls, arrays: np.ndarray) -> "ByPatient":
-        """From arrays (patients, ...)."""
+        """Stores dense arrays (patients, ...)."""
         return cls(arrays.shape[1:], csr_array(arrays.reshape(len(arrays), prod(arrays.shape[1:]))))
 
     def __len__(self) -> int:
@@ -49,10 +49,11 @@ class ByPatient:
         return ByPatient(self.shape[1:], self.rows[:, index * size : (index + 1) * size])
 
     def total(self) -> np.ndarray:
+        """The sum over patients."""
         return np.asarray(self.rows.sum(axis=0)).reshape(self.shape)
 
     def coarse(self) -> "ByPatient":
-        """With the last axis merged into SPREAD_BINS bins."""
+        """The same counts with the last axis merged into SPREAD_BINS bins."""
         entries, shape = self.rows.tocoo(), (*self.shape[:-1], SPREAD_BINS)
         return self.of(shape, len(self), entries.row, entries.col // (self.shape[-1] // SPREAD_BINS), entries.data)
 

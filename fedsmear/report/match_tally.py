@@ -11,6 +11,7 @@ from fedsmear.report.jackknife import ByPatient, Counts
 
 
 def tally_shapes(models: int, classes: int, bins: int = BINS) -> dict[str, tuple[int, ...]]:
+    """The shape of each total that a lab sends in a detector's test round."""
     return {
         "patients": (),
         "fields": (),

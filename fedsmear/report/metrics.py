@@ -32,6 +32,7 @@ Z = 1.959964  # standard deviations that hold 95%
 
 
 def class_scores(confusion: np.ndarray) -> dict[str, np.ndarray]:
+    """Each class's sensitivity, specificity, precision and F1, from confusion matrices (..., true, called)."""
     hits = np.diagonal(confusion, axis1=-2, axis2=-1)
     support, calls = confusion.sum(axis=-1), confusion.sum(axis=-2)
     others = support.sum(axis=-1, keepdims=True) - support
@@ -71,7 +72,7 @@ def widened(score: Estimate, confusion: np.ndarray) -> Estimate:
 
 
 def decision_scores(confusion: np.ndarray, positive: int | None) -> dict[str, np.ndarray]:
-    """With no positive class, the macro average over the classes that occur."""
+    """The scores that confusion matrices give: the positive class's, or else the mean over classes that occur."""
     support, calls = confusion.sum(axis=-1), confusion.sum(axis=-2)
     total, right = support.sum(axis=-1), np.trace(confusion, axis1=-2, axis2=-1)
     scores = {"accuracy": ratio(right, total)}
@@ -185,7 +186,7 @@ def accuracy_gain(sums: Tally, rival: int, metric: str = "accuracy") -> Estimate
 
 
 def _curves(histogram: np.ndarray, reliability: np.ndarray) -> dict[str, list[list[float]]]:
-    """With several classes, all of their one-against-the-rest decisions together."""
+    """ROC, precision-recall and reliability points. Several classes pool their one-against-the-rest decisions."""
     false, true = flagged(histogram.sum(axis=0))
     recall, fallout = ratio(true, true[-1]), ratio(false, false[-1])
     travelled = np.nan_to_num(recall) + np.nan_to_num(fallout)

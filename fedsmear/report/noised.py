@@ -13,6 +13,7 @@ Tables = tuple[np.ndarray, np.ndarray]  # confusion matrices and score histogram
 
 
 def summarise_noised(counts: Tables, noise: Tables, models: Sequence[str], positive: int | None) -> dict[str, Any]:
+    """Each model's scores from noised tables. `noise` is the standard deviation that each table was given."""
     rng = np.random.default_rng(0)
     # Row 0 is what was seen. The others add the known noise again, to show how far it can move a score.
     again = np.append(0, np.ones(DRAWS))
@@ -36,6 +37,7 @@ def summarise_noised(counts: Tables, noise: Tables, models: Sequence[str], posit
 
 
 def noised_estimate(draws: np.ndarray, lowest: float) -> dict[str, float | None]:
+    """The score `draws[0]`, with the 95% interval of all the draws, clipped to `lowest` and 1."""
     if np.isnan(draws[0]):
         return {"value": None, "low": None, "high": None}
     # A draw that leaves a score undefined could have given anything.

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedsmear.files import read_versioned, write_atomically, write_csv, write_json
-from fedsmear.models.bundle import Bundle
-from fedsmear.models.detector.bundle import DetectorBundle
-from fedsmear.report.detection import BOX_TITLES
-from fedsmear.report.earlier import upgraded
-from fedsmear.report.metrics import TITLES
-from fedsmear.report.page import TEMPLATES, render
+import numpy as np
+
+from fedsmear.files import read_versioned, write_csv, write_json
+from fedsmear.models.bundle import AnyBundle
+from fedsmear.report.jackknife import estimate
+from fedsmear.report.metrics import BALANCED, balanced_accuracy
+from fedsmear.report.page import write_page
+from fedsmear.report.task_report import REPORTS, report_for
 
 FORMAT = 1
 OUTSIDE = "exact, outside the guarantee"
@@ -18,30 +19,50 @@ COLUMNS = ("scope", "group", "model", "metric", "value", "low", "high", "images"
 
 
 def publish(run: Path, results: dict[str, Any]) -> None:
+    """Writes metrics.json, metrics.csv and report.html into the folder `run`."""
     results = upgraded(results)  # a resumed study may have been tested by an earlier release
     write_json(run / "metrics.json", {"format": FORMAT} | results)
     write_csv(run / "metrics.csv", COLUMNS, _tidy(results))
-    write_atomically(run / "report.html", render(read_results(run)).encode(errors="replace"))
+    _write_report(run / "report.html", read_results(run))
 
 
-def publish_scores(
-    folder: Path, bundle: Bundle | DetectorBundle, groups: dict[str, Any], about: str, with_patients: bool
-) -> None:
-    """A lab's own report."""
-    scores = {
-        "classes": bundle.classes,
-        "detects": isinstance(bundle, DetectorBundle),
-        "positive": bundle.positive_name if isinstance(bundle, Bundle) else None,
-        "privacy": bundle.privacy,
-        "groups": groups,
-    }
+def _write_report(file: Path, results: dict[str, Any]) -> None:
+    report = report_for(results)
+    if results["task"] == "evaluate":
+        test = results["test"]
+        groups = ({"All labs together": test["overall"]} if test["overall"] else {}) | test["labs"]
+        about = "An earlier model, scored on the labs' test patients without any training."
+        write_page(file, "scores.html", results, report=report, groups=groups, about=about, with_patients=True)
+    else:
+        write_page(file, *report.page(results), report=report, cautions=report.cautions(results))
+
+
+def publish_scores(folder: Path, bundle: AnyBundle, groups: dict[str, Any], about: str, with_patients: bool) -> None:
+    """Writes a lab's own scores.json and report.html."""
+    report = REPORTS[bundle.task]
+    scores: dict[str, Any] = {"classes": bundle.classes, **report.marker, "positive": bundle.positive_name}
+    scores |= {"privacy": bundle.privacy, "groups": groups}
     write_json(folder / "scores.json", {"format": FORMAT} | scores)
-    page = TEMPLATES.get_template("scores.html").render(scores, about=about, with_patients=with_patients)
-    write_atomically(folder / "report.html", page.encode())
+    write_page(folder / "report.html", "scores.html", scores, report=report, about=about, with_patients=with_patients)
 
 
 def read_results(run: Path) -> dict[str, Any]:
+    """What a run's metrics.json holds, brought up to this release."""
     return dict(upgraded(read_versioned(run / "metrics.json", FORMAT)))
+
+
+def upgraded(stored: Any) -> Any:
+    """Results of an earlier release, with a balanced accuracy beside each confusion matrix that lacks one."""
+    if not isinstance(stored, dict):
+        return stored
+    if BALANCED in stored or not isinstance(stored.get("confusion"), list):
+        return {key: upgraded(part) for key, part in stored.items()}
+    score = estimate(float(balanced_accuracy(np.array(stored["confusion"])).clip(0, 1)), np.nan, 0)
+    # Noised scores must show their noise. The mean of two intervals is wide enough for the mean of their scores.
+    if "per_class" not in stored and score["value"] is not None:
+        parts = [stored["sensitivity"], stored["specificity" if len(stored["confusion"]) == 2 else "sensitivity"]]
+        score = {end: (parts[0][end] + parts[1][end]) / 2 for end in score}
+    return stored | {BALANCED: score}
 
 
 def _tidy(results: dict[str, Any]) -> Iterator[tuple[object, ...]]:
@@ -52,9 +73,6 @@ def _tidy(results: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     for scope, groups in scopes:
         for group, summary in groups.items():
             for model, scores in summary["models"].items() if summary else ():
-                named = {metric: scores[metric] for metric in (BOX_TITLES if results.get("detects") else TITLES)}
-                for label, own in scores["per_class"].items() if results.get("detects") else ():
-                    named |= {f"{metric}: {label}": own[metric] for metric in BOX_TITLES}
-                for metric, score in named.items():
+                for metric, score in report_for(results).table_scores(scores).items():
                     figures = (score[part] for part in ("value", "low", "high"))
                     yield (scope, group, model, metric, *figures, summary["images"], summary["patients"])

@@ -15,6 +15,7 @@ RELIABILITY_BINS = 15
 
 
 def tally_shapes(models: int, classes: int, positive: int | None, bins: int = BINS) -> dict[str, tuple[int, ...]]:
+    """The shape of each total that a lab sends in a classifier's test round."""
     return {
         "patients": (),
         "confusion": (models, classes, classes),

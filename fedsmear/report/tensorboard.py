@@ -6,6 +6,7 @@ from typing import Any
 
 
 def log_round(folder: Path, model: str, figures: Mapping[str, Any]) -> None:
+    """Appends the floats among one round's `figures` to the events of `model`."""
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(str(folder / model)) as writer:

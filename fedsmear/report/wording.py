@@ -4,36 +4,37 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedsmear.errors import some
-from fedsmear.report.detection import BOX_TITLES
 from fedsmear.report.metrics import BALANCED, FUSED, SHOWN, TITLES
 from fedsmear.report.rounding import percent, rounded
 
 PERCENTAGES = {BALANCED, "accuracy", "sensitivity", "specificity", "precision", "f1", "recall", "count_error"}
-HEADLINE = (BALANCED, "sensitivity", "specificity", "accuracy", "roc_auc")
+HEADLINE = {metric: TITLES[metric] for metric in (BALANCED, "sensitivity", "specificity", "accuracy", "roc_auc")}
 FEW_IMAGES = 20  # of a class: one more miss moves its score by five points
 Estimate = Mapping[str, Any]
 
 
 def figure(value: float | None, metric: str = "accuracy") -> str:
+    """A score as text: a percentage, or three decimals for an area or a correlation."""
     if value is None:
         return "n/a"
     return percent(value) if metric in PERCENTAGES else rounded(value, 3)
 
 
 def interval(estimate: Estimate, metric: str = "accuracy") -> str:
+    """An estimate's 95% interval as text, or nothing if it has none."""
     # A perfect score has no spread among patients, which is not the same as certainty.
     if estimate["low"] == estimate["high"]:
         return ""
     return f"{figure(estimate['low'], metric).rstrip('%')} to {figure(estimate['high'], metric)}"
 
 
-def score_lines(scores: Mapping[str, Estimate], metrics: tuple[str, ...] = tuple(SHOWN)) -> list[str]:
+def score_lines(scores: Mapping[str, Estimate], titles: Mapping[str, str] = SHOWN) -> list[str]:
     """A line for each score. On images of one class alone, accuracy would pass for a result, so it is left out."""
     one_class = BALANCED in scores and scores[BALANCED]["value"] is None
     return [
-        f"  {(TITLES | BOX_TITLES)[metric]:<18}{figure(scores[metric]['value'], metric):>7}"
+        f"  {title:<18}{figure(scores[metric]['value'], metric):>7}"
         + (f"   (95% interval {span})" if (span := interval(scores[metric], metric)) else "")
-        for metric in metrics
+        for metric, title in titles.items()
         if not (one_class and metric == "accuracy")
     ]
 
@@ -65,26 +66,8 @@ def verdict(scores: Mapping[str, Any], positive: str | None = None) -> str:
     return f"had a balanced accuracy of {figure(scores[BALANCED]['value'])}" + parts * bool(positive)
 
 
-def box_lines(scores: Mapping[str, Any]) -> list[str]:
-    lines = score_lines(scores, tuple(metric for metric in BOX_TITLES if scores[metric]["value"] is not None))
-    for name, own in scores["per_class"].items():
-        if "labelled" in own:
-            counts = f"{own['found']:,} found, {own['labelled']:,} labelled"
-            lines.append(f"  {name}: AP@0.5 {figure(own['map50']['value'], 'map50')}; {counts}")
-    return lines
-
-
-def box_flaws(counts: Mapping[str, Any]) -> list[str]:
-    told = {
-        "clipped": "Boxes that ran over the edge and were clipped",
-        "dropped": "Boxes that were empty, outside the image, crowds, points or lines, and were dropped",
-        "difficult": "Boxes marked difficult, which count as neither hits nor misses",
-        "without_label_file": "Images without a label file, taken to hold nothing",
-    }
-    return [f"{text}: {counts[key]:,}." for key, text in told.items() if counts.get(key)]
-
-
 def gain_verdict(gain: Estimate | None) -> str:
+    """A sentence on whether fusion beat the best single model."""
     if gain is None or gain["value"] is None:
         return ""
     title = TITLES[gain.get("metric", "accuracy")].lower()
@@ -100,6 +83,7 @@ def gain_verdict(gain: Estimate | None) -> str:
 
 
 def choice(results: Mapping[str, Any]) -> str:
+    """A sentence on which models validation chose, and with what weights."""
     fusion = results["fusion"]
     parts = sorted(zip(fusion["weights"], results["members"], strict=True), key=lambda part: -part[0])
     parts = [(weight, name) for weight, name in parts if weight >= 0.0005]
@@ -115,6 +99,7 @@ def choice(results: Mapping[str, Any]) -> str:
 
 
 def points(change: Estimate) -> str:
+    """A difference of shares, and its interval, in percentage points."""
     if change["value"] is None:
         return "n/a"
     span = "" if change["low"] is None else f" ({100 * change['low']:+.2f} to {100 * change['high']:+.2f})"
@@ -122,6 +107,7 @@ def points(change: Estimate) -> str:
 
 
 def worth_it(lab: str, gain: Estimate) -> str:
+    """A sentence on whether federating helped one lab."""
     if gain["value"] is None:
         return f"{lab} has too little data to tell."
     if gain["low"] is None or gain["low"] <= 0 <= gain["high"]:
@@ -129,14 +115,15 @@ def worth_it(lab: str, gain: Estimate) -> str:
     return f"For {lab}, federating {'helped' if gain['value'] > 0 else 'hurt'}: {points(gain)} points."
 
 
-def worst_lab(labs: Mapping[str, Any]) -> str:
-    """Among the labs that have test images and show their scores."""
+def worst_lab(
+    labs: Mapping[str, Any], metric: str = BALANCED, title: str = "a balanced accuracy", rank_undefined: bool = False
+) -> str:
+    """Names the lab with the lowest `metric`, among those that have test images and show their scores."""
     shown = {name: own["models"][FUSED] for name, own in labs.items() if own and own["images"]}
     if not shown:
         return "The labs withheld their own scores, so the worst is not known."
-    detects = "map50" in next(iter(shown.values()))
-    metric, title = ("map50", "an mAP@0.5") if detects else (BALANCED, "a balanced accuracy")
-    ranked = {lab: own[metric]["value"] for lab, own in shown.items() if detects or own[metric]["value"] is not None}
+    values = {lab: own[metric]["value"] for lab, own in shown.items()}
+    ranked = {lab: value for lab, value in values.items() if rank_undefined or value is not None}
     if not ranked:
         return "The worst lab is not known: none that showed its scores has test images of two classes."
     name = min(ranked, key=lambda lab: ranked[lab] or 0)
@@ -150,6 +137,7 @@ def worst_lab(labs: Mapping[str, Any]) -> str:
 
 
 def spread(scores: Estimate, metric: str) -> str:
+    """A score's mean and standard deviation over folds, as text."""
     if scores["deviation"] is None:
         return figure(scores["mean"], metric)
     deviation = f"{100 * scores['deviation']:.1f}" if metric in PERCENTAGES else f"{scores['deviation']:.3f}"
@@ -157,71 +145,14 @@ def spread(scores: Estimate, metric: str) -> str:
 
 
 def mostly_noise(accuracy: Estimate) -> bool:
+    """Whether a noised score is undefined, or its interval is over ten points wide."""
     return accuracy["value"] is None or accuracy["high"] - accuracy["low"] > 0.1
 
 
 def noised_verdict(accuracy: Estimate) -> str:
+    """A sentence on a noised balanced accuracy."""
     if accuracy["value"] is None:
         return "The test counts were all noise, and say nothing of its balanced accuracy."
     if mostly_noise(accuracy):
         return f"The test counts were mostly noise: they put its balanced accuracy anywhere from {interval(accuracy)}."
     return f"By noised counts its balanced accuracy was about {figure(accuracy['value'])}."
-
-
-def _class_mix(results: Mapping[str, Any]) -> list[str]:
-    """What uneven classes made the study do."""
-    balance, told = results.get("balance", {}), []
-    trained = results.get("census", {}).get("overall", {}).get("train", {}).get("images", {})
-    if unseen := [name for name, count in trained.items() if not count]:
-        told.append(f"No training image is {some(unseen)}, so the model has not learnt to find it.")
-    if rare := balance.get("rare"):
-        told.append(
-            f"Few training images are {some(list(rare))}, so the study made up for that. Probabilities read as if the "
-            "classes were about equally common: see precision for how often a call is right."
-        )
-    if scarce := balance.get("scarce"):
-        told.append(
-            f"Too few validation images are {some(list(scarce))} to choose by, "
-            "so the models are the last round's, uncalibrated."
-        )
-    return told
-
-
-def cautions(results: Mapping[str, Any]) -> list[str]:
-    notes, found = results["notes"], []
-    if notes.get("synthetic"):
-        found.append("The images are synthetic. These scores say nothing about real smears.")
-    if notes.get("patients_ignored"):
-        found.append(
-            "Leaky: split=image lets one patient's images lie in both training and test, as the papers' protocol "
-            "does. Scores are likely too high, and their intervals too narrow."
-        )
-    elif notes.get("split_by") == "image":
-        found.append(
-            "Patient ids were missing, so the split is by image. One patient's images may lie in both training "
-            "and test: scores are likely too high, and their intervals too narrow."
-        )
-    tested = (results.get("exact") or results.get("test") or {}).get("overall")
-    if tested and tested["images"] and not results.get("detects"):
-        found += gaps(tested["models"][FUSED], results["classes"], results["positive"])
-    found += _class_mix(results)
-    if notes.get("fused_again"):
-        found.append(
-            "This run fused an earlier run's models again, and scored the same test patients. "
-            "Choose between such runs by their validation figures."
-        )
-    if results.get("fusion", {}).get("threshold_missing"):
-        found.append("No threshold was set for the target sensitivity: the validation counts were mostly noise.")
-    if unlike := [lab for lab, own in results.get("drift", {}).get("labs", {}).items() if own and own["unlike"]]:
-        found.append(f"The images at {some(unlike)} are unlike the other labs'. Check stain, microscope and class mix.")
-    for name, head in results.get("heads", {}).items():
-        if head["never_calls"]:
-            found.append(f"{name} never calls {some(head['never_calls'])}: too few patients to form a neighbour.")
-    if blind := [str(n) for n, fold in enumerate(results.get("folds", ()), 1) if fold.get(BALANCED, 0) is None]:
-        found.append(
-            f"Sensitivity or specificity cannot be measured in fold {some(blind)}, whose test images are of one class. "
-            "A mean is over the folds that have the score."
-        )
-    if results.get("task") == "folds" and results["privacy"]["differential_privacy"]:
-        found.append(results["privacy"]["statement"])
-    return found + notes.get("stand_ins", [])

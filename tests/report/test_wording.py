@@ -6,11 +6,12 @@ from scipy.stats import binomtest
 
 from fedsmear.protocol.guarantee import best_guess, meaning_of
 from fedsmear.report.charts import as_shares, svg
-from fedsmear.report.earlier import upgraded
 from fedsmear.report.metrics import BALANCED, own_sums, summarise
 from fedsmear.report.noised import summarise_noised
 from fedsmear.report.page import TEMPLATES
+from fedsmear.report.publish import upgraded
 from fedsmear.report.tally import count_images
+from fedsmear.report.task_report import REPORTS
 from fedsmear.report.wording import HEADLINE, figure, mostly_noise, score_lines, worst_lab
 
 
@@ -42,6 +43,7 @@ def scored(infected, found, healthy=300, positive=0):
 
 def page_of(summary):
     facts = {"classes": ["infected", "healthy"], "positive": "infected", "privacy": {"statement": ""}}
+    facts["report"] = REPORTS["classify"]
     page = TEMPLATES.get_template("scores.html").render(facts, groups={"A": summary}, about="", with_patients=True)
     return page, re.search(r'class="lead">(.*?)</p>', page, re.S)[1]
 

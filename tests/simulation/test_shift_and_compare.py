@@ -87,7 +87,7 @@ def test_drift_flags_an_odd_lab_and_an_odd_batch(tmp_path, capsys):
 
 
 def test_a_comparison_marks_personal_models_as_their_labs_do(smears, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedsmear.report.publish.render", lambda _: "")
+    monkeypatch.setattr("fedsmear.report.publish._write_report", lambda *_: None)
     words = (*TINY, "labs=2", "partition=stain", "drift=false", f"data.root={smears}", f"out={tmp_path}")
 
     def compared():
@@ -110,7 +110,7 @@ def test_a_comparison_marks_personal_models_as_their_labs_do(smears, tmp_path, m
 
 
 def test_a_comparison_pairs_its_runs_and_goes_on_where_it_was(smears, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("fedsmear.report.publish.render", lambda _: "")  # drawing sixteen reports is slow
+    monkeypatch.setattr("fedsmear.report.publish._write_report", lambda *_: None)  # drawing sixteen reports is slow
     words = ["compare", *TINY, "labs=2", "train.rounds=1", f"data.root={smears}", f"out={tmp_path}", "--seeds", "0,1"]
     words += ["--strategies", "fedavg,fedprox", "strategy.mu=0", "drift=false"]
     assert main(words) == 0 and "For lab 2, federating" in capsys.readouterr().out

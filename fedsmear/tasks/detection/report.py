@@ -1,0 +1,99 @@
+"""A detector's report: its page and charts, and its lines for the terminal."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from fedsmear.report.charts import by_round, svg
+from fedsmear.report.detection import BOX_TITLES
+from fedsmear.report.metrics import FUSED
+from fedsmear.report.task_report import Results, TaskReport
+from fedsmear.report.wording import figure, score_lines
+
+METHODS = {
+    "best": "the best checkpoint",
+    "last": "the last checkpoint",
+    "transfer": "transfer with a frozen backbone",
+    "joined": "best and last, joined before NMS",
+    "weighted": "best and last, by weighted box fusion",
+}
+
+
+class DetectionReport(TaskReport):
+    """Leads with mAP@0.5."""
+
+    task, titles, shown, scores_template = "detect", BOX_TITLES, BOX_TITLES, "box_scores.html"
+    marker: ClassVar = {"detects": True}
+
+    def page(self, results: Results) -> tuple[str, dict[str, Any]]:
+        charts, overall = {}, results.get("exact", results["test"])["overall"]["models"][FUSED]
+        if "curves" in overall:
+            charts["precision"] = svg(1, _draw_precision, overall["curves"])
+        if results["fusion"]["validation"]:
+            charts["choices"] = svg(2, _draw_choices, results)
+        return "detection.html", {**results, "charts": charts, "METHODS": METHODS, "box_flaws": box_flaws}
+
+    def fold_chart(self, curves: list[Results]) -> str:
+        each = {f"Fold {number}: {name}": own for number, fold in enumerate(curves, 1) for name, own in fold.items()}
+        return svg(1, _draw_precision, each)
+
+    def table_scores(self, scores: Results) -> dict[str, Results]:
+        by_class = {
+            f"{metric}: {name}": own[metric] for name, own in scores["per_class"].items() for metric in self.titles
+        }
+        return super().table_scores(scores) | by_class
+
+    def score_lines(self, summary: Results) -> list[str]:
+        return _box_lines(summary["models"][FUSED])
+
+    def plain_lines(self, results: Results) -> list[str]:
+        lines = self.headline("The detector", results["test"]["overall"], results)
+        return [*lines, f"Validation chose {METHODS[results['fusion']['choice']]}.", *box_flaws(results["notes"])]
+
+    def noised_lines(self, summary: Results) -> list[str]:
+        return ["By noised counts, with intervals that cover the noise only:", *self.score_lines(summary)]
+
+    def evaluation_lines(self, scores: Results, whose: str) -> list[str]:
+        return [f"{scores['images']:,} fields{whose}:", *_box_lines(scores), *box_flaws(scores)]
+
+
+def _box_lines(scores: Results) -> list[str]:
+    lines = score_lines(scores, {key: title for key, title in BOX_TITLES.items() if scores[key]["value"] is not None})
+    for name, own in scores["per_class"].items():
+        if "labelled" in own:
+            counts = f"{own['found']:,} found, {own['labelled']:,} labelled"
+            lines.append(f"  {name}: AP@0.5 {figure(own['map50']['value'], 'map50')}; {counts}")
+    return lines
+
+
+def box_flaws(counts: Results) -> list[str]:
+    """A sentence for each kind of box or label file that had to be mended or left out."""
+    told = {
+        "clipped": "Boxes that ran over the edge and were clipped",
+        "dropped": "Boxes that were empty, outside the image, crowds, points or lines, and were dropped",
+        "difficult": "Boxes marked difficult, which count as neither hits nor misses",
+        "without_label_file": "Images without a label file, taken to hold nothing",
+    }
+    return [f"{text}: {counts[key]:,}." for key, text in told.items() if counts.get(key)]
+
+
+def _draw_precision(axes: Sequence[Axes], curves: Results) -> None:
+    for name, points in curves.items():
+        axes[0].plot(*np.reshape(points, (-1, 2)).T, label=name)
+    axes[0].set(title="At an overlap of 0.5", xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.03))
+
+
+def _draw_choices(axes: Sequence[Axes], results: Results) -> None:
+    learning, search = axes
+    for name, training in results["training"].items():
+        history, kept = by_round(training)
+        (line,) = learning.plot(history["round"], history["validation_map50"], "-o", markevery=kept, label=name)
+        learning.plot(history["round"], history["validation_map"], ":", color=line.get_color())
+    learning.set(xlabel="Round", title="Validation mAP@0.5 (solid) and mAP@0.5:0.95 (dotted)")
+    learning.xaxis.set_major_locator(MaxNLocator(integer=True))
+    search.plot(*np.transpose(results["fusion"]["weight_curve"]), color="#888")
+    search.axvline(results["fusion"]["models"]["weighted"]["weight"], color="black", linestyle="--", linewidth=0.8)
+    search.set(xlabel="Weight of the best checkpoint", title="Box fusion on validation (dashed: WOA>GA's choice)")
