@@ -30,7 +30,7 @@ from sklearn.tree import DecisionTreeClassifier
 import fedsmear
 from fedsmear.client.admission import admit
 from fedsmear.client.handlers import HANDLERS
-from fedsmear.configs.heads import KINDS, HeadSettings
+from fedsmear.configs.heads import KINDS, HeadSettings, all_kinds
 from fedsmear.data.cache import PixelCache
 from fedsmear.heads.forest import boosted_classes
 from fedsmear.machine import reuse_freed_memory, usable_cores
@@ -40,7 +40,7 @@ from fedsmear.models.pretrained import starting_network
 from fedsmear.simulation.allocation import allocate
 from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 from fedsmear.tasks.classification.coordinator.heads.fitting import Fitting
-from fedsmear.tasks.classification.coordinator.heads.stage import FITTERS, search
+from fedsmear.tasks.classification.coordinator.heads.stage import search
 
 SKEW = ("labs=5", "partition=label")
 OURS = HeadSettings()
@@ -124,7 +124,7 @@ def compare(targets: Targets, name: str, folds: list[Table], out: Path) -> None:
             training, validation, (unseen, truth) = (
                 (fitting.scaler(features), labels) for features, labels in map(table.part, range(3))
             )
-            for kind in KINDS:
+            for kind in all_kinds():
                 before = federation.traffic.copy()
                 model, (best, *_) = search(fitting, kind)
                 traffic[kind] = federation.traffic - before
@@ -136,7 +136,7 @@ def compare(targets: Targets, name: str, folds: list[Table], out: Path) -> None:
                 if kind == "xgboost":
                     right["bagging"] += list(flower_bagging(table, best["value"]))
     accuracy = {key: 100 * np.mean(each) for key, each in right.items()}
-    for kind in KINDS:
+    for kind in all_kinds():
         ours, theirs = accuracy[kind, "ours"], accuracy[kind, "twin"]
         cost = f"{traffic[kind]['sums']} sums, {traffic[kind]['sent'] / 1e6:.1f} MB a lab"
         targets.at_most(
@@ -151,12 +151,16 @@ def compare(targets: Targets, name: str, folds: list[Table], out: Path) -> None:
 class Direct:
     """Stands for the federation, with no gate, log or message: only the labs' handlers and the sum."""
 
+    has_real_labs = False
+
     def __init__(self, table: Table, folder: Path, *words: str) -> None:
         self.plan, gates = gates_for(table, folder, *words)
-        self._works, self._pool = [admit(gate.lab, self.plan) for gate in gates], ThreadPoolExecutor(usable_cores())
+        self._contexts, self._pool = [admit(gate.lab, self.plan) for gate in gates], ThreadPoolExecutor(usable_cores())
 
     def aggregate(self, request: Any, attached: Any = None) -> dict[str, np.ndarray]:
-        answers = list(self._pool.map(lambda context: HANDLERS[type(request)](context, request, attached), self._works))
+        answers = list(
+            self._pool.map(lambda context: HANDLERS[type(request)](context, request, attached), self._contexts)
+        )
         return {name: np.asarray(sum(answer[name] for answer in answers), dtype=float) for name in answers[0]}
 
     broadcast = aggregate
@@ -170,7 +174,7 @@ def speed(targets: Targets, table: Table, out: Path) -> None:
 
     def seconds(federation: Any, depth: int) -> float:
         started = time.perf_counter()
-        (forest,) = FITTERS["xgboost"](Fitting(federation, 0), "xgboost", [depth])
+        (forest,) = KINDS["xgboost"].fit(Fitting(federation, 0), [depth])
         assert len(forest.roots) == OURS.rounds
         return time.perf_counter() - started
 

@@ -3,6 +3,7 @@ from hypothesis import settings
 
 import fedsmear  # sets the offline switches before any test imports Flower
 from fedsmear.client.handlers import HANDLERS
+from fedsmear.configs.heads import KINDS
 from fedsmear.protocol.request import REQUESTS
 from fedsmear.protocol.task import ADDED_STAGES
 from fedsmear.registry import Registry
@@ -44,7 +45,7 @@ def fields(tmp_path_factory):
 
 @pytest.fixture
 def open_registries(monkeypatch):
-    """Lets a test define requests, stages and handlers, as a module of the package would, and forgets them after."""
-    for registry in (REQUESTS, ADDED_STAGES, HANDLERS, RUNNERS):
+    """Lets a test define requests, stages, handlers and heads, as a module would, and forgets them after."""
+    for registry in (REQUESTS, ADDED_STAGES, HANDLERS, RUNNERS, KINDS):
         monkeypatch.setattr(registry, "_entries", dict(registry))
     monkeypatch.setattr(Registry, "add", lambda self, key, value: self._entries.setdefault(key, value))

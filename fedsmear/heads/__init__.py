@@ -1,4 +1,4 @@
-"""XGBoost and the classical heads: the models, and the maths on arrays.
+"""XGBoost and the classical heads: their models, and the algorithms that fit them from sums over the labs.
 
-Labs compute the sums in `client/tasks`, and the coordinator's loops are in `server/heads`.
+A module here that defines a `HeadKind` adds a head. See `kind.py`.
 """

@@ -5,16 +5,21 @@ from typing import Self
 
 import numpy as np
 from scipy.special import softmax
+from torch import Tensor
 
-from fedsmear.configs.heads import DEEPEST
+from fedsmear.heads.model import Model, precise, shares, tensor
 
 LEAF = -1
+DEEPEST = 20
+TREES_AT_ONCE = 128  # bounds the memory of a forward pass
 BY_NODE = ("feature", "threshold", "left", "value", "gain", "cover")
 LEAST_VOTE = 1e-3  # a pure leaf is not proof
 
 
 @dataclass(frozen=True)
-class Forest:
+class Forest(Model):
+    """Trees whose summed leaves are the classes' margins."""
+
     base: np.ndarray  # (classes)
     roots: np.ndarray
     feature: np.ndarray
@@ -26,6 +31,7 @@ class Forest:
 
     @classmethod
     def empty(cls, base: np.ndarray) -> Self:
+        """A forest of no trees."""
         whole, real = np.empty(0, np.int32), np.empty(0, np.float32)
         return cls(base.astype(np.float32), whole, whole, real, whole, real.reshape(0, len(base)), real, real)
 
@@ -40,47 +46,58 @@ class Forest:
         return replace(self, roots=np.append(self.roots, new), **grown)
 
     def first(self, trees: int) -> Self:
-        """For boosted trees, whose nodes lie round after round."""
+        """Its first trees. Only for boosted ones, whose nodes lie round after round."""
         end = self.roots[trees] if trees < len(self.roots) else None
         return replace(self, roots=self.roots[:trees], **{name: getattr(self, name)[:end] for name in BY_NODE})
 
     def continues(self, earlier: "Forest") -> bool:
+        """Whether it begins with all the trees of `earlier`."""
         start = self.first(len(earlier.roots))
         return all(np.array_equal(part, getattr(earlier, name)) for name, part in vars(start).items())
 
-    def check(self, width: int) -> None:
+    def check(self, width: int, classes: int) -> None:
+        """Checks the structure in full, so that no row need be tried."""
         nodes, inner = len(self.left), np.flatnonzero(self.left != LEAF)
         sound = (
             all(len(getattr(self, name)) == nodes for name in BY_NODE)
+            and all(numbers.dtype == "<i4" for numbers in (self.roots, self.feature, self.left))
             and ((self.left[inner] > inner) & (self.left[inner] < nodes - 1)).all()
             and ((self.feature >= 0) & (self.feature < width)).all()
             and ((self.roots >= 0) & (self.roots < nodes)).all()
         )
         if not sound:
             raise ValueError("its trees are malformed")
-        level = self.roots
-        for _ in range(DEEPEST + 1):  # a long branch would make a lab's time show whether an image goes down it
-            children = self.left[level][self.left[level] != LEAF]
-            level = np.unique([children, children + 1])
-        if len(level):
+        if self._depth(self.roots) > DEEPEST:  # so that a long branch cannot be used to time a lab
             raise ValueError("its trees are too deep")
+        shapes = {name: array.shape[1:] for name, array in vars(self).items()} | {"base": self.base.shape}
+        if shapes != dict.fromkeys(shapes, ()) | dict.fromkeys(("base", "value"), (classes,)):
+            raise ValueError("it does not fit the classes")
 
-    def leaves(self, inputs: np.ndarray, root: int) -> np.ndarray:
-        nodes, moving = np.full(len(inputs), root), np.arange(len(inputs))
-        while len(moving := moving[self.left[nodes[moving]] != LEAF]):
-            at = nodes[moving]
-            nodes[moving] = self.left[at] + (inputs[moving, self.feature[at]] >= self.threshold[at])
-        return nodes
+    def _depth(self, roots: np.ndarray) -> int:
+        level, depth = roots, 0
+        while depth <= DEEPEST and len(children := self.left[level][self.left[level] != LEAF]):
+            level, depth = np.unique([children, children + 1]), depth + 1
+        return depth
 
-    def scores(self, inputs: np.ndarray, known: np.ndarray | None = None, trees_known: int = 0) -> np.ndarray:
-        """`known` are the scores of the first trees."""
-        total = np.tile(self.base.astype(np.float64), (len(inputs), 1)) if known is None else known.copy()
-        for root in self.roots[trees_known:]:
-            total += self.value[self.leaves(inputs, root)]
-        return total
+    def add_trees(self, scores: Tensor, inputs: Tensor, start: int = 0) -> Tensor:
+        """`scores` (rows, classes), plus the values of the leaves that the rows reach in the trees from `start` on."""
+        left, feature = tensor(self.left).long(), tensor(self.feature).long()
+        threshold, value = tensor(self.threshold, inputs), tensor(self.value, scores)
+        for first in range(start, len(self.roots), TREES_AT_ONCE):
+            roots = self.roots[first : first + TREES_AT_ONCE]
+            nodes = tensor(roots).long().expand(inputs.shape[0], -1)
+            for _ in range(self._depth(roots)):  # every tree takes a step at once, and a row that is at a leaf stays
+                child, right = left[nodes], inputs.gather(1, feature[nodes]) >= threshold[nodes]
+                nodes = nodes.where(child == LEAF, child + right.long())
+            scores = scores + value[nodes].sum(1)
+        return scores
 
-    def probabilities(self, inputs: np.ndarray) -> np.ndarray:
-        return softmax(self.scores(inputs), axis=1)
+    def scores(self, inputs: Tensor) -> Tensor:
+        """The rows' scores (rows, classes)."""
+        return self.add_trees(tensor(self.base, precise(inputs[:0])).expand(inputs.shape[0], -1), inputs)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.scores(inputs).softmax(1)
 
     @property
     def parameters(self) -> int:
@@ -93,11 +110,10 @@ class Forest:
 
 
 class VotingForest(Forest):
-    """Its leaves hold class shares rather than margins."""
+    """Trees whose leaves hold class shares rather than margins."""
 
-    def probabilities(self, inputs: np.ndarray) -> np.ndarray:
-        votes = self.scores(inputs) / len(self.roots) + LEAST_VOTE
-        return votes / votes.sum(axis=1, keepdims=True)
+    def forward(self, inputs: Tensor) -> Tensor:
+        return shares(self.scores(inputs) / len(self.roots) + LEAST_VOTE)
 
 
 def boosted_classes(classes: int) -> list[int]:
@@ -106,6 +122,6 @@ def boosted_classes(classes: int) -> list[int]:
 
 
 def gradients(margins: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of the log loss, by margin: the first and the second."""
+    """The log loss's first and second derivatives by the margins, each (rows, classes)."""
     probabilities = softmax(margins, axis=1)
     return probabilities - np.eye(margins.shape[1])[labels], probabilities * (1 - probabilities)

@@ -9,21 +9,24 @@ LEAST_GAIN = 1e-6  # as in XGBoost
 
 
 class Rule(Protocol):
-    """All methods take sums with the channels first."""
+    """How a tree chooses its splits and leaves. All methods take sums with the channels first."""
 
     def worth(self, sums: np.ndarray) -> np.ndarray:
-        """A split gains the worth of its two sides, less that of the whole."""
+        """A node's score. A split gains that of its two sides, less that of the whole."""
 
     def size(self, sums: np.ndarray) -> np.ndarray:
-        """In smallest leaves."""
+        """A node's size, as a multiple of the smallest leaf."""
 
-    def value(self, sums: np.ndarray) -> np.ndarray: ...
+    def value(self, sums: np.ndarray) -> np.ndarray:
+        """What a leaf adds to the scores."""
 
-    def may_split(self, sums: np.ndarray) -> bool: ...
+    def may_split(self, sums: np.ndarray) -> bool:
+        """Whether a node could have two leaves."""
+        return bool(self.size(sums) >= 2)
 
 
 @dataclass(frozen=True)
-class Newton:
+class Newton(Rule):
     """XGBoost (Chen and Guestrin 2016), at its default penalty and least child weight. Gradients and hessians."""
 
     rate: float
@@ -37,12 +40,9 @@ class Newton:
     def value(self, sums: np.ndarray) -> np.ndarray:
         return -self.rate * sums[0] / (sums[1] + 1) * (sums[1] >= 1)
 
-    def may_split(self, sums: np.ndarray) -> bool:
-        return bool(self.size(sums) >= 2)
-
 
 @dataclass(frozen=True)
-class Residuals:
+class Residuals(Rule):
     """Friedman's boosting: least squares for the splits, a Newton step for the leaves. Gradients, hessians and rows."""
 
     rate: float
@@ -58,13 +58,10 @@ class Residuals:
         # Where every row is confidently wrong, the Newton step has no bound.
         return -self.rate * np.clip(sums[0] / max(sums[1], 1e-9), -10, 10)
 
-    def may_split(self, sums: np.ndarray) -> bool:
-        return bool(self.size(sums) >= 2)
-
 
 @dataclass(frozen=True)
-class Gini:
-    """The weight of each class, and then rows."""
+class Gini(Rule):
+    """Gini impurity. Its channels are the weight of each class, and then rows."""
 
     min_leaf: int
 
@@ -83,6 +80,8 @@ class Gini:
 
 @dataclass(frozen=True)
 class Split:
+    """Where to split a node, with what that gains and the sums on either side."""
+
     column: int  # of the histogram
     edge: int
     gain: float
@@ -90,6 +89,7 @@ class Split:
 
 
 def best_split(histogram: np.ndarray, rule: Rule) -> Split | None:
+    """The split that gains most, if any gains."""
     left, whole = histogram.cumsum(axis=2), histogram[:, 0].sum(axis=1)
     right = whole[:, None, None] - left
     worth = rule.worth(left) + rule.worth(right)

@@ -13,7 +13,7 @@ OLDEST_READER = [1, 7, 0]
 
 
 def to_xgboost(forest: Forest, width: int) -> dict[str, Any]:
-    """The base goes into the leaves: before 3.1, XGBoost silently misreads a list or a long number as `base_score`."""
+    """The forest as XGBoost saves it. The base goes into the leaves: before 3.1, it misreads a long `base_score`."""
     classes = len(forest.base)
     binary = classes == 2
     forest = _with_base_in_leaves(forest)

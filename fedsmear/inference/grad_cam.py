@@ -16,7 +16,7 @@ from fedsmear.models.network import Network
 
 @torch.enable_grad()
 def heat_map(member: Ensemble | Backbone | Head, pixels: np.ndarray, target: int) -> np.ndarray:
-    """From 0 to 1, at the size of `pixels`, and 0 where nothing speaks for `target`. A blend mixes its members'."""
+    """The evidence for class `target` at each pixel, from 0 to 1. An ensemble mixes its members' maps."""
     if isinstance(member, Ensemble):
         parts = zip(member.weights, member.members, strict=True)
         return np.sum([weight * heat_map(part, pixels, target) for weight, part in parts if weight], axis=0)
@@ -40,7 +40,7 @@ def heat_map(member: Ensemble | Backbone | Head, pixels: np.ndarray, target: int
 
 
 def _slope(fitted: Fitted, features: np.ndarray, target: int) -> np.ndarray:
-    """Trees have no gradient, so each input is moved by its typical size either way."""
+    """How the evidence grows with each feature. Trees have no gradient, so each input is moved either way."""
     inputs = fitted.scaler(features)
     steps = np.eye(inputs.shape[1], dtype=np.float32) * inputs.std()
     up, down = (np.log(fitted.model.probabilities(inputs + sign * steps) + 1e-12) for sign in (1, -1))
@@ -60,7 +60,7 @@ def _layers_and_pooled(network: Network, pixels: np.ndarray) -> tuple[list[Tenso
 
 
 def _as_map(layer: Tensor, backbone: nn.Module) -> Tensor | None:
-    """(1, channels, side, side), or None for what is no square of several places."""
+    """The layer as (1, channels, side, side), or None if it is no square of several places."""
     channels_last = getattr(backbone, "output_fmt", "") == "NHWC"
     if layer.ndim == 3:  # tokens: those for the class and registers, then the patches in reading order
         patches = layer.shape[1] - getattr(backbone, "num_prefix_tokens", 0)

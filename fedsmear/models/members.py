@@ -16,6 +16,7 @@ from fedsmear.files import write_atomically
 from fedsmear.fusion.calibration import with_temperature
 from fedsmear.heads.fitted import Fitted
 from fedsmear.heads.forest import Forest
+from fedsmear.heads.kind import HEAD_KINDS
 from fedsmear.heads.xgboost_json import from_xgboost, to_xgboost
 from fedsmear.models.architecture import Architecture
 from fedsmear.models.manifest import check_finite, load_weights, reading
@@ -113,9 +114,9 @@ class Head:
     def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
         kind, model, arrays = self.fitted.kind, self.fitted.model, self.fitted.arrays()
         files = {"file": f"{self.backbone.name}.{kind}.safetensors"}
-        if kind == "xgboost":
+        if HEAD_KINDS[kind].as_xgboost_json:
             assert isinstance(model, Forest)
-            files["trees"] = f"{self.backbone.name}.xgboost.json"
+            files["trees"] = f"{self.backbone.name}.{kind}.json"
             write_atomically(folder / files["trees"], json.dumps(to_xgboost(model, self.fitted.scaler.width)).encode())
             arrays = {name: array for name, array in arrays.items() if "/model/" not in name}
         write_atomically(folder / files["file"], safetensors.numpy.save(arrays))
@@ -126,13 +127,14 @@ class Head:
 
     @classmethod
     def load(cls, folder: Path, entry: dict[str, Any], device: torch.device, shared: Shared) -> Self:
+        """Reads what `save` wrote."""
         backbone = Backbone.load(folder, entry["backbone"], device, shared)
         with reading(folder / Path(entry["file"]).name) as file:
             arrays = safetensors.numpy.load_file(file)
             check_finite(arrays.values())
         with reading(folder / Path(entry.get("trees", file)).name) as file:
             if "trees" in entry:
-                arrays |= prefixed("xgboost/model/", vars(from_xgboost(json.loads(file.read_bytes()))))
+                arrays |= prefixed(f"{entry['head']}/model/", vars(from_xgboost(json.loads(file.read_bytes()))))
                 check_finite(arrays.values())
             linear = backbone.network.head
             fitted = Fitted.of(entry["head"], arrays, linear.in_features, linear.out_features)

@@ -18,6 +18,7 @@ from fedsmear.client.handlers import HANDLERS
 from fedsmear.data.imageset import ImageSet
 from fedsmear.errors import Refusal
 from fedsmear.heads.forest import Forest
+from fedsmear.heads.knn import NearestNeighbours
 from fedsmear.heads.scaler import Scaler
 from fedsmear.protocol.messages import Ask, Join
 from fedsmear.protocol.request import REQUESTS, Broadcast, Noised
@@ -26,7 +27,6 @@ from fedsmear.protocol.training import Train
 from fedsmear.server.client_manager import StudyFailed
 from fedsmear.server.study import coordinate
 from fedsmear.tasks.classification.bundle import network_of
-from fedsmear.tasks.classification.coordinator.heads import stage
 from fedsmear.tasks.classification.head_requests import (
     Bin,
     CellPatients,
@@ -196,7 +196,7 @@ def test_folds_cannot_count_a_labs_patients_before_approval(tmp_path):
 def test_a_study_that_is_resumed_after_a_withdrawal_stays_within_its_limits(three, monkeypatch):
     initial = three.initial("heads=[naive_bayes,knn]", "heads.frozen=true")
     with three.federation(initial) as (_, grid, run), monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setitem(stage.FITTERS, "knn", lambda *_: 1 / 0)
+        patch.setattr(NearestNeighbours, "fit", lambda *_: 1 / 0)
         three.carry_on(grid, run)
     trained = next(name for name, split in three.home("A").store().patients.splits().items() if split == 0)
     three.type("A", "withdraw", trained)
@@ -236,10 +236,10 @@ def test_a_lab_takes_few_models_and_no_deep_tree_that_could_be_timed(three):
     assert outcomes == ["done"] * 8 + ["refused"]
     chain = Forest.empty(np.zeros(2)).with_leaves(1, as_roots=True).with_leaves(42)
     chain.left[0:40:2] = np.arange(1, 41, 2)
-    chain.check(1)
+    chain.check(width=1, classes=2)
     chain.left[40] = 41
     with pytest.raises(ValueError, match="too deep"):
-        chain.check(1)
+        chain.check(width=1, classes=2)
 
 
 def test_refusals_of_large_numbers_cannot_be_searched(three):

@@ -1,50 +1,54 @@
-"""The questions from which heads learn. `member` is the backbone whose features they concern."""
+"""The requests from which heads learn. `member` is the backbone whose features they concern."""
 
-from typing import ClassVar, Literal
+from collections import Counter
+from typing import ClassVar, Literal, cast
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from fedsmear.arrays import Arrays, Shapes
 from fedsmear.fusion.calibration import TEMPERATURES
 from fedsmear.heads.bins import CELLS
+from fedsmear.heads.dense import WAVES, GradientKind
 from fedsmear.heads.fitted import model_from, scaler_from
-from fedsmear.heads.forest import boosted_classes
+from fedsmear.heads.growing import TreeKind
+from fedsmear.heads.kind import HEAD_KINDS
+from fedsmear.heads.knn import MOST_CELLS
 from fedsmear.heads.scaler import ROW_BITS
 from fedsmear.protocol.fixed_point import Field, Layout
 from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.request import REAL, Broadcast, Request, WithPrior
+from fedsmear.protocol.request import REAL, REQUESTS, Broadcast, Request, WithPrior
 from fedsmear.protocol.task import Releases
 
 GRADIENT_BITS = 20  # each row's gradient is rounded to this before any sum
 VOTE_BITS = 8  # and its weight in a tree that is not boosted, so that those many histograms fit in 32 bits
-HIDDEN_UNITS = 100
-WAVES = 2048
-MOST_CELLS = 1024  # of one class, for kNN
-TREES = ("xgboost", "decision_tree", "random_forest", "gradient_boosting", "adaboost")
-LINE_SEARCHES = 41  # L-BFGS looks at its limit only between line searches, of 20 sums each, and may restart one
 
 
 class OnFeatures(Request):
+    """A request about one backbone's features. A lab answers it only if one of the plan's heads needs it."""
+
     member: NonNegativeInt
-    serves: ClassVar[tuple[str, ...]] = ()  # the heads that need it; none stands for all
+    shared: ClassVar[bool] = False  # whether one answer serves all heads
     keeps_cohort = True
     sums_by_class = True
 
     def question(self) -> str:
-        """All show the same rows in other ways, and a node's histogram is taken from its parent's."""
+        """One for all: they show the same rows in other ways, and a node's histogram is taken from its parent's."""
         return "heads"
 
     def is_planned(self, plan: Plan) -> bool:
-        kinds = plan.settings.heads.kinds
-        return bool(set(kinds) & set([self.head] if hasattr(self, "head") else self.serves or kinds))
+        heads = [head for head in plan.settings.heads.kinds if head == getattr(self, "head", head)]
+        return any(_needs(plan, head)[self.kind] for head in heads)
 
     def width(self, plan: Plan) -> int:
+        """The number of the heads' inputs."""
         return plan.head_inputs(self.member)
 
 
 class FeatureMoments(OnFeatures):
+    """The sums from which the features are standardised."""
+
     kind: Literal["feature_moments"] = "feature_moments"
-    discloses = "sums of the features and their squares, and training images by class"
+    shared, discloses = True, "sums of the features and their squares, and training images by class"
 
     def layout(self, plan: Plan) -> Layout:
         sums = Field((plan.backbones[self.member].features,), ROW_BITS)
@@ -55,10 +59,7 @@ class FeatureProducts(OnFeatures):
     """The summed outer products of the features, standardised as attached."""
 
     kind: Literal["feature_products"] = "feature_products"
-    discloses = "sums of products of the features"
-
-    def is_planned(self, plan: Plan) -> bool:
-        return super().is_planned(plan) and plan.settings.heads.bottleneck is not None
+    shared, discloses = True, "sums of products of the features"
 
     def attachment(self, plan: Plan) -> Shapes:
         return dict.fromkeys(("mean", "scale"), (plan.backbones[self.member].features,))
@@ -82,18 +83,20 @@ class Prepare(OnFeatures, Broadcast):
 
 
 class ClassMoments(OnFeatures):
+    """For each class, the sums of the inputs and of their squares."""
+
     kind: Literal["class_moments"] = "class_moments"
-    discloses = "sums of the features and their squares, by class"
-    serves: ClassVar[tuple[str, ...]] = ("naive_bayes", "knn")
+    shared, discloses = True, "sums of the features and their squares, by class"
 
     def layout(self, plan: Plan) -> Layout:
         return dict.fromkeys(("sums", "squares"), Field((len(plan.classes), self.width(plan)), ROW_BITS))
 
 
 class FineCounts(OnFeatures):
+    """Counts of each input on a fine public grid, from which the bin edges are read."""
+
     kind: Literal["fine_counts"] = "fine_counts"
-    discloses = "a fine histogram of each feature"
-    serves: ClassVar[tuple[str, ...]] = TREES
+    shared, discloses = True, "a fine histogram of each feature"
 
     def layout(self, plan: Plan) -> Layout:
         return {"counts": Field((self.width(plan), CELLS), bits=32)}
@@ -103,13 +106,14 @@ class Bin(OnFeatures, Broadcast):
     """The lab sorts its inputs into bins with the edges attached."""
 
     kind: Literal["bin"] = "bin"
-    serves: ClassVar[tuple[str, ...]] = TREES
 
     def attachment(self, plan: Plan) -> Shapes:
         return {"edges": (self.width(plan), plan.settings.heads.bins - 1)}
 
 
 class WithModel(OnFeatures, WithPrior):
+    """A request that comes with a model of the kind `head`."""
+
     head: str
     shapes: Shapes
 
@@ -121,11 +125,10 @@ class WithModel(OnFeatures, WithPrior):
 
 
 class Histograms(WithModel):
-    """For some leaves of the trees that are growing. All trees come attached, so a lab needs no memory of them."""
+    """Histograms in some leaves of the growing trees. All trees come attached, so a lab needs no memory of them."""
 
     kind: Literal["histograms"] = "histograms"
     discloses = "histograms of the features in one node of a tree, with boosting's validation loss"
-    head: Literal["xgboost", "decision_tree", "random_forest", "gradient_boosting", "adaboost"]
     finished: NonNegativeInt  # trees of earlier boosting rounds
     nodes: tuple[tuple[NonNegativeInt, NonNegativeInt], ...]  # each as (tree, node)
     columns: tuple[tuple[NonNegativeInt, ...], ...] = ()  # for each node, the inputs it may split on; else all
@@ -137,7 +140,8 @@ class Histograms(WithModel):
         trees = len(attached["roots"]) - self.finished
         if any(not 0 <= tree - self.finished < trees for tree, _ in self.nodes):
             raise ValueError("no such tree")
-        if self.by_gradient and self.nodes and trees != len(boosted_classes(len(plan.classes))):
+        a_round = self.head_kind.trees(plan.settings.heads, len(plan.classes))
+        if self.head_kind.gradient_channels and self.nodes and trees != a_round:
             raise ValueError("not one round of trees")
         if any(column >= self.width(plan) for columns in self.columns for column in columns):
             raise ValueError("no such input")
@@ -146,31 +150,27 @@ class Histograms(WithModel):
         return max(1, len(self.nodes))
 
     @property
-    def by_gradient(self) -> bool:
-        return self.head in ("xgboost", "gradient_boosting")
-
-    @property
-    def boosted(self) -> bool:
-        return self.by_gradient or self.head == "adaboost"
+    def head_kind(self) -> TreeKind:
+        """The declaration of `head`."""
+        return cast(TreeKind, HEAD_KINDS[self.head])
 
     @property
     def step(self) -> float:
         """What one count in a histogram stands for."""
-        return 2.0 ** -(GRADIENT_BITS if self.boosted else VOTE_BITS)
+        return 2.0 ** -(GRADIENT_BITS if self.head_kind.boosted else VOTE_BITS)
 
     def layout(self, plan: Plan) -> Layout:
-        channels = {"xgboost": 2, "gradient_boosting": 3}.get(self.head, len(plan.classes) + 1)
+        channels = self.head_kind.gradient_channels or len(plan.classes) + 1
         width = len(self.columns[0]) if self.columns else self.width(plan)
         shape = (len(self.nodes), channels, width, plan.settings.heads.bins)
-        histograms = {"histograms": Field(shape, bits=64 if self.boosted else 32)}
-        return histograms | ({"validation_loss": Field((), ROW_BITS)} if self.by_gradient else {})
+        histograms = {"histograms": Field(shape, bits=64 if self.head_kind.boosted else 32)}
+        return histograms | ({"validation_loss": Field((), ROW_BITS)} if self.head_kind.gradient_channels else {})
 
 
 class FourierFeatures(OnFeatures, Broadcast):
     """The lab works out the SVM's random features with the waves attached."""
 
     kind: Literal["lift"] = "lift"
-    serves: ClassVar[tuple[str, ...]] = ("svm",)
 
     def attachment(self, plan: Plan) -> Shapes:
         return {"waves": (self.width(plan) + 1, WAVES)}
@@ -181,25 +181,26 @@ class LossGradient(OnFeatures):
 
     kind: Literal["loss_gradient"] = "loss_gradient"
     discloses = "a head's training loss and gradient"
-    head: Literal["logistic_regression", "mlp", "svm"]
+    head: str
     class_weights: tuple[NonNegativeFloat, ...]
 
+    @property
+    def head_kind(self) -> GradientKind:
+        """The declaration of `head`."""
+        return cast(GradientKind, HEAD_KINDS[self.head])
+
     def attachment(self, plan: Plan) -> Shapes:
-        width, classes = self.width(plan), len(plan.classes)
-        if self.head == "mlp":
-            return {"hidden": (width + 1, HIDDEN_UNITS), "weights": (HIDDEN_UNITS + 1, classes)}
-        return {"weights": ((WAVES if self.head == "svm" else width) + 1, classes)}
+        return self.head_kind.layers(self.width(plan), len(plan.classes))
 
     def layout(self, plan: Plan) -> Layout:
         return {name: Field(shape, REAL) for name, shape in (self.attachment(plan) | {"loss": ()}).items()}
 
 
 class CellPatients(OnFeatures):
-    """An image belongs to the cell of its own class whose direction, from the class mean, is most like its own."""
+    """The patients in each cell. An image is in its class's cell whose direction from the mean is most like its own."""
 
     kind: Literal["cell_patients"] = "cell_patients"
     discloses = "sizes of groups of like images"
-    serves: ClassVar[tuple[str, ...]] = ("knn",)
     cells: PositiveInt
 
     def is_planned(self, plan: Plan) -> bool:
@@ -214,7 +215,7 @@ class CellPatients(OnFeatures):
 
 
 class CellSums(CellPatients):
-    """Each patient adds the mean of their images in the cell."""
+    """For each cell, the sum of its patients' mean inputs."""
 
     kind: Literal["cell_sums"] = "cell_sums"  # type: ignore[assignment]
     discloses = "sums of patients' mean features in those groups"
@@ -233,30 +234,22 @@ class HeadLosses(WithModel):
         return {"images": Field(()), "right": Field(()), "losses": Field((len(TEMPERATURES),), REAL)}
 
 
-def _nodes(plan: Plan, kind: str) -> int:
-    """The most that growing one head asks for. In boosting, a node's sibling comes from their parent."""
-    heads = plan.settings.heads
-    depths = [int(depth) for depth in heads.grid_of(kind)]
-    if kind in ("decision_tree", "random_forest"):
-        return (2 ** max(depths) - 1) * (heads.forest_size if kind == "random_forest" else 1)
-    trees = 1 if kind == "adaboost" else len(boosted_classes(len(plan.classes)))
-    return trees * sum(heads.rounds * 2 ** (depth - 1) + 1 for depth in depths)
+def _needs(plan: Plan, head: str) -> Counter[str]:
+    """The most requests of each kind for one head on one backbone, with those that every head needs."""
+    settings = plan.settings.heads
+    needs = Counter(feature_moments=1, feature_products=bool(settings.bottleneck), prepare=1)
+    needs.update(HEAD_KINDS[head].needs(settings, len(plan.classes)), head_losses=len(settings.grid_of(head)))
+    return needs
 
 
 def head_releases(plan: Plan) -> Releases:
-    """The most sums of each kind that the plan's heads need, without differential privacy."""
-    heads = plan.settings.heads
-    grids = {kind: heads.grid_of(kind) for kind in heads.kinds}
-    descents = sum(len(grids.get(kind, ())) for kind in ("logistic_regression", "mlp", "svm"))
-    each: Releases = {
-        FeatureMoments: bool(grids),
-        FeatureProducts: bool(grids and heads.bottleneck),
-        ClassMoments: "naive_bayes" in grids or "knn" in grids,
-        FineCounts: any(kind in grids for kind in TREES),
-        Histograms: sum(_nodes(plan, kind) for kind in TREES if kind in grids),
-        LossGradient: descents * (heads.steps + LINE_SEARCHES),
-        CellPatients: ("knn" in grids) * (MOST_CELLS.bit_length() + 2),  # each time, half of the small groups go
-        CellSums: "knn" in grids,
-        HeadLosses: sum(map(len, grids.values())),
+    """The most sums of each kind that the plan's heads need, without differential privacy.
+
+    They stand in the order in which they are defined here, and an approval code hashes that order.
+    """
+    needs = [_needs(plan, head) for head in plan.settings.heads.kinds]
+    return {
+        request: len(plan.backbones) * (any if request.shared else sum)(each[kind] for each in needs)
+        for kind, request in REQUESTS.items()
+        if issubclass(request, OnFeatures) and not issubclass(request, Broadcast)
     }
-    return {request: times * len(plan.backbones) for request, times in each.items()}

@@ -11,6 +11,7 @@ from fedsmear.fusion.histograms import scored_classes
 from fedsmear.fusion.landscapes import grid
 from fedsmear.heads.fitted import model_from
 from fedsmear.heads.forest import boosted_classes
+from fedsmear.heads.kind import HEAD_KINDS, PRIVATE_DEPTH
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import ByRound, Noised
 from fedsmear.protocol.task import Releases
@@ -23,13 +24,12 @@ POSITIVE_BINS = 64
 BLEND_POINTS = 10
 # How a unit's length of 1 is divided in the test round: 0.8 squared and 0.6 squared.
 CONFUSION_WEIGHT, HISTOGRAM_WEIGHT = 0.8, 0.6
-DEPTH = 3
 LEAF_CLIP = 0.25
 HESSIAN_WEIGHT = 2.0  # a hessian is at most a quarter, and a gradient at most one
 
 
 class NoisedCensus(NoisedCensusRequest):
-    """A unit adds its class mix, which sums to 1, to the row of its split."""
+    """Units by split and class. A unit adds its class mix, which sums to 1, to the row of its split."""
 
     kind: Literal["noised_census"] = "noised_census"
 
@@ -38,7 +38,7 @@ class NoisedCensus(NoisedCensusRequest):
 
 
 class HeadGradient(ByRound):
-    """For the head attached, (classes, features + 1) with the bias last, on the features that the lab kept."""
+    """The gradient of the head attached, (classes, features + 1) with the bias last, on the kept features."""
 
     kind: Literal["head_gradient"] = "head_gradient"
     release, splits, discloses = "head", ("train",), "gradients of the head"
@@ -66,7 +66,7 @@ class NetworkGradient(GradientRequest):
 
 
 class NoisedAccuracy(ByRound):
-    """A unit adds the shares of its validation images that the weights attached get wrong and right."""
+    """The accuracy of the weights attached. A unit adds its shares of wrong and of right validation images."""
 
     kind: Literal["noised_accuracy"] = "noised_accuracy"
     release, splits, discloses = "accuracy", ("validation",), "accuracy, to choose a round"
@@ -140,7 +140,7 @@ def blend_grid(plan: Plan) -> np.ndarray:
 
 
 class NoisedMoments(Noised):
-    """In the row of its class, an image adds 1, its features at unit length, and their squares."""
+    """Moments by class. In its class's row, an image adds 1, its features at unit length, and their squares."""
 
     kind: Literal["noised_moments"] = "noised_moments"
     release, splits, discloses = "moments", ("train",), "feature moments, for scaling and bin edges"
@@ -186,7 +186,7 @@ class LeafSums(ByRound):
     shapes: Shapes  # of the trees so far
 
     def attachment(self, plan: Plan) -> Shapes:
-        return self.shapes | dict.fromkeys(("features", "thresholds"), (2**DEPTH - 1,))
+        return self.shapes | dict.fromkeys(("features", "thresholds"), (2**PRIVATE_DEPTH - 1,))
 
     def check_attached(self, plan: Plan, attached: Arrays) -> None:
         width, features = plan.head_inputs(self.member), attached["features"]
@@ -199,15 +199,15 @@ class LeafSums(ByRound):
         return range(1, plan.settings.privacy.tree_rounds + 1)
 
     def shape(self, plan: Plan) -> tuple[int, ...]:
-        return (2**DEPTH, 2, len(boosted_classes(len(plan.classes))))
+        return (2**PRIVATE_DEPTH, 2, len(boosted_classes(len(plan.classes))))
 
 
 def noised_head_releases(plan: Plan) -> Releases:
-    """The draws of each kind that the plan's heads need."""
-    privacy, kinds = plan.settings.privacy, plan.settings.heads.kinds
+    """The draws of each kind that the plan's heads need. A round is drawn once, whichever head asks."""
+    needs = [HEAD_KINDS[head].needs_private(plan.settings.privacy) for head in plan.settings.heads.kinds]
     each: Releases = {
-        NoisedMoments: bool(kinds),
-        LogisticGradient: privacy.head_rounds * ("logistic_regression" in kinds),
-        LeafSums: privacy.tree_rounds * ("xgboost" in kinds),
+        NoisedMoments: bool(needs),
+        LogisticGradient: max((own.get("logistic_gradient", 0) for own in needs), default=0),
+        LeafSums: max((own.get("leaf_sums", 0) for own in needs), default=0),
     }
     return {request: times * len(plan.backbones) for request, times in each.items()}

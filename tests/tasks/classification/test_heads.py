@@ -9,8 +9,9 @@ import xgboost
 
 import fedsmear
 from fedsmear.arrays import shapes_of
-from fedsmear.configs.heads import KINDS
+from fedsmear.configs.heads import KINDS, all_kinds
 from fedsmear.data.images import decode
+from fedsmear.heads.dense import MLP
 from fedsmear.heads.forest import Forest
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
@@ -40,7 +41,7 @@ def pixels_of(paths, bundle):
 
 def test_every_head_is_a_member_that_the_bundle_reproduces(study, smears):
     run, results = study
-    assert results["members"] == [NAME, *(f"{NAME}/{kind}" for kind in KINDS)]
+    assert results["members"] == [NAME, *(f"{NAME}/{kind}" for kind in all_kinds())]
     assert len(results["fusion"]["pairs"]) == 55 and len(set(results["fusion"]["temperatures"])) > 3
     bundle = Bundle.load(run / "model", choose_device("cpu"))
     tested = [row for row in read_csv(run / "splits.csv") if row["split"] == "test"]
@@ -89,7 +90,7 @@ def test_frozen_heads_resume_to_the_same_model_and_explain_themselves(smears, tm
     whole = fedsmear.simulate(*words, f"out={tmp_path / 'whole'}")
     assert whole["members"] == [f"{NAME}/xgboost", f"{NAME}/mlp"] and not whole["training"]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setitem(stage.FITTERS, "mlp", lambda *_: 1 / 0)
+        patch.setattr(MLP, "fit", lambda *_: 1 / 0)
         fedsmear.simulate(*words, f"out={tmp_path / 'stopped'}")
     assert fedsmear.resume(tmp_path / "stopped")["test"] == whole["test"]
     fedsmear.predict(tmp_path / "whole/model", next(smears.rglob("*.png")), explain=tmp_path / "maps")

@@ -7,7 +7,8 @@ from fedsmear.client.context import LabContext
 from fedsmear.client.handlers import handles
 from fedsmear.fusion.calibration import temperature_losses
 from fedsmear.heads import bins, dense
-from fedsmear.heads.fitted import MODELS
+from fedsmear.heads.kind import HEAD_KINDS
+from fedsmear.heads.model import tensor
 from fedsmear.heads.scaler import Scaler, on_grid
 from fedsmear.models.network import Network
 from fedsmear.tasks.classification.head_requests import (
@@ -29,12 +30,13 @@ from fedsmear.tasks.classification.requests import Extract
 
 
 def _splits(context: LabContext) -> tuple[str, ...]:
-    """Private heads search no grid, so they need no validation features."""
+    """The splits whose features are kept. Private heads search no grid, so they need no validation features."""
     return ("train",) if context.plan.private else ("train", "validation")
 
 
 @handles(Extract)
 def extract(context: LabContext, request: Extract, weights: Arrays) -> Arrays:
+    """Runs the backbone over the images, and keeps their features."""
     network = context.model(Network, request.member, weights)
     if context.plan.private:
         self_test_frozen(context, network)
@@ -45,6 +47,7 @@ def extract(context: LabContext, request: Extract, weights: Arrays) -> Arrays:
 
 @handles(FeatureMoments)
 def feature_moments(context: LabContext, request: FeatureMoments, attached: Arrays) -> Arrays:
+    """Training images by class, and the sums of their features and squares."""
     images = np.bincount(context.splits["train"].labels, minlength=len(context.plan.classes))
     return {"images": images} | _moments(context.rows("features", request.member))
 
@@ -55,6 +58,7 @@ def _moments(rows: np.ndarray) -> dict[str, np.ndarray]:
 
 @handles(FeatureProducts)
 def feature_products(context: LabContext, request: FeatureProducts, attached: Arrays) -> Arrays:
+    """The summed outer products of the standardised features."""
     step = 2.0**-VOTE_BITS
     # Whole numbers multiply and add exactly, in whatever order.
     rows = np.rint(Scaler(**attached)(context.rows("features", request.member)).astype(np.float64) / step)
@@ -63,15 +67,16 @@ def feature_products(context: LabContext, request: FeatureProducts, attached: Ar
 
 @handles(Prepare)
 def prepare(context: LabContext, request: Prepare, attached: Arrays) -> Arrays:
+    """Keeps the heads' inputs."""
     for split in _splits(context):
-        context.keep_rows(
-            "inputs", request.member, Scaler(**attached)(context.rows("features", request.member, split)), split
-        )
+        features = context.rows("features", request.member, split)
+        context.keep_rows("inputs", request.member, Scaler(**attached)(features), split)
     return {}
 
 
 @handles(ClassMoments)
 def class_moments(context: LabContext, request: ClassMoments, attached: Arrays) -> Arrays:
+    """For each class, the sums of the inputs and of their squares."""
     inputs, labels = context.rows("inputs", request.member), context.splits["train"].labels
     each = [_moments(inputs[labels == label]) for label in range(len(context.plan.classes))]
     return {name: np.array([moments[name] for moments in each]) for name in ("sums", "squares")}
@@ -79,37 +84,39 @@ def class_moments(context: LabContext, request: ClassMoments, attached: Arrays) 
 
 @handles(FineCounts)
 def fine_counts(context: LabContext, request: FineCounts, attached: Arrays) -> Arrays:
+    """Counts of each input on the fine grid."""
     return {"counts": bins.fine_counts(context.rows("inputs", request.member))}
 
 
 @handles(Bin)
 def sort_into_bins(context: LabContext, request: Bin, attached: Arrays) -> Arrays:
+    """Keeps the bin of each training input."""
     context.keep_rows("bins", request.member, bins.binned(context.rows("inputs", request.member), attached["edges"]).T)
     return {}
 
 
 @handles(FourierFeatures)
 def keep_fourier_features(context: LabContext, request: FourierFeatures, attached: Arrays) -> Arrays:
-    context.keep_rows(
-        "lifted", request.member, dense.fourier_features(context.rows("inputs", request.member), attached["waves"])
-    )
+    """Keeps the random Fourier features of the training inputs."""
+    lifted = dense.fourier_features(tensor(context.rows("inputs", request.member)), attached["waves"])
+    context.keep_rows("lifted", request.member, lifted.numpy())
     return {}
 
 
 @handles(LossGradient)
 def loss_gradient(context: LabContext, request: LossGradient, attached: Arrays) -> Arrays:
-    names, labels, svm = list(request.attachment(context.plan)), context.splits["train"].labels, request.head == "svm"
-    inputs, weights = (
-        context.rows("lifted" if svm else "inputs", request.member),
-        np.array(request.class_weights)[labels],
-    )
-    loss, gradients = dense.loss_and_gradients([attached[name] for name in names], inputs, labels, weights, hinge=svm)
+    """The weighted training loss of the layers attached, and its gradient."""
+    names, labels = list(request.attachment(context.plan)), context.splits["train"].labels
+    kernel, weights = request.head_kind.kernel, np.array(request.class_weights)[labels]
+    inputs = context.rows("lifted" if kernel else "inputs", request.member)
+    loss, gradients = dense.loss_and_gradients([attached[name] for name in names], inputs, labels, weights, kernel)
     return dict(zip(names, gradients, strict=True)) | {"loss": np.array(loss)}
 
 
 @handles(CellPatients)
 @handles(CellSums)
 def cell_patients(context: LabContext, request: CellPatients, attached: Arrays) -> Arrays:
+    """The patients in each cell and, if asked, the sum of their mean inputs. Groups below the floor are left out."""
     images, inputs = context.splits["train"], context.rows("inputs", request.member)
     cells = np.full(len(images), -1)
     for label in np.unique(attached["classes"]):
@@ -130,8 +137,9 @@ def cell_patients(context: LabContext, request: CellPatients, attached: Arrays) 
 
 @handles(HeadLosses)
 def head_losses(context: LabContext, request: HeadLosses, attached: Arrays) -> Arrays:
-    labels = context.splits["validation"].labels
-    probabilities = MODELS[request.head](**attached).probabilities(context.rows("inputs", request.member, "validation"))
+    """A model's validation images, right answers and loss at each temperature."""
+    model, labels = HEAD_KINDS[request.head].model(**attached), context.splits["validation"].labels
+    probabilities = model.probabilities(context.rows("inputs", request.member, "validation"))
     return {
         "images": np.array(len(labels)),
         "right": np.array((probabilities.argmax(axis=1) == labels).sum()),

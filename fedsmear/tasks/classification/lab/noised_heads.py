@@ -9,11 +9,12 @@ from fedsmear.arrays import Arrays, under
 from fedsmear.client.context import LabContext
 from fedsmear.client.handlers import handles
 from fedsmear.heads.forest import Forest, boosted_classes, gradients
+from fedsmear.heads.kind import PRIVATE_DEPTH
+from fedsmear.heads.model import tensor
 from fedsmear.heads.scaler import to_unit_length
 from fedsmear.privacy.mechanism import Query, Vectors
 from fedsmear.tasks.classification.lab.noised_gradients import balanced, head_query
 from fedsmear.tasks.classification.noised_requests import (
-    DEPTH,
     HESSIAN_WEIGHT,
     LEAF_CLIP,
     LeafSums,
@@ -25,7 +26,7 @@ UNITS_AT_ONCE = 512
 
 
 def _balanced_means(context: LabContext, rows_of: Callable[[np.ndarray], np.ndarray], clip: float) -> Query:
-    """`rows_of` gives a vector for each of some training images."""
+    """Each unit's class-balanced mean of the vectors that `rows_of` gives for some training images."""
     units = context.units("train")
     count, weights = int(units.max(initial=-1)) + 1, balanced(units, context.splits["train"].labels)
     averaging = csr_array((weights, (units, np.arange(len(units)))), shape=(count, len(units)))
@@ -46,10 +47,11 @@ def _in_slot(slots: np.ndarray, count: int, rows: np.ndarray) -> np.ndarray:
 
 @handles(NoisedMoments)
 def moments(context: LabContext, request: NoisedMoments, attached: Arrays) -> Query:
+    """Each unit's count, features and squares, by class."""
     features, labels = context.rows("features", request.member), context.splits["train"].labels
 
     def rows_of(images: np.ndarray) -> np.ndarray:
-        unit = to_unit_length(features[images].astype(np.float64))
+        unit = to_unit_length(tensor(features[images]).double()).numpy()
         rows = np.column_stack([np.ones(len(unit)), unit, unit**2]) * request.scale(context.plan)
         return _in_slot(labels[images], len(context.plan.classes), rows)
 
@@ -58,20 +60,22 @@ def moments(context: LabContext, request: NoisedMoments, attached: Arrays) -> Qu
 
 @handles(LogisticGradient)
 def logistic_gradient(context: LabContext, request: LogisticGradient, attached: Arrays) -> Query:
+    """Each unit's gradient of the logistic regression attached."""
     inputs, labels = context.rows("inputs", request.member), context.splits["train"].labels
     return head_query(attached["head"], inputs, labels, context.units("train"), context.plan.settings.privacy.clip)
 
 
 @handles(LeafSums)
 def leaf_sums(context: LabContext, request: LeafSums, attached: Arrays) -> Query:
+    """Each unit's gradients and hessians in the leaves of the tree attached."""
     inputs, labels = context.rows("inputs", request.member), context.splits["train"].labels
     forest, outputs = Forest(**under("forest/", attached)), boosted_classes(len(context.plan.classes))
 
     def rows_of(images: np.ndarray) -> np.ndarray:
-        nodes, leaves = np.zeros(len(images), dtype=int), 2**DEPTH
-        for _ in range(DEPTH):
+        nodes, leaves = np.zeros(len(images), dtype=int), 2**PRIVATE_DEPTH
+        for _ in range(PRIVATE_DEPTH):
             nodes = 2 * nodes + 1 + (inputs[images, attached["features"][nodes]] >= attached["thresholds"][nodes])
-        first, second = gradients(forest.scores(inputs[images]), labels[images])
+        first, second = gradients(forest.scores(tensor(inputs[images])).numpy(), labels[images])
         rows = np.hstack([first[:, outputs], HESSIAN_WEIGHT * second[:, outputs]])
         return _in_slot(nodes - (leaves - 1), leaves, rows)
 

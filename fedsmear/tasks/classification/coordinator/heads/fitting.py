@@ -1,24 +1,34 @@
-"""What all heads on one backbone share: standardised inputs, class weights and bin edges."""
+"""The exact sums from which the heads on one backbone learn."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from fedsmear.arrays import shapes_of
+from fedsmear.arrays import Arrays, shapes_of
 from fedsmear.errors import some
 from fedsmear.heads.bins import quantile_edges
+from fedsmear.heads.forest import Forest
+from fedsmear.heads.kind import Sums
+from fedsmear.heads.model import Model
 from fedsmear.heads.scaler import Scaler, mean_and_variance, principal_components
 from fedsmear.seeds import stream
 from fedsmear.server.client_manager import StudyFailed
 from fedsmear.server.federation import Federation
 from fedsmear.tasks.classification.head_requests import (
     Bin,
+    CellPatients,
+    CellSums,
     ClassMoments,
     FeatureMoments,
     FeatureProducts,
     FineCounts,
+    FourierFeatures,
+    HeadLosses,
+    Histograms,
+    LossGradient,
+    OnFeatures,
     Prepare,
 )
 from fedsmear.tasks.classification.results import EVEN, Balance
@@ -28,6 +38,7 @@ FEWEST_IMAGES = 5
 
 
 def check_class_sizes(images: Mapping[str, float]) -> None:
+    """Stops the study if a class has so few training images that sums over it would show them."""
     for name, count in images.items():
         if 0 < count < FEWEST_IMAGES:
             raise StudyFailed(
@@ -36,63 +47,75 @@ def check_class_sizes(images: Mapping[str, float]) -> None:
             )
 
 
-class Fitting:
-    """The labs must already hold the backbone's features."""
+class Fitting(Sums):
+    """Asks the labs for exact sums over one backbone's features, which they must already hold."""
 
     def __init__(
         self, federation: Federation, member: int, held: Collection[str] = (), balance: Balance = EVEN
     ) -> None:
         """`held` are the classes that the census found among the training images."""
         self.federation, self.member, self.plan = federation, member, federation.plan
-        self.balance = balance
         self.settings, self.width = self.plan.settings.heads, self.plan.head_inputs(member)
-        moments = federation.aggregate(FeatureMoments(member=member))
-        self.images = moments["images"]
-        check_class_sizes(dict(zip(self.plan.classes, self.images, strict=True)))
-        if lost := [
-            name for name, count in zip(self.plan.classes, self.images, strict=True) if name in held and not count
-        ]:
+        self.scarce, self.has_real_labs, self._prior = bool(balance.scarce), federation.has_real_labs, balance.prior
+        self._moments: Arrays = {}
+        self._edges: np.ndarray | None = None
+        moments = self._sum(FeatureMoments)
+        self.images = images = moments["images"]
+        by_name = dict(zip(self.plan.classes, images, strict=True))
+        check_class_sizes(by_name)
+        if lost := [name for name, count in by_name.items() if name in held and not count]:
             raise StudyFailed(
                 f"No lab has enough patients with {some(lost)} to sum their features. "
                 "Add images, ignore the class, or drop the heads."
             )
-        mean, variance = mean_and_variance(self.images.sum(), moments["sums"], moments["squares"])
+        balanced = images.sum() / np.count_nonzero(images) / np.maximum(images, 1)
+        self.class_weights = balanced if self.plan.settings.train.balance or balance.rare else np.ones(len(images))
+        self.priors = images * self.class_weights / images.sum()
+        self.evidence = float(images[images > 0].min() / images[images > 0].mean()) if balance.rare else 1.0
+        mean, variance = mean_and_variance(images.sum(), moments["sums"], moments["squares"])
         self.scaler = Scaler(mean, np.where(variance > LEAST_DEVIATION**2, np.sqrt(variance), 1))
         if self.width < len(mean):
-            standardising = {"mean": mean, "scale": self.scaler.scale}
-            products = federation.aggregate(FeatureProducts(member=member), standardising)["products"]
-            self.scaler = replace(
-                self.scaler, projection=principal_components(products / self.images.sum(), self.width)
-            )
+            products = self._sum(FeatureProducts, {"mean": mean, "scale": self.scaler.scale})["products"]
+            self.scaler = replace(self.scaler, projection=principal_components(products / images.sum(), self.width))
         federation.broadcast(Prepare(member=member, shapes=shapes_of(vars(self.scaler))), vars(self.scaler))
 
-    @cached_property
-    def class_weights(self) -> np.ndarray:
-        if not (self.plan.settings.train.balance or self.balance.rare):
-            return np.ones(len(self.images))
-        return self.images.sum() / np.count_nonzero(self.images) / np.maximum(self.images, 1)
+    def stream(self, name: str) -> np.random.Generator:
+        return stream(self.plan.settings.seed, self.plan.backbones[self.member].name, name)
 
-    @property
-    def evidence(self) -> float:
-        """The share of the images that equal classes would hold. Weights add no evidence about a rare class."""
-        held = self.images[self.images > 0]
-        return float(held.min() / held.mean()) if self.balance.rare else 1.0
-
-    @property
-    def priors(self) -> np.ndarray:
-        return self.images * self.class_weights / self.images.sum()
-
-    @cached_property
-    def edges(self) -> np.ndarray:
-        edges = quantile_edges(self.federation.aggregate(FineCounts(member=self.member))["counts"], self.settings.bins)
-        self.federation.broadcast(Bin(member=self.member), {"edges": edges})
-        return edges
-
-    @cached_property
     def class_moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """Means and variances, (classes, inputs)."""
-        moments = self.federation.aggregate(ClassMoments(member=self.member))
-        return mean_and_variance(self.images[:, None], moments["sums"], moments["squares"])
+        self._moments = self._moments or self._sum(ClassMoments)
+        return mean_and_variance(self.images[:, None], self._moments["sums"], self._moments["squares"])
 
-    def stream(self, kind: str) -> np.random.Generator:
-        return stream(self.plan.settings.seed, self.plan.backbones[self.member].name, kind)
+    def edges(self) -> np.ndarray:
+        if self._edges is None:
+            self._edges = quantile_edges(self._sum(FineCounts)["counts"], self.settings.bins)
+            self.federation.broadcast(Bin(member=self.member), {"edges": self._edges})
+        return self._edges
+
+    def histograms(self, head: str, forest: Forest, **where: Any) -> tuple[np.ndarray, float]:
+        where |= {"shapes": shapes_of(vars(forest)), "class_weights": self.class_weights.tolist(), "prior": self._prior}
+        request = Histograms(member=self.member, head=head, **where)
+        total = self.federation.aggregate(request, vars(forest))
+        total["histograms"] *= request.step
+        return total["histograms"], float(total.get("validation_loss", np.inf))
+
+    def lift(self, waves: np.ndarray) -> None:
+        self.federation.broadcast(FourierFeatures(member=self.member), {"waves": waves})
+
+    def loss_gradient(self, head: str, layers: Arrays) -> Arrays:
+        return self._sum(LossGradient, layers, head=head, class_weights=self.class_weights.tolist())
+
+    def cell_patients(self, cells: Arrays) -> np.ndarray:
+        return self._sum(CellPatients, cells, cells=len(cells["classes"]))["patients"]
+
+    def cell_sums(self, cells: Arrays) -> Arrays:
+        return self._sum(CellSums, cells, cells=len(cells["classes"]))
+
+    def validate(self, head: str, model: Model) -> dict[str, float]:
+        """A model's validation loss at its best temperature, and its accuracy."""
+        total = self._sum(HeadLosses, vars(model), head=head, shapes=shapes_of(vars(model)), prior=self._prior)
+        images = max(float(total["images"]), 1)
+        return {"loss": total["losses"].min() / images, "accuracy": float(total["right"] / images)}
+
+    def _sum(self, request: type[OnFeatures], attached: Arrays | None = None, **fields: Any) -> Arrays:
+        return self.federation.aggregate(request(member=self.member, **fields), attached)

@@ -3,21 +3,44 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from fedsmear.arrays import shapes_of
+from fedsmear.configs.heads import HeadSettings
 from fedsmear.heads.forest import Forest
+from fedsmear.heads.kind import HeadKind, Needs, Sums
 from fedsmear.heads.splits import Rule, Split, best_split
-from fedsmear.tasks.classification.coordinator.heads.fitting import Fitting
-from fedsmear.tasks.classification.head_requests import Histograms
 
 CELLS_A_QUESTION = 4_000_000
 
 
+class TreeKind(HeadKind):
+    """A head that is made of trees. It searches their depth."""
+
+    differs, searched = "Splits lie on shared bin edges.", "depth"
+    boosted = False  # whether its trees are grown one round after another
+    resampled = False  # whether each tree resamples the rows, and each node draws its inputs
+    gradient_channels = 0  # gradients, hessians and perhaps rows. With none, each class's weight and then rows
+
+    def needs(self, settings: HeadSettings, classes: int) -> Needs:
+        depths = [int(depth) for depth in settings.grid_of(self.name)]
+        boosting = sum(settings.rounds * 2 ** (depth - 1) + 1 for depth in depths)  # siblings come from their parents
+        nodes = boosting if self.boosted else 2 ** max(depths) - 1
+        return {"fine_counts": 1, "bin": 1, "histograms": self.trees(settings, classes) * nodes}
+
+    def trees(self, settings: HeadSettings, classes: int) -> int:
+        """How many trees grow side by side."""
+        return 1
+
+    def row_weights(self, weights: np.ndarray, labels: np.ndarray, margins: np.ndarray, shift: float) -> np.ndarray:
+        """What each row adds to a histogram: (the round's trees or 1 for all, gradient channels or 2, rows)."""
+        return np.array([[weights, np.ones(len(labels))]])
+
+
 @dataclass
 class Node:
+    """A leaf of a tree that is growing."""
+
     tree: int
     number: int
     columns: np.ndarray | None = None
@@ -29,66 +52,52 @@ class Grower:
     """Adds trees to a forest. `outputs` says, for each, which of the classes' scores its leaves hold."""
 
     def __init__(
-        self, fitting: Fitting, head: Any, rule: Rule, forest: Forest, outputs: Sequence[int | slice], shift: float = 0
+        self, sums: Sums, kind: TreeKind, rule: Rule, forest: Forest, outputs: Sequence[int | slice], shift: float = 0
     ) -> None:
-        self._fitting, self._rule, self._outputs, self._edges = fitting, rule, outputs, fitting.edges
-        self._request = Histograms(
-            member=fitting.member,
-            head=head,
-            shapes={},
-            finished=len(forest.roots),
-            nodes=(),
-            class_weights=fitting.class_weights.tolist(),
-            shift=shift,
-            prior=fitting.balance.prior,
-        )
-        self._rng = fitting.stream(head) if head == "random_forest" else None
+        self._sums, self._kind, self._rule, self._outputs, self._edges = sums, kind, rule, outputs, sums.edges()
+        self._finished, self._shift = len(forest.roots), shift
+        self._rng = sums.stream(kind.name) if kind.resampled else None
+        self._width = math.isqrt(sums.width) if kind.resampled else sums.width  # the inputs that a node may split on
         self.forest = forest.with_leaves(len(outputs), as_roots=True)
-        self._open = [self._node(len(forest.roots) + tree, len(forest.left) + tree) for tree in range(len(outputs))]
-        self._pairs: list[
-            tuple[np.ndarray, Node, Node]
-        ] = []  # the parent's histogram, the smaller child and the larger
+        self._open = [self._node(self._finished + tree, len(forest.left) + tree) for tree in range(len(outputs))]
+        self._pairs: list[tuple[np.ndarray, Node, Node]] = []  # a parent's histogram, its smaller and its larger child
         self.leaves = {node.number: node for node in self._open}
         self.validation_loss = math.inf  # of the trees that were there before
 
     def grow(self, depth: int) -> Forest:
+        """Grows the trees by `depth` more levels."""
         for _ in range(depth):
             self._split_all([(node, self._best_split(node)) for node in self._with_histograms()])
         return self.forest
 
     def _node(self, tree: int, number: int) -> Node:
-        width = self._fitting.width
-        return Node(tree, number, self._rng.choice(width, math.isqrt(width), replace=False) if self._rng else None)
+        columns = self._rng.choice(self._sums.width, self._width, replace=False) if self._rng else None
+        return Node(tree, number, columns)
 
     def _with_histograms(self) -> Iterator[Node]:
-        """Where the parent's histogram was kept, only the smaller child is asked for."""
+        """The open nodes, with their histograms. Where the parent's was kept, only the smaller child is asked for."""
         yield from self._ask(self._open + [smaller for _, smaller, _ in self._pairs])
         for parent, smaller, larger in self._pairs:
             larger.histogram = parent - smaller.histogram
             yield larger
 
     def _ask(self, nodes: list[Node]) -> Iterator[Node]:
-        fitting, arrays = self._fitting, vars(self.forest)
-        width = math.isqrt(fitting.width) if self._rng else fitting.width
-        at_once = max(1, CELLS_A_QUESTION // (width * fitting.settings.bins * (len(fitting.images) + 1)))
+        at_once = max(1, CELLS_A_QUESTION // (self._width * self._sums.settings.bins * (len(self._sums.images) + 1)))
         for start in range(0, len(nodes), at_once):
             some = nodes[start : start + at_once]
-            asked = {
-                "shapes": shapes_of(arrays),
-                "nodes": tuple((node.tree, node.number) for node in some),
-                "columns": tuple(tuple(node.columns.tolist()) for node in some if node.columns is not None),
-            }
-            answer = fitting.federation.aggregate(self._request.model_copy(update=asked), arrays)
-            self.validation_loss = float(answer.get("validation_loss", math.inf))
-            answer["histograms"] *= self._request.step
-            for node, histogram in zip(some, answer["histograms"], strict=True):
+            places = [(node.tree, node.number) for node in some]
+            columns = [node.columns.tolist() for node in some if node.columns is not None]
+            histograms, self.validation_loss = self._sums.histograms(
+                self._kind.name, self.forest, finished=self._finished, nodes=places, columns=columns, shift=self._shift
+            )
+            for node, histogram in zip(some, histograms, strict=True):
                 node.histogram = histogram
                 yield node
 
     def _best_split(self, node: Node) -> Split | None:
         histogram = node.histogram
         assert histogram is not None
-        if not self._request.boosted:  # such trees are deep, and all their histograms would not fit in memory
+        if not self._kind.boosted:  # such trees are deep, and all their histograms would not fit in memory
             node.histogram = None
         if not node.sums.size:
             self._fill(node, histogram[:, 0].sum(axis=1))
@@ -96,7 +105,7 @@ class Grower:
 
     def _fill(self, node: Node, sums: np.ndarray) -> None:
         node.sums = sums
-        self.forest.value[node.number, self._outputs[node.tree - self._request.finished]] = self._rule.value(sums)
+        self.forest.value[node.number, self._outputs[node.tree - self._finished]] = self._rule.value(sums)
         self.forest.cover[node.number] = self._rule.size(sums)
 
     def _split_all(self, decisions: list[tuple[Node, Split | None]]) -> None:
