@@ -14,6 +14,7 @@ ACCOUNTANT_ERROR = 0.02  # of the PRV accountant, for sampled releases
 
 
 def check_accounts(log: ReleaseLog, ledger: Ledger, joined: Collection[str], receipt: str | None) -> dict[str, Any]:
+    """Checks a log's chain and `receipt`, that it has each `joined` study, and that none overspent."""
     try:
         entries = log.verified()
     except UserError as error:
@@ -42,7 +43,10 @@ def check_accounts(log: ReleaseLog, ledger: Ledger, joined: Collection[str], rec
 
 
 def _recomputed(sent: list[dict[str, Any]], cost: Budget) -> tuple[float, float]:
-    """A replay is free if it has the same bytes. Masks hide whether it had, so masked ones count by their number."""
+    """The epsilon of what was sent, and how far that figure may be off.
+
+    A replay is free if it has the same bytes. Masks hide whether it had, so masked ones count by their number.
+    """
     draws = {
         (
             draw["release"],

@@ -25,6 +25,7 @@ from fedsmear.models.compute import choose_device
 from fedsmear.models.members import predict_each
 from fedsmear.protocol.messages import Instruction, Reply, pack
 from fedsmear.protocol.plan import Plan
+from fedsmear.seeds import stream
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.client_manager import FaultTolerance
 from fedsmear.server.federation import Federation
@@ -46,10 +47,12 @@ FRESH_LABS = (
     "fold=null",
     "tensorboard=false",
 )
+PIXELS_A_SPLIT = 5000 * 64 * 64
+FEWEST_A_SPLIT = 500
 
 
 class NotTested(Exception):
-    """The text says why an audit does not fit this run."""
+    """An audit does not fit this run. The text says why."""
 
 
 class LabRefused(UserError):
@@ -57,30 +60,33 @@ class LabRefused(UserError):
 
     @classmethod
     def check(cls, reply: Reply) -> None:
+        """Raises this error unless the reply is an answer."""
         if reply.outcome != "done":
             raise cls(f"The audit's own lab did not answer, because {reply.reason}.")
 
 
 def put(gate: Gate, instruction: Instruction, attached: Arrays | None = None) -> tuple[Reply, Arrays]:
-    """One letter to a gate, and what that puts on the wire."""
+    """Sends one instruction to a gate, and returns all that comes back."""
     text, answer = gate.handle(pack(instruction, attached))
     return Reply.model_validate_json(text), answer
 
 
 def only(**splits: ImageSet) -> Splits:
-    """A lab's holdings, with the other splits empty."""
+    """A lab's splits: these, and the others empty."""
     empty = next(iter(splits.values())).subset(np.array([], dtype=int))
     return dict.fromkeys(SPLITS, empty) | splits
 
 
 def probabilities(bundle: Bundle, images: ImageSet) -> np.ndarray:
-    """(images, models, classes): each member, and last the fused model."""
+    """Probabilities (images, models, classes): each member's, and last the fused model's."""
     each = images.map(partial(predict_each, bundle.model.members), len(bundle.model.members), len(bundle.classes))
     return np.concatenate([each, (np.array(bundle.model.weights) @ each)[:, None]], axis=1)
 
 
 @dataclass(frozen=True)
 class Bench:
+    """Opens and runs small studies with a run's settings, in a scratch folder. `effort` scales their size."""
+
     settings: Settings
     classes: tuple[str, ...]
     positive: int | None
@@ -88,25 +94,29 @@ class Bench:
     effort: float = 1
 
     def changed(self, *words: str, **parts: Any) -> "Bench":
-        """Its labs are few and small, so they all train, by plain averaging."""
+        """A bench with other settings or sections. Its labs are few and small, so all train, by plain averaging."""
         parts |= {name: Settings.model_fields[name].default for name in PLAIN}
         return replace(
             self, settings=compose.settings(*FRESH_LABS, *words, base=self.settings.model_copy(update=parts))
         )
 
     def spec(self, labs: int) -> StudySpec:
+        """The labs and classes of a study at so many labs."""
         names = tuple(f"lab {number + 1}" for number in range(labs))
         return StudySpec(names, self.classes, self.positive, {}, uses_secure_sums(self.settings))
 
     def initial(self, labs: int) -> InitialState:
+        """The plan and starting weights of a new study at so many labs."""
         return open_study(self.settings.study(), self.spec(labs))
 
     def labs(self, plan: Plan, held: Sequence[Splits], stores: Path) -> list[Lab]:
+        """Simulated labs that hold these splits."""
         dataset = {name: LocalDataset(own, True) for name, own in zip(plan.labs, held, strict=True)}
         return simulated_labs(self.settings, dataset, stores)
 
     @contextmanager
     def gates(self, initial: InitialState, held: Sequence[Splits], **options: Any) -> Iterator[tuple[list[Gate], Path]]:
+        """Each lab's gate and the study's folder, which lasts as long as the context. `options` go to `Gate`."""
         with tempfile.TemporaryDirectory(dir=self.scratch) as name, redirect_stderr(io.StringIO()):
             folder = Path(name)
             initial.keep(Checkpoint(folder))
@@ -114,16 +124,18 @@ class Bench:
 
     @contextmanager
     def federation(self, initial: InitialState, held: Sequence[Splits]) -> Iterator[Federation]:
+        """A federation of new labs that hold these splits."""
         with self.gates(initial, held) as (gates, folder), self.coordinator(gates, folder) as federation:
             yield federation
 
     @contextmanager
     def coordinator(self, gates: list[Gate], folder: Path, kind: type[Federation] = Federation) -> Iterator[Federation]:
+        """A federation of existing gates, whose study is in `folder`."""
         with self._grid(gates) as grid:
             yield kind(Channel(grid), Checkpoint(folder), FaultTolerance())
 
     def train(self, held: Sequence[Splits]) -> Bundle:
-        """The run's recipe on its first backbone, with fewer rounds if that is all the effort allows."""
+        """Trains the run's recipe on its first backbone, with fewer rounds if that is all the effort allows."""
         bench = self._affordable([len(own["train"]) for own in held])
         with bench.gates(bench.initial(len(held)), held) as (gates, folder), self._grid(gates) as grid:
             coordinate(grid, folder)
@@ -145,3 +157,26 @@ class Bench:
     @staticmethod
     def _grid(gates: list[Gate]) -> EmbeddedGrid:
         return EmbeddedGrid(gates, side_by_side=gates[0].lab.device.type == "cpu")
+
+
+@dataclass(frozen=True)
+class Population:
+    """All of a run's images, with each one's split (-1 for none) and lab."""
+
+    images: ImageSet
+    splits: np.ndarray
+    labs: np.ndarray
+    has_patients: bool
+
+    def sample(self, split: str, size: int, effort: float) -> np.ndarray:
+        """The numbers of as many of a split's images as the effort allows, at random."""
+        own = np.flatnonzero(self.splits == SPLITS.index(split))
+        most = round(effort * max(FEWEST_A_SPLIT, PIXELS_A_SPLIT // size**2))
+        return np.sort(stream("audit", split).permutation(own)[: max(most, 1)])
+
+    def dealt(self, **chosen: np.ndarray) -> list[Splits]:
+        """Each lab's part of some images, by the split that they are to serve as."""
+        return [
+            only(**{split: self.images.subset(rows[self.labs[rows] == lab]) for split, rows in chosen.items()})
+            for lab in range(self.labs.max() + 1)
+        ]

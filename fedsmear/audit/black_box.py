@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fedsmear.audit.bench import Bench, NotTested, probabilities
-from fedsmear.audit.bound import bound_from
-from fedsmear.audit.sample import Population
+from fedsmear.audit.bench import Bench, NotTested, Population, probabilities
+from fedsmear.audit.statistics import bound_from
 from fedsmear.models.bundle import Bundle
 
 MOST_IMAGES = 2400
@@ -17,7 +16,10 @@ FEWEST = 40
 
 
 def black_box(bundle: Bundle, population: Population, bench: Bench) -> dict[str, dict[str, Any]]:
-    """By unit. Canaries are test images under new patient ids, and a coin decides whether each trains."""
+    """A lower bound on epsilon for each unit.
+
+    By unit. Canaries are test images under new patient ids, and a coin decides whether each trains.
+    """
     rng, size, images = np.random.default_rng(), bundle.image.size, population.images
     rows = rng.permutation(population.sample("test", size, bench.effort))[: round(bench.effort * MOST_IMAGES)]
     validation = population.sample("validation", size, bench.effort)[:500]
@@ -28,12 +30,8 @@ def black_box(bundle: Bundle, population: Population, bench: Bench) -> dict[str,
     canary = np.append(np.arange(singles), singles + np.arange(len(rows) - singles) // IMAGES_A_PATIENT)
     included, classes = rng.random(canary.max() + 1) < 0.5, len(bundle.classes)
 
-    labels, patients, owners, labs = (
-        images.labels.copy(),
-        images.patients.copy(),
-        images.owners.astype(object),
-        population.labs.copy(),
-    )
+    labels, patients = images.labels.copy(), images.patients.copy()
+    owners, labs = images.owners.astype(object), population.labs.copy()
     labels[rows] = (labels[rows] + rng.integers(1, classes, len(rows))) % classes
     patients[rows], labs[rows] = patients.max() + 1 + canary, canary % (labs.max() + 1)
     owners[rows] = [f"canary {number}" for number in canary]

@@ -42,6 +42,8 @@ NO_PROOF = "An attack that fails is no proof of privacy: a better one may succee
 
 
 class Findings:
+    """Collects each audit's result, or the reason it was skipped. `privacy` is the model's claim."""
+
     def __init__(self, privacy: dict[str, Any] | None, synthetic: bool, effort: float) -> None:
         if not 0.01 <= effort <= 100:
             raise UserError("--effort must be from 0.01 to 100.")
@@ -50,6 +52,7 @@ class Findings:
         self._found, self._skipped = dict[str, Any](), dict[str, str]()
 
     def run(self, name: str, audit: Callable[[], Any]) -> None:
+        """Runs one audit and keeps its result."""
         say(f"{NAMES[name]} ...")
         try:
             self._found[name] = audit()
@@ -66,9 +69,11 @@ class Findings:
                 raise
 
     def skip(self, name: str, reason: str) -> None:
+        """Notes why an audit was not run."""
         self._skipped[name] = f"{NAMES[name]}: {reason}."
 
     def publish(self, folder: Path) -> dict[str, Any]:
+        """Writes audit.json and audit.html into `folder`, and returns what the former holds."""
         pictures, bounds = self._found.get("reconstruction", {}).pop("pictures", {}), self._bounds()
         faults, attacks = self._faults(bounds), _marked(self._found.get("membership", {}).get("attacks", []))
         results = self._facts | {

@@ -20,6 +20,8 @@ WEAKEST = 1e-3  # of the strongest direction. Below it there is mostly rounding
 
 
 class Trap:
+    """A network whose weights make its first layer's gradient linear in the image."""
+
     def __init__(self, architecture: Architecture, gradient_size: float) -> None:
         """An image of ordinary contrast gives first-layer gradients of about `gradient_size`."""
         with torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -36,13 +38,13 @@ class Trap:
         network.head.weight.data *= gradient_size / self._gradient(probe, self._backflow(0)).std()
 
     def first_layer(self, flat: np.ndarray) -> np.ndarray:
-        """Its part of a vector over all parameters."""
+        """The first layer's part of a vector over all parameters."""
         sizes = [(each is self._first.weight, each.numel()) for each in self.network.parameters()]
         start = sum(size for _, size in sizes[: [first for first, _ in sizes].index(True)])
         return flat[start : start + self._first.weight.numel()].reshape(self._first.weight.shape)
 
     def gradient_length(self, label: int) -> float:
-        """Of the whole gradient. The first layer's part is negligible, so this too is the same for every image."""
+        """The whole gradient's norm. The first layer's part is negligible, so it is the same for every image."""
         loss = functional.cross_entropy(self.network(self.network.blank_image()), torch.tensor([label]))
         parts = torch.autograd.grad(loss, list(self.network.parameters()), materialize_grads=True)
         return float(nn.utils.get_total_norm(parts))

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from fedsmear.audit.accounts import check_accounts
-from fedsmear.audit.bench import Bench, NotTested
+from fedsmear.audit.bench import Bench, NotTested, Population
 from fedsmear.audit.findings import Findings
-from fedsmear.audit.membership import infer_membership
-from fedsmear.audit.sample import Population
+from fedsmear.audit.task_audits import TASK_AUDITS, UNFIT, Attack
 from fedsmear.client.deploy.dataset import fold_splits
 from fedsmear.client.deploy.home import LabHome
 from fedsmear.configs.schema import BackboneSettings, Settings
@@ -22,13 +21,13 @@ from fedsmear.data.inventory import take_inventory
 from fedsmear.data.sources import list_for, spelt_as
 from fedsmear.errors import UserError, some
 from fedsmear.files import read_versioned
-from fedsmear.models.bundle import Bundle, load_bundle
+from fedsmear.models.bundle import load_bundle
 from fedsmear.models.compute import choose_device
 from fedsmear.protocol.plan import FORMAT, Plan
 
 
 def audit_lab(home: LabHome, study: str | None, receipt: str | None, effort: float = 1) -> tuple[dict[str, Any], Path]:
-    """Of the study named, or else of the latest that trained here. Also returns the folder that it wrote to."""
+    """Audits `study`, or else the latest that trained here. Returns the results and the folder that has them."""
     store, results = home.store(), home.folder / "results"
     trained = [name for name in store.ledger.costs() if (results / name / "model").exists()]
     trained = [name for name in trained if getattr(_plan(results / name), "task", "train") == "train"]
@@ -44,24 +43,24 @@ def audit_lab(home: LabHome, study: str | None, receipt: str | None, effort: flo
         "accounts",
         lambda: {home.card().name: check_accounts(store.releases, store.ledger, store.ledger.costs(), receipt)},
     )
-    if isinstance(bundle, Bundle) and study:
-        findings.run("membership", partial(_membership, home, study, bundle, effort))
+    if not (bundle and study):
+        findings.skip("membership", "this lab has trained no model yet")
+    elif attack := TASK_AUDITS[bundle.task].attacks.get("membership"):
+        findings.run("membership", partial(_attack, attack, home, study, bundle, effort))
     else:
-        findings.skip(
-            "membership", "it is built for classifiers only" if bundle else "this lab has trained no model yet"
-        )
+        findings.skip("membership", UNFIT)
     for name in ("splits", "releases", "white_box", "black_box", "reconstruction", "validation_round"):
         findings.skip(name, "it needs a simulation of the study, and `fedsmear audit`")
     return findings.publish(folder), folder
 
 
 def _plan(folder: Path) -> Plan | None:
-    """Release 0.1.0 kept none."""
+    """The plan kept with a study's results. Release 0.1.0 kept none."""
     file = folder / "plan.json"
     return Plan.model_validate(read_versioned(file, FORMAT)) if file.exists() else None
 
 
-def _membership(home: LabHome, study: str, bundle: Bundle, effort: float) -> dict[str, Any]:
+def _attack(attack: Attack, home: LabHome, study: str, bundle: Any, effort: float) -> Any:
     own, store, plan = home.settings(), home.store(), _plan(home.folder / "results" / study)
     records = spelt_as(list_for(own.data, "classes", known=bundle.classes).records, bundle.classes, "model")
     with (
@@ -81,6 +80,4 @@ def _membership(home: LabHome, study: str, bundle: Bundle, effort: float) -> dic
         # A lab has no internet, so its reference models start from random weights.
         backbone = BackboneSettings.model_validate(bundle.model.backbones[0].name)
         settings = Settings(backbones=(backbone,), image=bundle.image, pretrained=False, device=own.device)
-        return infer_membership(
-            bundle, population, Bench(settings, bundle.classes, bundle.positive, Path(scratch), effort)
-        )
+        return attack(bundle, population, Bench(settings, bundle.classes, bundle.positive, Path(scratch), effort))

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fedsmear.audit.bench import Bench, NotTested, probabilities
-from fedsmear.audit.roc import judge
-from fedsmear.audit.sample import Population
+from fedsmear.audit.bench import Bench, NotTested, Population, probabilities
+from fedsmear.audit.statistics import judge
 from fedsmear.configs.heads import HeadSettings
 from fedsmear.models.bundle import Bundle
 from fedsmear.report.metrics import FUSED
@@ -17,7 +16,10 @@ FEWEST = 2  # patients on either side
 
 
 def infer_membership(bundle: Bundle, population: Population, bench: Bench) -> dict[str, Any]:
-    """Members are training images, and non-members test images. Validation images train the control."""
+    """Each attack's success on each model, by image and by patient.
+
+    Members are training images, and non-members test images. Validation images train the control.
+    """
     members, others, spare = (
         population.sample(split, bundle.image.size, bench.effort) for split in ("train", "test", "validation")
     )

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fedsmear.audit.bench import Bench, NotTested, only
+from fedsmear.audit.bench import Bench, NotTested, Population, only
 from fedsmear.audit.inversion import Trap
-from fedsmear.audit.sample import Population
 from fedsmear.client.training import MAX_GRADIENT_NORM
 from fedsmear.configs.heads import HeadSettings
 from fedsmear.configs.schema import AugmentSettings, PrivacySettings, TrainSettings
@@ -29,7 +28,10 @@ MOST_PARAMETERS = 60_000_000
 
 
 def reconstruct(bundle: Bundle, population: Population, bench: Bench) -> dict[str, Any]:
-    """The worst case for a lab: one image, one step and no augmentation."""
+    """Rebuilds one image in each way, and returns the pictures and their distances from it.
+
+    The worst case for a lab: one image, one step and no augmentation.
+    """
     released = bundle.model.backbones[0].network
     training = population.images.subset(population.splits == 0)
     if len(training) <= 2 * BATCH or sum(each.numel() for each in released.parameters()) > MOST_PARAMETERS:

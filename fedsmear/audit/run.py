@@ -9,24 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from fedsmear.audit import white_box
 from fedsmear.audit.accounts import check_accounts
-from fedsmear.audit.bench import Bench, NotTested
-from fedsmear.audit.black_box import black_box
-from fedsmear.audit.findings import Findings
-from fedsmear.audit.membership import infer_membership
-from fedsmear.audit.reconstruction import reconstruct
+from fedsmear.audit.bench import Bench, NotTested, Population
+from fedsmear.audit.findings import NAMES, Findings
 from fedsmear.audit.releases.measure import measure_releases
-from fedsmear.audit.sample import Population
 from fedsmear.audit.splits import check_splits
-from fedsmear.audit.validation_round import attack_validation
+from fedsmear.audit.task_audits import TASK_AUDITS, UNFIT
+from fedsmear.audit.white_box import white_box
 from fedsmear.client.release_log import ReleaseLog
 from fedsmear.configs import compose
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.errors import UserError, some
 from fedsmear.files import read_versioned
-from fedsmear.models.bundle import Bundle, load_bundle
+from fedsmear.models.bundle import load_bundle
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.runfolder import RunFolder
@@ -35,15 +31,7 @@ from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 from fedsmear.simulation.labs import store_of
 from fedsmear.simulation.run import check_same_data
 
-ON_IMAGES = {
-    "black_box": black_box,
-    "membership": infer_membership,
-    "reconstruction": reconstruct,
-    "validation_round": attack_validation,
-}
-AUDITS = ("accounts", "splits", "releases", "white_box", *ON_IMAGES)
-# A few thousand canaries can prove about epsilon 6, so a larger claim could hide a fault.
-STRESS_EPSILON = 1.0
+AUDITS = tuple(NAMES)
 
 
 def audit_run(
@@ -62,21 +50,24 @@ def audit_run(
         tempfile.TemporaryDirectory(dir=target, prefix=".audit-") as scratch,
         closing(PixelCache(settings.image.size, target)) as pixels,
     ):
-        bench = Bench(settings, bundle.classes, getattr(bundle, "positive", None), Path(scratch), effort)
+        bench = Bench(settings, bundle.classes, bundle.positive, Path(scratch), effort)
         audits: dict[str, Callable[[], Any]] = {
             "accounts": partial(_accounts, folder, settings),
             "splits": partial(check_splits, bench, folder.path / "splits.csv"),
             "releases": lambda: measure_releases(bench, len(_receipts(folder)["labs"])),
-            "white_box": partial(_white_box, bench.changed("privacy.secure_sums=false")),
+            "white_box": partial(white_box, bench),
         }
-        if isinstance(bundle, Bundle):
-            population = cache(partial(_population, folder, settings, pixels))
-            audits |= {name: partial(_on_images, name, bundle, population, bench) for name in ON_IMAGES}
+        attacks, population = TASK_AUDITS[bundle.task].attacks, cache(partial(_population, folder, settings, pixels))
+
+        def attack(name: str) -> Any:
+            return attacks[name](bundle, population(), bench)
+
+        audits |= {name: partial(attack, name) for name in attacks}
         for name in AUDITS:
             if name in only and name in audits:
                 findings.run(name, audits[name])
             else:
-                findings.skip(name, "it is built for classifiers only" if name in only else "it was not asked for")
+                findings.skip(name, UNFIT if name in only else "it was not asked for")
     return findings.publish(target)
 
 
@@ -98,26 +89,19 @@ def _receipts(folder: RunFolder) -> dict[str, Any]:
 def _population(folder: RunFolder, settings: Settings, pixels: PixelCache) -> Population:
     dataset = FederatedDataset(settings, index_dataset(settings), pixels)
     check_same_data(folder, dataset)
-    return Population(
-        dataset.images, _splits_used(folder, dataset), dataset.allocation.labs, dataset.inventory.has_patients
-    )
-
-
-def _on_images(name: str, bundle: Bundle, population: Callable[[], Population], bench: Bench) -> Any:
-    return ON_IMAGES[name](bundle, population(), bench)
+    splits = _splits_used(folder, dataset)
+    return Population(dataset.images, splits, dataset.allocation.labs, dataset.inventory.has_patients)
 
 
 def _splits_used(folder: RunFolder, dataset: FederatedDataset) -> np.ndarray:
-    """Patients who were left out for want of budget are no members."""
+    """Each image's split, or -1 for patients who were left out for want of budget."""
     stores, splits = dataset.settings.lab.stores, dataset.allocation.splits
     if not (stores and dataset.settings.privacy.skip_spent):
         return splits
     if not (stores / "ledger.sqlite").is_file():
         raise UserError(f"The ledger in {stores} is gone, and only it says which patients took part. Restore it.")
-    study = _receipts(folder)["study"]
-    return np.where(
-        np.isin(dataset.images.owners, list(Ledger(stores / "ledger.sqlite").patients_of(study))), splits, -1
-    )
+    taking_part = Ledger(stores / "ledger.sqlite").patients_of(_receipts(folder)["study"])
+    return np.where(np.isin(dataset.images.owners, list(taking_part)), splits, -1)
 
 
 def _accounts(folder: RunFolder, settings: Settings) -> dict[str, Any]:
@@ -130,23 +114,3 @@ def _accounts(folder: RunFolder, settings: Settings) -> dict[str, Any]:
         lab: check_accounts(ReleaseLog(file), ledger, [receipts["study"]], receipts["labs"][lab])
         for lab, file in logs.items()
     }
-
-
-def _white_box(bench: Bench) -> dict[str, Any]:
-    privacy = bench.settings.privacy
-    if privacy.epsilon is None:
-        raise NotTested("the run has no differential privacy, so there is no mechanism to test")
-    trials = [(privacy.epsilon, privacy.unit)]
-    trials += [(privacy.epsilon, "patient")] * (privacy.unit == "image")
-    trials += [(STRESS_EPSILON, privacy.unit)] * (privacy.epsilon > STRESS_EPSILON)
-    bounds = [
-        {
-            "unit": unit,
-            "of": "the network" if network else "heads",
-            "claimed": epsilon if unit == privacy.unit else None,
-        }
-        | white_box.white_box(bench.changed(f"privacy.epsilon={epsilon}"), unit, network)
-        for network in white_box.experiments(bench.initial(1).plan)
-        for epsilon, unit in trials
-    ]
-    return {"bounds": bounds, "noise_repeats": white_box.noise_repeats(bench)}

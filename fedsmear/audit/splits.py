@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsmear.audit.bench import Bench
+from fedsmear.audit.task_audits import TASK_AUDITS
 from fedsmear.client.admission import admit
 from fedsmear.client.deploy.dataset import load_dataset
 from fedsmear.client.lab import Splits
@@ -19,7 +20,6 @@ from fedsmear.configs.schema import DataSettings, Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.server.planning import open_study
 from fedsmear.simulation.dataset import FederatedDataset, index_dataset
-from fedsmear.simulation.synthetic import write_fields, write_smears
 from fedsmear.spelling import fold
 from fedsmear.splits import SPLITS
 
@@ -29,7 +29,7 @@ Homes = dict[str, set[str]]  # the splits in which each patient or image lies
 
 
 def check_splits(bench: Bench, listing: Path) -> dict[str, Any]:
-    """`listing` is the run's splits.csv."""
+    """Looks for overlaps in `listing`, the run's splits.csv, and in splits made anew with its settings."""
     with listing.open(encoding="utf-8", errors="replace", newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["split"] in SPLITS]
     faults = _overlaps("the run's splits.csv", "image", _homes((row["path"], row["split"]) for row in rows))
@@ -58,10 +58,7 @@ class _MadeUpLabs:
 
     def __init__(self, run: Settings, folder: Path, has_patients: bool) -> None:
         self._folder, self._root, self._secret = folder, folder / "data", secrets.token_bytes(32)
-        if run.task == "detect":
-            write_fields(self._root, PATIENTS, fields=2, across=3)
-        else:
-            write_smears(self._root, PATIENTS, cells=3, size=16)
+        TASK_AUDITS[run.task].write_images(self._root, PATIENTS)
         shares = run.data.model_dump(include={"validation_share", "test_share"})
         self._has_patients = has_patients
         self._settings = Settings(
@@ -90,7 +87,7 @@ class _MadeUpLabs:
                 file.unlink()
 
     def _simulated(self) -> list[Splits]:
-        """What each lab's tasks are given."""
+        """The splits that each simulated lab's handlers are given."""
         with closing(PixelCache(self._settings.image.size, self._folder)) as cache:
             dataset = FederatedDataset(self._settings, index_dataset(self._settings), cache)
             return [admit(lab, self._plan).splits for lab in dataset.labs(self._new_folder())]

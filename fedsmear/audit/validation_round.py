@@ -7,9 +7,8 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 from scipy.spatial import KDTree
 
-from fedsmear.audit.bench import Bench, NotTested, probabilities
-from fedsmear.audit.roc import judge
-from fedsmear.audit.sample import Population
+from fedsmear.audit.bench import Bench, NotTested, Population, probabilities
+from fedsmear.audit.statistics import judge
 from fedsmear.configs.schema import PrivacySettings
 from fedsmear.fusion.calibration import with_temperature
 from fedsmear.fusion.choose import BINS
@@ -23,7 +22,10 @@ CANDIDATES = 1000  # on either side
 
 
 def attack_validation(bundle: Bundle, population: Population, bench: Bench) -> dict[str, Any]:
-    """Both forms of the round are asked of labs without DP, whichever the run itself used."""
+    """How well validation images are told from test images, by rows of probabilities and by counts.
+
+    Both forms of the round are asked of labs without DP, whichever the run itself used.
+    """
     held, others = (population.sample(split, bundle.image.size, bench.effort) for split in ("validation", "test"))
     if not len(held) or not len(others):
         raise NotTested("the validation or test split is empty")

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from fedsmear.arrays import Arrays
-from fedsmear.audit.bench import Bench, LabRefused, only, put
-from fedsmear.audit.bound import bound_from
+from fedsmear.audit.bench import Bench, LabRefused, NotTested, only, put
+from fedsmear.audit.statistics import bound_from
+from fedsmear.audit.task_audits import TASK_AUDITS
 from fedsmear.client.admission import admit
 from fedsmear.client.context import LabContext
 from fedsmear.client.gate import Gate
@@ -22,27 +23,30 @@ from fedsmear.protocol.fixed_point import decode
 from fedsmear.protocol.messages import Ask, Instruction, Join
 from fedsmear.protocol.plan import Plan
 from fedsmear.server.planning import InitialState
-from fedsmear.tasks.classification.noised_requests import HeadGradient, LogisticGradient, NetworkGradient, NoisedMoments
-from fedsmear.tasks.detection.requests import DetectorGradient
+from fedsmear.tasks.classification.noised_requests import HeadGradient, LogisticGradient, NoisedMoments
 
 CANARIES = 2000
 MOST_LABS = 32
 IMAGES_A_PATIENT = 24
 LOUDNESS = 1000  # a canary's gradient, in clipping lengths, so that a missing clip shows
 LINEAR = ("head", "logistic", "moments")
+# A few thousand canaries can prove about epsilon 6, so a larger claim could hide a fault.
+STRESS_EPSILON = 1.0
 
 
 @dataclass(frozen=True)
 class Spikes:
-    """Each unit's gradient is zero but for one coordinate."""
+    """Per-unit gradients that are zero but for one coordinate."""
 
     places: np.ndarray
     height: float
 
     def norms(self) -> np.ndarray:
+        """Each unit's norm."""
         return np.full(len(self.places), self.height)
 
     def add_to(self, total: np.ndarray, factors: np.ndarray) -> None:
+        """Adds each unit's gradient, times its factor, to `total`."""
         np.add.at(total, self.places, self.height * factors)
 
 
@@ -53,8 +57,8 @@ def _spike_gradient(context: LabContext, request: Any, attached: Arrays) -> Quer
     return replace(query, per_unit=lambda sampled: [Spikes(places[sampled], LOUDNESS * query.clip)])
 
 
-def _holdings(included: np.ndarray, images: int, cache: PixelCache) -> Splits:
-    """An image's row is its canary's coordinate. No pixel is ever read."""
+def _canaries(included: np.ndarray, images: int, cache: PixelCache) -> Splits:
+    """A lab's splits in which an image's row is its canary's coordinate. No pixel is ever read."""
     places = np.flatnonzero(included).repeat(images)
     return only(train=ImageSet(cache, places, np.zeros_like(places), places, places.astype(str)))
 
@@ -71,7 +75,7 @@ def _ask(gate: Gate, plan: Plan, request: Any, attached: Arrays | None) -> np.nd
 
 
 def _linear_evidence(gate: Gate, initial: InitialState, width: int) -> Iterator[np.ndarray]:
-    """The real tasks run on planted features. With a head of zeros, a canary's gradient lies in its own column."""
+    """Runs the real handlers on planted features. With a head of zeros, each canary has its own column."""
     plan, context = initial.plan, admit(gate.lab, initial.plan)
     planned, places, classes = releases(plan), context.splits["train"].rows, len(plan.classes)
     error = 1 / classes - np.eye(classes)[0]
@@ -94,7 +98,7 @@ def _linear_evidence(gate: Gate, initial: InitialState, width: int) -> Iterator[
 
 def _network_evidence(gate: Gate, initial: InitialState, width: int) -> Iterator[np.ndarray]:
     plan, release = initial.plan, releases(initial.plan)["finetune"]
-    kind = DetectorGradient if plan.settings.task == "detect" else NetworkGradient
+    kind = TASK_AUDITS[plan.settings.task].gradient
     for number in kind.rounds(plan):
         sums = _ask(gate, plan, kind(member=0, round=number), initial.weights[0])[:width]
         if_sampled = np.log(release.sample_rate) + (sums - 0.5) / release.noise_multiplier**2
@@ -103,23 +107,23 @@ def _network_evidence(gate: Gate, initial: InitialState, width: int) -> Iterator
 
 def _evidence(bench: Bench, initial: InitialState, included: np.ndarray, images: int, network: bool) -> np.ndarray:
     """For each lab and canary, the log of how much likelier the answers are with it than without."""
-    handlers = dict.fromkeys((NetworkGradient, DetectorGradient), _spike_gradient)
+    handlers = {TASK_AUDITS[bench.settings.task].gradient: _spike_gradient}
     cache, found = PixelCache(1), []
-    with bench.gates(initial, [_holdings(own, images, cache) for own in included], handlers=handlers) as (gates, _):
+    with bench.gates(initial, [_canaries(own, images, cache) for own in included], handlers=handlers) as (gates, _):
         for gate in gates:
             _put(gate, Join(plan=initial.plan))
             found.append(sum((_network_evidence if network else _linear_evidence)(gate, initial, included.shape[1])))
     return np.array(found)
 
 
-def experiments(plan: Plan) -> list[bool]:
-    """Whether each is on the whole network's gradients."""
+def _experiments(plan: Plan) -> list[bool]:
+    """For each experiment that the plan allows, whether it is on the whole network's gradients."""
     planned = releases(plan).keys()
     return [False] * bool(planned & set(LINEAR)) + [True] * ("finetune" in planned)
 
 
-def white_box(bench: Bench, unit: str, network: bool) -> dict[str, Any]:
-    """A head has few coordinates, so its canaries are spread over many labs, each with its own noise."""
+def _bound(bench: Bench, unit: str, network: bool) -> dict[str, Any]:
+    """One experiment's bound. A head has few coordinates, so its canaries are spread over many labs."""
     plan, canaries = bench.initial(1).plan, max(200, round(bench.effort * CANARIES))
     width = min(canaries, plan.backbones[0].parameters if network else min(each.features for each in plan.backbones))
     labs = min(MOST_LABS, -(-canaries // width))
@@ -128,10 +132,32 @@ def white_box(bench: Bench, unit: str, network: bool) -> dict[str, Any]:
     return bound_from(scores.ravel(), included.ravel(), plan.settings.privacy.delta)
 
 
-def noise_repeats(bench: Bench) -> bool:
-    """The same study, with the same seed and data, twice. True noise never gives the same answers."""
-    brief = bench.changed("detect.private_rounds=2" if bench.settings.task == "detect" else "privacy.head_rounds=2")
-    initial, included = brief.initial(1), np.ones((1, 8), dtype=bool)
-    network = experiments(initial.plan)[0]
-    first, second = (_evidence(brief, initial, included, 1, network) for _ in range(2))
+def _noise_repeats(bench: Bench) -> bool:
+    """Whether one study, run twice with the same seed and data, gives the same answers."""
+    short = bench.changed(f"{TASK_AUDITS[bench.settings.task].rounds_setting}=2")
+    initial, included = short.initial(1), np.ones((1, 8), dtype=bool)
+    network = _experiments(initial.plan)[0]
+    first, second = (_evidence(short, initial, included, 1, network) for _ in range(2))
     return np.array_equal(first, second)
+
+
+def white_box(bench: Bench) -> dict[str, Any]:
+    """Bounds on epsilon at the claimed level and at a stricter one, and whether the noise repeats."""
+    bench = bench.changed("privacy.secure_sums=false")
+    privacy = bench.settings.privacy
+    if privacy.epsilon is None:
+        raise NotTested("the run has no differential privacy, so there is no mechanism to test")
+    trials = [(privacy.epsilon, privacy.unit)]
+    trials += [(privacy.epsilon, "patient")] * (privacy.unit == "image")
+    trials += [(STRESS_EPSILON, privacy.unit)] * (privacy.epsilon > STRESS_EPSILON)
+    bounds = [
+        {
+            "unit": unit,
+            "of": "the network" if network else "heads",
+            "claimed": epsilon if unit == privacy.unit else None,
+        }
+        | _bound(bench.changed(f"privacy.epsilon={epsilon}"), unit, network)
+        for network in _experiments(bench.initial(1).plan)
+        for epsilon, unit in trials
+    ]
+    return {"bounds": bounds, "noise_repeats": _noise_repeats(bench)}

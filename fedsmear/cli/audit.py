@@ -10,11 +10,13 @@ from fedsmear.client.deploy.home import LabHome
 
 
 def run(arguments: Namespace) -> int:
+    """Audits a finished simulation. The exit status is 3 if it finds a fault."""
     only = [name.strip().replace("-", "_") for name in arguments.only.split(",")] if arguments.only else AUDITS
     return _show(audit_run(arguments.run, only, arguments.effort, arguments.out), arguments.out or arguments.run)
 
 
 def lab(arguments: Namespace) -> int:
+    """Audits a real lab's accounts and its latest model. The exit status is 3 if it finds a fault."""
     return _show(*audit_lab(LabHome.open(arguments.home), arguments.study, arguments.receipt, arguments.effort))
 
 

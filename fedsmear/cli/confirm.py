@@ -6,7 +6,7 @@ from fedsmear.errors import UserError
 
 
 def ask(question: str, option: str) -> str:
-    """`option` is what a script gives instead."""
+    """Returns the answer to `question`. Without a terminal it refuses, and names the `option` to give instead."""
     if not sys.stdin.isatty():
         raise UserError(f"{question.splitlines()[0]} Answer with {option}.")
     try:
@@ -16,5 +16,6 @@ def ask(question: str, option: str) -> str:
 
 
 def confirm(question: str) -> None:
+    """Raises a UserError unless the answer is yes."""
     if ask(question, "--yes").lower() not in ("y", "yes"):
         raise UserError("Nothing was changed.")

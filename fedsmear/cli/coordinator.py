@@ -14,6 +14,7 @@ RENEW_WITHIN_DAYS = 30
 
 
 def init(arguments: Namespace) -> None:
+    """Makes the coordinator's folder."""
     classes = [name.strip() for name in arguments.classes.split(",")]
     given = {"address": arguments.address, "listen": arguments.listen, "classes": classes}
     home = CoordinatorHome(arguments.home)
@@ -28,6 +29,7 @@ def _show_federation(home: CoordinatorHome) -> None:
 
 
 def add_lab(arguments: Namespace) -> None:
+    """Enrols a lab, once its card matches the fingerprint that it gave by phone."""
     home, card = CoordinatorHome.open(arguments.home), LabCard.read(arguments.card)
     card.check_fingerprint(
         arguments.fingerprint or ask(f"Phone {card.name}. What is its lab fingerprint?", "--fingerprint")
@@ -38,6 +40,7 @@ def add_lab(arguments: Namespace) -> None:
 
 
 def revoke(arguments: Namespace) -> None:
+    """Removes a lab from the federation."""
     home = CoordinatorHome.open(arguments.home)
     home.revoke(arguments.name)
     print(f"Revoked {arguments.name}. It can no longer connect.")
@@ -45,6 +48,7 @@ def revoke(arguments: Namespace) -> None:
 
 
 def renew(arguments: Namespace) -> None:
+    """Renews the server's certificate, and its authority if asked."""
     home = CoordinatorHome.open(arguments.home)
     before = home.federation_file.read_bytes()
     home.renew(arguments.authority)
@@ -54,6 +58,7 @@ def renew(arguments: Namespace) -> None:
 
 
 def start(arguments: Namespace) -> None:
+    """Listens for labs until stopped."""
     home = CoordinatorHome.open(arguments.home)
     from fedsmear.transport.superlink.serve import serve
 
@@ -61,11 +66,13 @@ def start(arguments: Namespace) -> None:
 
 
 def stop(arguments: Namespace) -> None:
+    """Stops a running coordinator."""
     CoordinatorHome.open(arguments.home).service.stop()
     print("Stopped.")
 
 
 def status(arguments: Namespace) -> None:
+    """Shows whether it runs, when its certificates end, and which labs are connected."""
     home = CoordinatorHome.open(arguments.home)
     from fedsmear.transport.superlink.control import LinkDown, link_status
 
@@ -86,6 +93,7 @@ def status(arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    """Runs a study on the real labs, and prints its results."""
     home = CoordinatorHome.open(arguments.home)
     from fedsmear.cli.study import show_results
     from fedsmear.server.deploy import start as start_study

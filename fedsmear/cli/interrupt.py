@@ -27,6 +27,7 @@ class Interruption:
         self.happened, self.resume_hint, self._unsaid = False, "", threading.Lock()
 
     def announce(self, how_to_go_on: str) -> int:
+        """Says that the command was stopped, unless that was said already, and returns the exit status."""
         if self._unsaid.acquire(blocking=False):
             print("\n" * sys.stderr.isatty() + f"fedsmear: stopped. {how_to_go_on}".strip(), file=sys.stderr)
         return INTERRUPTED

@@ -1,4 +1,4 @@
-"""`predict` and `evaluate`."""
+"""`predict`, `evaluate` and `export`."""
 
 import json
 from argparse import Namespace
@@ -11,6 +11,7 @@ from fedsmear.report.task_report import report_for
 
 
 def predict(arguments: Namespace) -> None:
+    """Writes predictions as CSV, and sums them up."""
     out: Path = arguments.out
     overlays = out.with_name(f"{out.stem}-explained") if arguments.explain == "" else arguments.explain
     options = {name: getattr(arguments, name) for name in ("device", "min_score", "patient_pattern")}
@@ -24,6 +25,7 @@ def predict(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
+    """Prints a saved model's scores, in words or as JSON."""
     scores = fedsmear.evaluate(
         arguments.model, arguments.source, *arguments.overrides, include_seen=arguments.include_seen
     )
@@ -41,5 +43,6 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
+    """Writes a classifier as ONNX."""
     gap = fedsmear.export(arguments.model, arguments.out)
     print(f"Wrote model.onnx and model-card.html into {arguments.out}. It agrees with `predict` to {gap:.0e}.")

@@ -1,7 +1,6 @@
-"""`simulate`, `resume`, `fuse` and `settings`."""
+"""`simulate`, `compare`, `resume`, `fuse` and `settings`."""
 
 from argparse import Namespace
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +8,22 @@ import yaml
 
 import fedsmear
 from fedsmear.configs import compose
-from fedsmear.configs.schema import Settings
 from fedsmear.errors import UserError
 from fedsmear.report.metrics import BALANCED
 from fedsmear.report.task_report import report_for
 from fedsmear.report.wording import figure, points, worth_it
-from fedsmear.runfolder import RunFolder, default_out, repeatable
+from fedsmear.runfolder import default_out
+from fedsmear.simulation.sweep import simulate_each
 
 
 def simulate(arguments: Namespace) -> None:
-    overrides = [f"out={default_out()}", *arguments.overrides]
-    runs = compose.sweep(overrides) if arguments.multirun else [("", overrides)]
-    # Every run's settings are checked before the first one starts.
-    planned = [(name, compose.settings(*words)) for name, words in runs]
-    from fedsmear.simulation.run import start
-
-    for name, settings in planned:
-        out = (settings.out or default_out()) / name
-        with repeatable(out.parent) if arguments.multirun else nullcontext():
-            if arguments.multirun and RunFolder(out).exists():
-                _check_same_settings(out, settings)
-                show_results(fedsmear.resume(out), out)
-            else:
-                show_results(start(settings.model_copy(update={"out": out})), out)
+    """Runs a simulation or a sweep, and prints each run's results."""
+    for results, run in simulate_each(arguments.overrides, arguments.multirun):
+        show_results(results, run)
 
 
 def compare(arguments: Namespace) -> None:
+    """Runs a comparison, and prints its table."""
     lists = {name: getattr(arguments, name).replace(",", " ").split() for name in ("strategies", "seeds", "baselines")}
     if not all(seed.isdecimal() and len(seed) < 40 for seed in lists["seeds"]):
         raise UserError("--seeds takes whole numbers, such as 0,1,2.")
@@ -51,25 +40,24 @@ def compare(arguments: Namespace) -> None:
     print(*results["cautions"], f"Report: {out / 'report.html'}", sep="\n")
 
 
-def _check_same_settings(run: Path, settings: Settings) -> None:
-    if compose.settings(f"config={RunFolder(run).config}") != settings.model_copy(update={"out": None}):
-        raise UserError(f"{run} holds a run with other settings. Choose another out=.")
-
-
 def resume(arguments: Namespace) -> None:
+    """Goes on with a stopped run, and prints its results."""
     show_results(fedsmear.resume(arguments.run), arguments.run)
 
 
 def fuse(arguments: Namespace) -> None:
+    """Fuses a run's models again, and prints the new results."""
     overrides = [f"out={default_out()}", *arguments.overrides]
     out = [word.removeprefix("out=") for word in overrides if word.startswith("out=")][-1]
     show_results(fedsmear.fuse(arguments.run, *overrides), Path(out))
 
 
 def show_settings(arguments: Namespace) -> None:
+    """Prints every setting as YAML."""
     tree = compose.settings(*arguments.overrides).model_dump(mode="json")
     print(yaml.safe_dump(tree, sort_keys=False, allow_unicode=True), end="")
 
 
 def show_results(results: dict[str, Any], run: Path) -> None:
+    """Prints a finished run's scores, cautions and files."""
     print(*report_for(results).terminal_lines(results, run), sep="\n")

@@ -30,12 +30,11 @@ def interval(estimate: Estimate, metric: str = "accuracy") -> str:
 
 def score_lines(scores: Mapping[str, Estimate], titles: Mapping[str, str] = SHOWN) -> list[str]:
     """A line for each score. On images of one class alone, accuracy would pass for a result, so it is left out."""
-    one_class = BALANCED in scores and scores[BALANCED]["value"] is None
     return [
         f"  {title:<18}{figure(scores[metric]['value'], metric):>7}"
         + (f"   (95% interval {span})" if (span := interval(scores[metric], metric)) else "")
         for metric, title in titles.items()
-        if not (one_class and metric == "accuracy")
+        if metric != "accuracy" or scores[BALANCED]["value"] is not None
     ]
 
 

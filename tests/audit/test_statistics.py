@@ -6,8 +6,7 @@ from scipy.special import expit, logit
 from scipy.stats import beta
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from fedsmear.audit.bound import bound_from, least_epsilon
-from fedsmear.audit.roc import judge
+from fedsmear.audit.statistics import bound_from, judge, least_epsilon
 
 
 @given(st.integers(30, 2000), st.floats(0.8, 1))

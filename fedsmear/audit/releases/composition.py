@@ -17,13 +17,15 @@ LARGEST_MU = 30  # beyond it epsilon is in the hundreds
 
 @dataclass(frozen=True)
 class Mechanism:
+    """A Poisson-sampled Gaussian mechanism that is used `count` times."""
+
     mu: float  # sensitivity over the noise's standard deviation
     rate: float
     count: int
 
 
 def epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
-    """For removing a unit, to about a thousandth of its value. Infinite where there is as good as no bound."""
+    """Their composed epsilon for removing a unit, to about 0.1%. Infinite where there is as good as no bound."""
     unsampled = math.sqrt(sum(each.count * each.mu**2 for each in mechanisms if each.rate >= 1))
     parts = [each for each in [Mechanism(unsampled, 1, 1), *(own for own in mechanisms if own.rate < 1)] if each.mu]
     if not parts or max(each.mu for each in parts) > LARGEST_MU:

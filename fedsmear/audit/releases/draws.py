@@ -14,6 +14,7 @@ from fedsmear.privacy.accounting import Release
 
 
 def count_draws(script: Script, planned: Mapping[str, Release]) -> tuple[dict[str, int], list[Fault]]:
+    """The number of different answers got of each release, and the faults that these show."""
     seen, faults = defaultdict[str, set[bytes]](set), []
 
     def is_new(lab: Replay, question: Question) -> bool:

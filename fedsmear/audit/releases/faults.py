@@ -8,6 +8,8 @@ FALSE_ALARM = 1e-9
 
 @dataclass(frozen=True)
 class Fault:
+    """Something wrong with one release."""
+
     release: str
     kind: str  # only the first of each kind is reported for a release
     words: str  # these follow the release's name in a sentence

@@ -28,10 +28,12 @@ class Deviation:
     numbers: int
 
     def holds(self, planned: float) -> bool:
+        """Whether the interval holds `planned`."""
         return self.low <= planned <= self.high
 
 
 def deviation(draws: np.ndarray, step: float) -> Deviation:
+    """The standard deviation of all the numbers, about zero."""
     count, value = draws.size, math.sqrt(np.square(draws).mean(dtype=np.float64))
     low = max(0, value - step / 2) * math.sqrt(count / chi2.isf(FALSE_ALARM, count))
     return Deviation(value, low, (value + step / 2) * math.sqrt(count / chi2.ppf(FALSE_ALARM, count)), count)
@@ -44,12 +46,16 @@ def _any_quiet(squares: np.ndarray, counts: np.ndarray | int, least: float, step
 
 
 def has_quiet_row(rows: np.ndarray, least: float, step: float) -> bool:
+    """Whether some row has a standard deviation surely below `least`."""
     squares = np.square(rows).sum(axis=tuple(range(1, rows.ndim)), dtype=np.float64)
     return _any_quiet(squares, rows[0].size, least, step)
 
 
 def has_quiet_part(draws: np.ndarray, least: float, step: float) -> bool:
-    """Parts are single coordinates, runs of them, every second one, and slices along each axis."""
+    """Whether some part of the answers has a standard deviation surely below `least`.
+
+    Parts are single coordinates, runs of them, every second one, and slices along each axis.
+    """
     squares = np.square(draws).sum(axis=0, dtype=np.float64)
     flat = squares.ravel()
     cuts = [np.array_split(flat, blocks) for blocks in BLOCKS if blocks < flat.size]
@@ -61,7 +67,7 @@ def has_quiet_part(draws: np.ndarray, least: float, step: float) -> bool:
 
 
 def has_quiet_sum(draws: np.ndarray, least: float, step: float) -> bool:
-    """An answer's total, and its sums along each axis: where noise cancels, an exact count shows."""
+    """Whether noise cancels in an answer's total or in its sums along an axis, where an exact count would show."""
     for axes in {tuple(range(1, draws.ndim)), *((axis,) for axis in range(1, draws.ndim))}:
         sums = draws.sum(axis=axes, dtype=np.float64)
         if _any_quiet(np.square(sums).sum(axis=0) * sums.size / draws.size, len(draws), least, step):
@@ -70,14 +76,14 @@ def has_quiet_sum(draws: np.ndarray, least: float, step: float) -> bool:
 
 
 def is_normal(draws: np.ndarray, planned: float, step: float) -> bool:
-    """By the Dvoretzky-Kiefer-Wolfowitz inequality."""
+    """Whether the numbers fit the planned Gaussian, by the Dvoretzky-Kiefer-Wolfowitz inequality."""
     values = np.sort(draws.ravel()[:: -(-draws.size // MOST_NUMBERS)])
     gap = np.abs(ndtr(values / planned) - (np.arange(len(values)) + 0.5) / len(values)).max()
     return bool(gap <= math.sqrt(math.log(2 / FALSE_ALARM) / (2 * len(values))) + step / planned)
 
 
 def is_autocorrelated(draws: np.ndarray, most: float) -> bool:
-    """At any lag within an answer, by the bound of Laurent and Massart. `most` bounds the standard deviation."""
+    """Whether an answer correlates with itself at any lag (Laurent and Massart). `most` bounds the deviation."""
     rows = draws.reshape(len(draws), -1)[:, :MOST_NUMBERS].astype(np.float64)
     width = rows.shape[1]
     length = fft.next_fast_len(2 * width, real=True)

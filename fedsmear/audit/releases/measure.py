@@ -29,7 +29,7 @@ MEMORY, ROOM = Path("/dev/shm"), 4 * 2**30
 
 
 def measure_releases(bench: Bench, labs: int) -> dict[str, Any]:
-    """`labs` is the run's number of labs."""
+    """Measures every noised release of the plan for `labs` labs, and composes their epsilon."""
     claim = bench.settings.privacy
     if claim.epsilon is None:
         raise NotTested("the run has no differential privacy, so no release is noised")

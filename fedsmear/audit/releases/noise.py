@@ -34,21 +34,23 @@ class Noise:
 
     @property
     def draws(self) -> np.ndarray:
-        """Without copies: those are a fault of their own, and would pass for others."""
+        """Every distinct answer (draws, *shape). Copies are a fault of their own, and would pass for others."""
         answers = (answer for own in (*self.passes, self.repeats) for answer in own)
         return np.array(list({hash(answer.tobytes()): answer for answer in answers}.values()))
 
     @cached_property
     def size(self) -> gaussian.Deviation:
+        """The measured standard deviation."""
         return gaussian.deviation(self.draws, self.step)
 
     @property
     def leading(self) -> np.ndarray:
-        """(pass, question, coordinate)."""
+        """The first coordinates of each answer: (pass, question, coordinate)."""
         return self.passes.reshape(*self.passes.shape[:2], -1)[..., :COMPARED]
 
 
 def collect_noise(script: Script) -> list[Noise]:
+    """Asks labs without patients the script's questions, in several passes."""
     nobody, passes = Probes(script.plan).holding([]), []
     places = [(0, None), (0, None), (0, secrets.token_hex(8)), (1, None)]
     for number, study in places[: 3 + (len(script.plan.labs) > 1)]:
@@ -72,6 +74,7 @@ def collect_noise(script: Script) -> list[Noise]:
 
 
 def size_faults(noise: Noise, planned: float) -> Iterator[Fault]:
+    """Faults in the amount, evenness and shape of noise whose standard deviation should be `planned`."""
     size, draws = noise.size, noise.draws
     if not size.value:
         yield Fault(noise.release, "size", "has no noise")
@@ -92,6 +95,7 @@ def size_faults(noise: Noise, planned: float) -> Iterator[Fault]:
 
 
 def independence_faults(noises: list[Noise]) -> Iterator[Fault]:
+    """Faults of noise that is related within an answer, between answers or between releases."""
     for noise in noises:
         if gaussian.is_autocorrelated(noise.draws, noise.size.high):
             yield Fault(noise.release, "repeats", "has related noise on different numbers of one answer")

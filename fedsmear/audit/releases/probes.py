@@ -6,18 +6,18 @@ from itertools import count
 
 import numpy as np
 
+from fedsmear.audit.task_audits import MOST_IMAGES, TASK_AUDITS
 from fedsmear.client.lab import Splits
 from fedsmear.data.cache import PixelCache
 from fedsmear.data.imageset import ImageSet
 from fedsmear.protocol.plan import Plan
 from fedsmear.splits import SPLITS
 
-MOST_IMAGES = 12  # of one patient
-BOXES_A_CLASS = 2
-
 
 @dataclass(frozen=True)
 class Unit:
+    """One made-up patient or image."""
+
     split: str
     patient: int
     pictures: tuple[int, ...]  # an image's pixels follow from this number
@@ -25,25 +25,23 @@ class Unit:
 
 
 class Probes:
-    """Each has pictures of its own."""
+    """Makes units for a plan's task, each with pictures of its own."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._rng = plan, np.random.default_rng()
         self._most = MOST_IMAGES if plan.settings.privacy.unit == "patient" else 1
-        self._patients = count()
+        self._patients, self._task = count(), TASK_AUDITS[plan.settings.task]
 
     def varied(self, split: str, images: int = MOST_IMAGES) -> Unit:
         """A unit of different images, in several classes."""
-        pictures = self._rng.integers(2**62, size=min(images, self._most))
-        if self._plan.settings.task == "detect":  # a crop is cut from any of a patient's fields, at random
-            pictures[:] = pictures[0]
+        pictures = np.resize(self._rng.integers(2**62, size=self._task.different_pictures), min(images, self._most))
         labels = (self._rng.integers(2**16) + np.arange(len(pictures))) % len(self._plan.classes)
         return Unit(split, next(self._patients), tuple(pictures.tolist()), tuple(labels.tolist()))
 
     def loudest(self, split: str) -> list[Unit]:
-        """Two units with copies of one image, which all pull the same way. A model gets at least one of them wrong."""
+        """Units with copies of one image, which all pull the same way. A model gets at least one unit wrong."""
         picture, first = int(self._rng.integers(2**62)), self._plan.positive or 0
-        labels = [first] if self._plan.settings.task == "detect" else [first, (first + 1) % len(self._plan.classes)]
+        labels = [(first + step) % len(self._plan.classes) for step in range(self._task.loud_classes)]
         return [Unit(split, next(self._patients), (picture,) * self._most, (label,) * self._most) for label in labels]
 
     def alike(self, unit: Unit, number: int) -> list[Unit]:
@@ -60,7 +58,7 @@ class Probes:
         patients = np.array([unit.patient for unit, _, _ in images], dtype=int)
         labels = np.array([label for _, _, label in images], dtype=int)
         owners = np.array([f"{patient % 3} probe {patient}" for patient in patients], dtype=str)
-        boxes = [self._boxes(picture) for _, picture, _ in images] if self._plan.settings.task == "detect" else ()
+        boxes = self._task.boxes(self._plan, [picture for _, picture, _ in images])
         everyone = ImageSet(cache, np.arange(len(images)), labels, patients, owners, boxes=boxes)
         return {
             split: everyone.subset(np.array([unit.split == split for unit, _, _ in images], dtype=bool))
@@ -73,8 +71,3 @@ class Probes:
         blotch = np.arange(size) * rng.integers(2, size) // size
         pixels = rng.normal(rng.uniform(60, 220, 3), rng.uniform(5, 80), (size, size, 3))[blotch][:, blotch]
         return pixels.clip(0, 255).astype(np.uint8)
-
-    def _boxes(self, picture: int) -> np.ndarray:
-        size, classes = self._plan.settings.image.size, np.arange(len(self._plan.classes)).repeat(BOXES_A_CLASS)
-        corners = np.random.default_rng(picture).uniform(0, size / 2, (len(classes), 2))
-        return np.column_stack([corners, corners + size / 3, classes])

@@ -1,18 +1,18 @@
-"""A short study with the run's plan, on labs without patients, and the letters that its coordinator sent."""
+"""A short study with the run's plan, on labs without patients, and the requests that its coordinator sent."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from fedsmear.arrays import Arrays
 from fedsmear.audit.bench import Bench
-from fedsmear.audit.releases.probes import MOST_IMAGES, Probes
+from fedsmear.audit.releases.probes import Probes
+from fedsmear.audit.task_audits import TASK_AUDITS, capped
 from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Lab
-from fedsmear.configs.base import Frozen
 from fedsmear.protocol.messages import INSTRUCTION, Ask, Packet
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import Noised
@@ -20,20 +20,20 @@ from fedsmear.server.federation import Federation
 from fedsmear.server.study import run_study
 from fedsmear.splits import SPLITS
 
-SMALL_ROUNDS, NETWORK_ROUNDS = 64, 3  # at most, of a head or trees, and of a whole network
 LONGEST_CLIP = 0.05  # a longer one might never bind
 PLENTY = 1e9  # validation units
-Section = TypeVar("Section", bound=Frozen)
 
 
 @dataclass(frozen=True, eq=False)
 class Question:
+    """One request, with the arrays that came with it."""
+
     ask: Ask
     attached: Arrays
 
     @property
     def release(self) -> str | None:
-        """None for a question that should return nothing."""
+        """The name of the noised release that it asks for, or None if it should return nothing."""
         return self.ask.request.release if isinstance(self.ask.request, Noised) else None
 
 
@@ -47,6 +47,7 @@ class Script:
 
     @cached_property
     def by_release(self) -> dict[str, list[Question]]:
+        """The noised questions, by their release."""
         grouped = defaultdict(list)
         for question in self.questions:
             if question.release:
@@ -55,7 +56,7 @@ class Script:
 
     @cached_property
     def abridged(self) -> list[Question]:
-        """Without the middle rounds of each release and member."""
+        """The questions without the middle rounds of each release and member."""
         rounds = defaultdict(list)
         for question in self.questions:
             rounds[question.release, getattr(question.ask.request, "member", None)].append(question)
@@ -63,7 +64,7 @@ class Script:
         return [question for question in self.questions if question in ends or not question.release]
 
     def step(self, release: str) -> float:
-        """Of the fixed-point grid to which its answers are rounded."""
+        """The step of the fixed-point grid to which a release's answers are rounded."""
         layout = self.by_release[release][0].ask.request.layout(self.plan)
         return min(2.0**-field.fraction_bits for field in layout.values())
 
@@ -91,8 +92,10 @@ class _LargeFederation(Federation):
 
 
 def rehearse(bench: Bench, labs: int) -> Script:
-    """`labs` is the run's number. The rehearsal has at most one more than a secure sum needs."""
-    bench = _shortened(bench)
+    """Records a shortened study of a run with `labs` labs, on at most one more than secure aggregation needs."""
+    sections = TASK_AUDITS[bench.settings.task].shortened(bench.settings)
+    sections["privacy"] = capped(sections["privacy"], clip=LONGEST_CLIP)
+    bench = bench.changed("augment=false", **sections)
     initial = bench.initial(min(labs, bench.settings.lab.min_cohort + 1))
     nobody = Probes(initial.plan).holding([])
     with bench.gates(initial, [nobody] * len(initial.plan.labs)) as (gates, folder):
@@ -100,19 +103,3 @@ def rehearse(bench: Bench, labs: int) -> Script:
         with bench.coordinator([first, *gates[1:]], folder, _LargeFederation) as federation:
             run_study(federation)
     return Script(bench, initial.plan, first.questions)
-
-
-def _shortened(bench: Bench) -> Bench:
-    """With fewer rounds, and nothing random in what one unit adds."""
-    privacy, detect = bench.settings.privacy, bench.settings.detect
-    if bench.settings.task == "detect":
-        detect = _capped(detect, private_rounds=NETWORK_ROUNDS, private_crops=2)
-    else:  # steps of pure noise would wreck the network
-        privacy = _capped(privacy, finetune_rounds=NETWORK_ROUNDS, finetune_lr=1e-6)
-        privacy = _capped(privacy, head_rounds=SMALL_ROUNDS, tree_rounds=SMALL_ROUNDS)
-        privacy = privacy.model_copy(update={"images_a_patient": MOST_IMAGES})
-    return bench.changed("augment=false", privacy=_capped(privacy, clip=LONGEST_CLIP), detect=detect)
-
-
-def _capped(settings: Section, **most: float) -> Section:
-    return settings.model_copy(update={name: min(getattr(settings, name), cap) for name, cap in most.items()})

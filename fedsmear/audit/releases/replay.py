@@ -40,18 +40,23 @@ class Replay:
     said: list[Reply]  # all but the numbers and the receipts
 
     def join(self) -> None:
+        """Joins the study, and raises if the lab refuses."""
         self._note(put(self.gate, Join(plan=self.plan))[0])
 
     def try_to_join(self) -> None:
+        """Asks to join the study, whatever the lab answers."""
         put(self.gate, Join(plan=self.plan))
 
     def close(self) -> None:
+        """Closes the study at the lab."""
         put(self.gate, Close(study=self.plan.study))
 
     def restart(self) -> None:
+        """Replaces the gate with a new one on the same files."""
         self.gate = Gate(self.gate.lab)
 
     def attempt(self, question: Question) -> tuple[Reply, Arrays]:
+        """Asks a question under a new attempt id, and returns the raw reply."""
         attempt = question.ask.attempt and secrets.token_hex(16)
         ask = question.ask.model_copy(update={"study": self.plan.study, "attempt": attempt})
         return put(self.gate, ask, question.attached)
@@ -65,10 +70,11 @@ class Replay:
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0), *(part.ravel() for part in parts)])
 
     def answers(self, questions: list[Question]) -> dict[Question, np.ndarray]:
+        """Asks the questions in order."""
         return {question: self.answer(question) for question in questions}
 
     def draws(self, question: Question, times: int) -> list[np.ndarray]:
-        """Puts back the lab's files after each answer, so that it meets the question for the first time again."""
+        """Several answers to one question. The lab's files are put back after each, so that it is new each time."""
         before, answers = _files(self.folder), []
         for _ in range(times):
             answers.append(self.answer(question))
@@ -105,7 +111,7 @@ def joined(script: Script, held: Splits, lab: int = 0, study: str | None = None)
 
 @contextmanager
 def same_noise(key: int) -> Iterator[None]:
-    """The real sampler adds the real amount of noise, but from a known stream, which cancels in a difference."""
+    """Makes the real sampler draw its noise from a known stream, which cancels in a difference."""
     add = KeyStream.add_gaussian
     with _in_this_thread("add_gaussian", lambda _, *more, **named: add(KeyStream(bytes([key]) * 32), *more, **named)):
         yield
@@ -113,6 +119,7 @@ def same_noise(key: int) -> Iterator[None]:
 
 @contextmanager
 def everyone_sampled() -> Iterator[None]:
+    """Makes Poisson sampling take every unit."""
     with _in_this_thread("uniform", lambda _, count: np.zeros(count)):
         yield
 

@@ -18,19 +18,24 @@ DRAWS, EXPECTED, MOST_UNITS = 12, 12, 600  # answers, the units in each sample, 
 
 @dataclass(frozen=True)
 class Sample:
+    """How many of a lab's `units` a release took in each draw."""
+
     release: Release
     units: int
     taken: np.ndarray  # in each draw
 
     @property
     def rate(self) -> float:
+        """The measured sample rate."""
         return float(self.taken.mean() / self.units)
 
     @property
     def is_too_large(self) -> bool:
+        """Whether chance cannot explain so many at the planned rate."""
         return bool(binom.sf(self.taken.sum() - 1, self.units * DRAWS, self.release.sample_rate) < FALSE_ALARM)
 
     def faults(self) -> Iterator[Fault]:
+        """A sample that is too large, or whose size never varies."""
         name, planned = self.release.name, self.release.sample_rate
         if self.is_too_large:
             yield Fault(
@@ -45,7 +50,7 @@ class Sample:
 
 
 def count_sample(script: Script, release: Release) -> Sample | None:
-    """None if the unit that it tried adds nothing."""
+    """Measures a release's sample. None if the units that it tried add nothing."""
     probes, question = Probes(script.plan), script.by_release[release.name][0]
     broadcasts = [each for each in script.questions[: script.questions.index(question)] if not each.release]
 

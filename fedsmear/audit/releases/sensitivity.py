@@ -33,6 +33,7 @@ class Sensitivity:
         self._said: list[object] = []
 
     def measure(self) -> "Sensitivity":
+        """Fills `moves`, by release and split in units of the bound, and `faults`."""
         self._nobody = self._answers([])
         self.faults += self._faults_in(
             "elsewhere",
@@ -133,7 +134,10 @@ class Sensitivity:
 
 
 def measure_sensitivity(script: Script, planned: Mapping[str, Release]) -> Sensitivity:
-    """Rounding can tip an image over the edge of a bin, so that kind of fault must show again on other units."""
+    """Measures how far one unit moves each release.
+
+    Rounding can tip an image over the edge of a bin, so that kind of fault must show again on other units.
+    """
     first = Sensitivity(script, planned).measure()
     if any(fault.kind == "others" for fault in first.faults):
         again = Sensitivity(script, planned).measure()

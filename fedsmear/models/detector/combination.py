@@ -17,18 +17,21 @@ ONE_OBJECT = 0.7  # the overlap from which boxes of two classes are one object
 
 
 class Combination(Frozen):
+    """Which checkpoints give boxes, how those are merged, and each class's threshold."""
+
     method: Method
     weight: float = Field(0.5, ge=0, le=1)  # of `best`, in weighted box fusion
     thresholds: tuple[float, ...] = ()  # by class
 
     @property
     def sources(self) -> tuple[Source, ...]:
+        """The checkpoints that it needs."""
         if self.method == "joined" or self.method == "weighted":
             return ("best", "last")
         return (self.method,)
 
     def boxes(self, found: Mapping[Source, np.ndarray]) -> np.ndarray:
-        """At every score, for precision-recall curves."""
+        """The merged boxes (boxes, 6) at every score, for precision-recall curves."""
         parts = [found[source] for source in self.sources]
         if len(parts) == 1:
             return parts[0]

@@ -30,7 +30,10 @@ def judged(found: np.ndarray, labelled: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def match(found: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """(found, overlaps). From the surest down, each box takes the free labelled one that it overlaps most."""
+    """Which found boxes are right, at each overlap.
+
+    (found, overlaps). From the surest down, each box takes the free labelled one that it overlaps most.
+    """
     ones, others, figures = overlaps(found, truth, OVERLAPS[0])
     order = np.lexsort((-figures, ones, -found[ones, SCORE]))
     hits, taken = [0] * len(found), [0] * len(truth)  # a bit for each overlap
@@ -42,6 +45,7 @@ def match(found: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 def by_class(boxes: np.ndarray, classes: int, weights: np.ndarray | None = None) -> np.ndarray:
+    """The number of boxes, or the sum of their weights, in each class."""
     return np.bincount(boxes[:, CLASS].astype(int), weights, minlength=classes)
 
 
@@ -58,7 +62,7 @@ def match_cells(found: np.ndarray, labelled: np.ndarray, bins: int) -> tuple[np.
 
 
 def add_matches(histogram: np.ndarray, found: np.ndarray, labelled: np.ndarray) -> None:
-    """To a histogram (classes, ROWS, bins)."""
+    """Adds one field's found boxes to a histogram (classes, ROWS, bins)."""
     np.add.at(histogram, match_cells(found, labelled, histogram.shape[-1]), 1)
 
 
@@ -77,7 +81,7 @@ def curve(histogram: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def average_precision(histogram: np.ndarray, boxes: np.ndarray, smooth: bool = False) -> np.ndarray:
-    """(..., classes, overlaps), at 101 recalls, or if `smooth` at all. NaN for a class that has no labelled box."""
+    """AP (..., classes, overlaps) at 101 recalls, or if `smooth` at all. NaN for a class with no labelled box."""
     recall, precision = curve(histogram, boxes)
     envelope = np.maximum.accumulate(precision[..., ::-1], axis=-1)[..., ::-1]
     if smooth:

@@ -25,6 +25,8 @@ SPREAD = {"relative": 32.0, "plain": 64.0}  # roughly a field's deviation, in le
 
 
 class Detector(FlatModule):
+    """A YOLO model with its input scaling."""
+
     centre: torch.Tensor
     spread: torch.Tensor
 
@@ -43,20 +45,24 @@ class Detector(FlatModule):
         self._loss: Any = None
 
     def backbone_layers(self) -> int:
+        """How many of the first layers are the backbone."""
         return len(self.yolo.yaml["backbone"])
 
     def _frozen(self) -> nn.Module:
         return self.yolo.model[: self.backbone_layers() * self.architecture.frozen_backbone]
 
     def train(self, mode: bool = True) -> Self:
+        """Sets the mode, but keeps a frozen backbone in evaluation mode."""
         super().train(mode)
         self._frozen().eval()
         return self
 
     def trainable(self) -> np.ndarray:
+        """A mask over the flat parameters, true where they train."""
         return np.concatenate([np.full(each.numel(), each.requires_grad) for each in self.parameters()])
 
     def standardise(self, pixels: np.ndarray) -> torch.Tensor:
+        """Pixels (images, height, width, 3) as the network's input (images, 3, height, width)."""
         images = torch.tensor(pixels, device=self.device).permute(0, 3, 1, 2).contiguous()
         return (images - self.centre) / self.spread
 

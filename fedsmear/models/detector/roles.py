@@ -19,7 +19,7 @@ NEITHER = "(platelet|thrombocyte|art[ie]fact|debris)s?"
 
 
 class Roles(Frozen):
-    """Class numbers."""
+    """The numbers of the classes that have each role."""
 
     parasites: tuple[int, ...]
     red_cells: tuple[int, ...]
@@ -27,6 +27,7 @@ class Roles(Frozen):
 
 
 def roles_of(classes: Sequence[str], settings: DetectSettings) -> Roles:
+    """The roles that the settings name, and otherwise those that the classes' usual names suggest."""
     bare = [_bare(name) for name in classes]
     named = {role: getattr(settings, role) for role in USUAL_NAMES}
     taken = [_bare(name) for names in named.values() for name in names or ()]
@@ -48,6 +49,7 @@ def roles_of(classes: Sequence[str], settings: DetectSettings) -> Roles:
 
 
 def describe_roles(classes: Sequence[str], roles: Roles) -> str:
+    """A sentence on which classes the parasitaemia counts, or why there is none."""
     parasites, red, white = (", ".join(classes[index] for index in own) for _, own in roles)
     if parasites and (red or white):
         return f"Parasitaemia counts {parasites} against {red or white}."

@@ -23,6 +23,7 @@ _building = threading.Lock()  # it sets class attributes as it builds
 
 
 def is_installed() -> bool:
+    """Whether the optional Ultralytics package is there."""
     return find_spec("ultralytics") is not None
 
 
@@ -43,6 +44,7 @@ def _library() -> Any:
 
 
 def build_model(architecture: DetectorArchitecture) -> Any:
+    """An Ultralytics detection model with random weights."""
     family, scale = architecture.backbone[:-1], architecture.backbone[-1]
     with _building:
         library = _library()
@@ -58,6 +60,7 @@ def build_model(architecture: DetectorArchitecture) -> Any:
 
 
 def loss_for(model: Any) -> Any:
+    """The Ultralytics loss for such a model."""
     return _library().utils.loss.v8DetectionLoss(model)
 
 

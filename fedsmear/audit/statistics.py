@@ -1,19 +1,52 @@
-"""How well an attack's scores tell members from non-members."""
+"""Judging an attack: a lower bound on epsilon (Steinke, Nasr and Jagielski 2023), and ROC figures with intervals."""
 
 from typing import Any
 
 import numpy as np
-from scipy.stats import rankdata
+from scipy.optimize import brentq
+from scipy.special import expit
+from scipy.stats import binom, rankdata
 
 from fedsmear.seeds import stream
 
+DOUBT = 0.05
+GUESSED_SHARES = (0.02, 0.1, 0.3, 1.0)  # tried in turn, and paid for by dividing the doubt
 RATES = (0.01, 0.001)
 FEWEST_FALSE = 3  # false positives that a rate must allow for it to be measured
 REPLICATES = 300
 
 
+def chance(canaries: int, guesses: int, right: int, epsilon: float, delta: float) -> float:
+    """The greatest probability of so many right guesses, if the mechanism has that epsilon and delta."""
+    answers = binom(guesses, expit(epsilon))
+    nearly = np.cumsum(answers.pmf(np.arange(right - 1, -1, -1))) / np.arange(1, right + 1)
+    return float(answers.sf(right - 1) + 2 * canaries * delta * nearly.max(initial=0))
+
+
+def least_epsilon(canaries: int, guesses: int, right: int, delta: float, doubt: float = DOUBT) -> float:
+    """The least epsilon under which so many right guesses have a probability of `doubt`."""
+    if chance(canaries, guesses, right, 0, delta) >= doubt:
+        return 0.0
+    return float(brentq(lambda epsilon: chance(canaries, guesses, right, epsilon, delta) - doubt, 0, 30))
+
+
+def bound_from(scores: np.ndarray, included: np.ndarray, delta: float) -> dict[str, Any]:
+    """The epsilon proved by guessing that the highest scores were included and the lowest were not."""
+    ranked, doubt, tried = included[np.argsort(scores, kind="stable")], DOUBT / len(GUESSED_SHARES), []
+    for share in GUESSED_SHARES:
+        each = max(1, int(share * len(scores)) // 2)
+        right = int(ranked[-each:].sum() + (~ranked[:each]).sum())
+        tried.append((least_epsilon(len(scores), 2 * each, right, delta, doubt), 2 * each, right))
+    epsilon, guesses, right = max(tried)
+    reach = least_epsilon(len(scores), len(scores), len(scores), delta, doubt)
+    return {"epsilon": epsilon, "canaries": len(scores), "guesses": guesses, "right": right, "reach": reach}
+
+
 def judge(scores: np.ndarray, member: np.ndarray, patients: np.ndarray) -> dict[str, Any]:
-    """A higher score says "member". Intervals resample patients, members and non-members apart."""
+    """An attack's AUC, true-positive rates and ROC curve.
+
+    A higher score says "member". Intervals resample patients, members and non-members apart.
+    """
     rng, level = stream("audit bootstrap"), np.unique(-scores, return_inverse=True)[1]
     sides = [(level[own], np.unique(patients[own], return_inverse=True)[1]) for own in (~member, member)]
     rates = [rate for rate in RATES if (~member).sum() * rate >= FEWEST_FALSE]

@@ -1,0 +1,134 @@
+"""What a lab's staff do to its folder. Nothing here asks or prints, so that any front end can call it."""
+
+import json
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedsmear.client.deploy.dataset import preview_dataset
+from fedsmear.client.deploy.home import LabHome, LabSettings
+from fedsmear.configs import compose
+from fedsmear.data.inventory import Inventory, read_owners, take_inventory
+from fedsmear.data.npz import ArrayImage
+from fedsmear.data.own_split import own_splits
+from fedsmear.data.sources import list_either
+from fedsmear.errors import UserError
+from fedsmear.folders import check_unused
+from fedsmear.privacy.ledger import Owners
+from fedsmear.spelling import value_key
+
+
+def check_new_lab(home: LabHome, overrides: Sequence[str]) -> None:
+    """Refuses a folder that is in use, and settings other than `data.*`."""
+    check_unused(home.folder)
+    if unused := [word for word in overrides if not word.startswith("data.")]:
+        raise UserError(f"`lab init` takes data.* settings only, not {unused[0]}. The rest is in the policy file.")
+
+
+def create_lab(home: LabHome, name: str, data: Path, overrides: Sequence[str], require_dp: bool) -> Inventory:
+    """Opens every image, then makes the lab's keys and policy. Returns what the data holds."""
+    check_new_lab(home, overrides)
+    chosen = compose.settings(f"data.root={data}", *overrides)
+    settings = compose.validated(LabSettings, {"name": name, "data": chosen.data, "policy": {"require_dp": require_dp}})
+    listing = list_either(settings.data)
+    if home.folder.is_relative_to(listing.root) and not isinstance(listing.records[0].path, ArrayImage):
+        raise UserError(f"{home.folder} lies in the image folder, which is never written to. Give another --home.")
+    inventory = take_inventory(listing.records, chosen.image)
+    own_splits(inventory.records, inventory.groups)  # stops at a patient who is on two sides
+    if require_dp:
+        inventory.check_no_shared_images()
+    home.create(settings)
+    return inventory
+
+
+def data_warnings(home: LabHome) -> list[str]:
+    """Why the lab could not train as it is: its data needs mending, or is too small for its policy's floor."""
+    settings = home.settings()
+    policy = settings.policy
+    try:
+        records = list_either(settings.data).records
+        patients = len({record.patient or record.name for record in records})
+        if policy.require_dp or (len(records) > 10 * policy.min_images and patients > 10 * policy.min_patients):
+            return []  # a large lab need not read its images again
+        training = preview_dataset(settings.data, home.store(), home.keys().secret).splits["train"]
+    except UserError as error:
+        return [f"Its data needs mending: {error}"]
+    return [f"Too small for its floor. {shortfall}"] if (shortfall := policy.shortfall(training)) else []
+
+
+def connection(home: LabHome) -> dict[str, str] | None:
+    """The running lab's `state` and `since`, or None if it is not running."""
+    running = home.service.is_running() and home.status_file.exists()
+    return json.loads(home.status_file.read_bytes()) if running else None
+
+
+def budget_use(home: LabHome) -> tuple[list[float], int]:
+    """The epsilon spent by each patient who has a bound, and the number of patients who have none."""
+    spent = [each.epsilon for each in home.store().ledger.spent(home.settings().policy.unit).values()]
+    return [epsilon for epsilon in spent if epsilon < math.inf], spent.count(math.inf)
+
+
+def reports(home: LabHome) -> list[Path]:
+    """The lab's own report of each study, oldest first."""
+    return sorted(home.folder.glob("results/*/report.html"), key=lambda file: file.stat().st_mtime)
+
+
+def release_log(home: LabHome, receipt: str | None = None) -> list[dict[str, Any]]:
+    """Every entry of the release log, once its chain is verified and is found to hold `receipt`."""
+    entries = home.store().releases.verified()
+    if receipt and receipt not in {entry["receipt"] for entry in entries}:
+        raise UserError(
+            "The release log does not hold this receipt: it is another lab's, or the log was cut or replaced."
+        )
+    return entries
+
+
+def purge_cache(home: LabHome) -> Path:
+    """Deletes the cache, and returns where it was."""
+    if (cache := home.store().cache).exists():
+        shutil.rmtree(cache)
+    home.mark_changed()
+    return cache
+
+
+@dataclass(frozen=True)
+class Patient:
+    """One of a lab's patients, by their name in the ledger, with the images that they have now."""
+
+    home: LabHome
+    name: str
+    images: Owners
+
+    def studies(self) -> list[tuple[str, str, str | None, float | None]]:
+        """The studies that used them, each as (study, when, unit, epsilon)."""
+        return self.home.store().ledger.studies_of(self.name, self.images)
+
+    def withdrew_on(self) -> str | None:
+        """When they withdrew, if they did."""
+        return self.home.store().patients.withdrawn(self.images).get(self.name)
+
+    def withdraw(self) -> None:
+        """Leaves them out for good, in a running study too."""
+        store = self.home.store()
+        store.patients.withdraw(self.name, {*self.images, *store.ledger.images_of(self.name)})
+        store.forget_rows()
+        self.home.mark_changed()
+
+
+def find_patient(home: LabHome, typed: str) -> Patient:
+    """The patient with that id, however it is spelt. An unknown one is refused, or a slip would pass for withdrawal."""
+    key, store = value_key(typed), home.store()
+    recorded = [name for name in store.patients.splits() | store.patients.withdrawn() if value_key(name) == key]
+    try:
+        records = list_either(home.settings().data).records
+    except UserError:
+        if not recorded:
+            raise
+        records = []  # data that needs mending must not hold up a withdrawal
+    owners = dict(read_owners(record for record in records if record.patient and value_key(record.patient) == key))
+    if not (recorded or owners):
+        raise UserError(f"This lab has no patient {typed}.")
+    return Patient(home, [*owners.values(), *recorded][0], owners)
