@@ -1,6 +1,6 @@
 """A lab's release log against its ledger: is the chain whole, and does what left add up to what was charged?"""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
@@ -47,18 +47,10 @@ def _recomputed(sent: list[dict[str, Any]], cost: Budget) -> tuple[float, float]
 
     A replay is free if it has the same bytes. Masks hide whether it had, so masked ones count by their number.
     """
-    draws = {
-        (
-            draw["release"],
-            tuple(draw["splits"]),
-            draw["sample_rate"],
-            draw["noise"],
-            draw["number"],
-            entry["masked"] or entry["sha256"],
-        )
-        for entry in sent
-        for draw in [entry["draw"]]
-    }
-    counts = Counter(draw[:4] for draw in draws)
-    made = [Release(name, splits, count, 0, rate, noise) for (name, splits, rate, noise), count in counts.items()]
+    kinds = defaultdict(set)  # the distinct draws of each kind
+    for entry in sent:
+        draw = entry["draw"]
+        kind = draw["release"], tuple(draw["splits"]), draw["sample_rate"], draw["noise"]
+        kinds[kind].add((draw["number"], entry["masked"] or entry["sha256"]))
+    made = [Release(name, splits, len(own), 0, rate, noise) for (name, splits, rate, noise), own in kinds.items()]
     return epsilon_of(made, cost.delta), ACCOUNTANT_ERROR if any(each.sample_rate < 1 for each in made) else SLACK

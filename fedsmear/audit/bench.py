@@ -39,14 +39,7 @@ from fedsmear.transport.embedded import EmbeddedGrid
 PIXELS_A_MODEL = 12_000 * 64 * 64  # what one of the audit's models may see in training, at an effort of 1
 PRIVATE_STEPS = 10
 PLAIN = ("strategy", "selection", "personal", "compression", "shift", "drift")
-FRESH_LABS = (
-    "lab.stores=null",
-    "lab.cap_epsilon=null",
-    "lab.cap_delta=null",
-    "folds=null",
-    "fold=null",
-    "tensorboard=false",
-)
+FRESH_LABS = [f"{key}=null" for key in ("lab.stores", "lab.cap_epsilon", "lab.cap_delta", "folds", "fold")]
 PIXELS_A_SPLIT = 5000 * 64 * 64
 FEWEST_A_SPLIT = 500
 
@@ -96,9 +89,8 @@ class Bench:
     def changed(self, *words: str, **parts: Any) -> "Bench":
         """A bench with other settings or sections. Its labs are few and small, so all train, by plain averaging."""
         parts |= {name: Settings.model_fields[name].default for name in PLAIN}
-        return replace(
-            self, settings=compose.settings(*FRESH_LABS, *words, base=self.settings.model_copy(update=parts))
-        )
+        base = self.settings.model_copy(update=parts)
+        return replace(self, settings=compose.settings(*FRESH_LABS, "tensorboard=false", *words, base=base))
 
     def spec(self, labs: int) -> StudySpec:
         """The labs and classes of a study at so many labs."""

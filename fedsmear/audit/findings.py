@@ -120,9 +120,8 @@ class Findings:
         if faults:
             return ["FAILED. Do not rely on this run's privacy claims.", *faults]
         if not self._claim:
-            lines = ["This model claims no differential privacy, so nothing bounds what it reveals."] * bool(
-                self._facts["privacy"]
-            )
+            unbounded = "This model claims no differential privacy, so nothing bounds what it reveals."
+            lines = [unbounded] if self._facts["privacy"] else []
             proved = max((each["epsilon"] for each in bounds), default=0)
             lines += [f"Canaries prove that training like this has an epsilon of at least {proved:.2f}."] * (proved > 0)
         else:
@@ -142,16 +141,11 @@ class Findings:
         lines = []
         if distances := self._found.get("reconstruction", {}).get("distances"):
             ways = {"plain": "a plain one-image update", "secure_sum": "a secure sum", "private": "a private gradient"}
-            rebuilt = [
-                words
-                for way, words in ways.items()
-                if distances[way] < min(distances["nearest_other"], distances["blank"])
-            ]
-            failed = [words for words in ways.values() if words not in rebuilt]
-            lines += [
-                f"In a worst-case trial, a coordinator rebuilt an image from {' and from '.join(rebuilt)}."
-            ] * bool(rebuilt)
-            lines += [f"The coordinator did not rebuild it from {' or '.join(failed)}."] * bool(failed)
+            by_chance = min(distances["nearest_other"], distances["blank"])
+            if rebuilt := " and from ".join(words for way, words in ways.items() if distances[way] < by_chance):
+                lines.append(f"In a worst-case trial, a coordinator rebuilt an image from {rebuilt}.")
+            if failed := " or ".join(words for way, words in ways.items() if not distances[way] < by_chance):
+                lines.append(f"The coordinator did not rebuild it from {failed}.")
         if seen := self._found.get("validation_round"):
             rows, counts = (seen[form]["auc"]["value"] for form in ("rows", "counts"))
             lines.append(
@@ -197,12 +191,9 @@ def _on_membership(attacks: list[dict[str, Any]]) -> list[str]:
         f"The best attack ({worst['attack']} on {worst['model']}, by {worst['unit']}) has an AUC of {auc['value']:.2f} "
         f"({auc['low']:.2f} to {auc['high']:.2f}), where guessing has 0.5."
     )
+    lines = [f"The model {'LEAKS' if auc['value'] > LEAKY_AUC else 'hints at'} who was in its training data. {told}"]
     if not worst["clear"] or auc["value"] < 0.5:
         lines = [f"No attack told training data from other data beyond chance. {told}"]
-    else:
-        lines = [
-            f"The model {'LEAKS' if auc['value'] > LEAKY_AUC else 'hints at'} who was in its training data. {told}"
-        ]
     if any(each["clear"] for each in attacks if each["model"] == CONTROL):
         lines.append(
             "The control is not at chance: the groups differ in more than membership. Read the figures against it."

@@ -42,10 +42,9 @@ def infer_membership(bundle: Bundle, population: Population, bench: Bench) -> di
     few = population.dealt(train=spare, validation=spare[:500], test=spare[:1])
     control = bench.changed(heads=HeadSettings()).train(few)
 
-    attacked = dict(zip([*(each.name for each in bundle.model.members), FUSED], confidence(bundle).T, strict=True))
-    attacked = (
-        {FUSED: attacked[FUSED]} | (attacked if len(attacked) > 2 else {}) | {CONTROL: confidence(control)[:, -1]}
-    )
+    *each, fused = confidence(bundle).T
+    alone = {part.name: own for part, own in zip(bundle.model.members, each, strict=True) if len(each) > 1}
+    attacked = {FUSED: fused, **alone, CONTROL: confidence(control)[:, -1]}
     results = []
     for model, own in attacked.items():
         # RMIA counts the population's ratios that lie below an image's own. That keeps the order, and so the curve.

@@ -1,6 +1,8 @@
 """Every command and option. Nothing heavy is imported, so that --help is quick."""
 
 import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,6 +13,11 @@ EXAMPLE = """example:
   fedsmear predict run/model new-cells --out cells.csv
 
 Research software, not a medical device."""
+SETTINGS = "such as {}; see `fedsmear settings`"
+MODEL, LABELLED = "the `model` folder of a run", "class folders, a CSV manifest, or fields with box labels"
+AUDITS = "accounts, splits, releases, white_box, black_box, membership, reconstruction, validation_round"
+Option = Callable[..., object]  # adds an option or an argument to one command
+Add = Callable[..., Option]
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,183 +28,156 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
 
 
-def _add_command(commands: Any, name: str, handler: str, summary: str) -> Parser:
-    """Adds a command. `handler` is `module.function` within this package, and is imported only to run."""
-    parser: Parser = commands.add_parser(name, help=summary, description=summary)
-    parser.set_defaults(handler=handler)
-    return parser
+@dataclass(frozen=True)
+class _Commands:
+    """Adds commands that the functions of the same names in one `module` of this package run."""
 
+    choices: Any  # what `add_subparsers` returned
+    module: str
+    has_home: bool = False
 
-def _add_settings(parser: Parser, example: str) -> None:
-    """Lets a command take KEY=VALUE settings."""
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as {example}; see `fedsmear settings`")
+    def add(self, name: str, summary: str, settings: str = "", handler: str = "", **paths: str | None) -> Option:
+        """Adds a command, and returns the function that gives it options.
 
-
-def _add_group(commands: Any, name: str, summary: str) -> Any:
-    """Adds a command that has commands of its own, and returns where to add those."""
-    return commands.add_parser(name, help=summary, description=summary).add_subparsers(required=True, metavar="COMMAND")
+        `paths` are its first arguments, with their help. `settings` is an example, if it takes KEY=VALUE.
+        """
+        parser: Parser = self.choices.add_parser(name, help=summary, description=summary)
+        parser.set_defaults(handler=handler or f"{self.module}.{name.replace('-', '_')}")
+        for path, meaning in paths.items():
+            parser.add_argument(path, type=Path, help=meaning)
+        if settings:
+            parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=SETTINGS.format(settings))
+        if self.has_home:
+            home = Path("~/.fedsmear", self.module)
+            parser.add_argument("--home", type=Path, default=home, help=f"the {self.module}'s folder; default: {home}")
+        return parser.add_argument
 
 
 def build_parser() -> Parser:
     """The parser of every command."""
-    parser = Parser(
-        prog="fedsmear",
-        description="Federated learning on blood smears.",
-        epilog=EXAMPLE,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    about, formatter = "Federated learning on blood smears.", argparse.RawDescriptionHelpFormatter
+    parser = Parser(prog="fedsmear", description=about, epilog=EXAMPLE, formatter_class=formatter)
     parser.add_argument("--version", action="version", version=f"fedsmear {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _add_study_commands(commands)
-    _add_model_commands(commands)
-    _add_data_commands(_add_group(commands, "data", "check, fetch or generate images"))
-    _add_coordinator_commands(commands)
-    _add_lab_commands(commands)
+    top = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def group(name: str, summary: str, has_home: bool = False) -> Add:
+        own = top.add_parser(name, help=summary, description=summary)
+        return _Commands(own.add_subparsers(required=True, metavar="COMMAND"), name, has_home).add
+
+    _study_commands(_Commands(top, "study").add)
+    _model_commands(_Commands(top, "model").add)
+    _data_commands(group("data", "check, fetch or generate images"))
+    _coordinator_commands(group("coordinator", "coordinate real labs", has_home=True))
+    _lab_commands(group("lab", "take part as a real lab", has_home=True))
     return parser
 
 
-def _add_study_commands(commands: Any) -> None:
-    simulate = _add_command(commands, "simulate", "study.simulate", "run a study on simulated labs")
-    _add_settings(simulate, "data.root=DIR labs=5 partition=stain out=RUN")
-    simulate.add_argument("-m", "--multirun", action="store_true", help="sweep over values such as seed=0,1,2")
+def _study_commands(add: Add) -> None:
+    option = add("simulate", "run a study on simulated labs", "data.root=DIR labs=5 partition=stain out=RUN")
+    option("-m", "--multirun", action="store_true", help="sweep over values such as seed=0,1,2")
 
-    compare = _add_command(commands, "compare", "study.compare", "compare labs alone, federated and pooled")
-    _add_settings(compare, "data.root=DIR labs=5 partition=stain out=DIR")
-    compare.add_argument(
-        "--strategies", metavar="A,B", default="", help="also fedbn, head or finetune; default: the study's"
-    )
-    compare.add_argument("--seeds", metavar="0,1", default="0,1,2", help="default: %(default)s")
-    compare.add_argument(
-        "--baselines", metavar="A,B", default="alone,pooled,without,no_augmentation", help="default: %(default)s"
-    )
-    resume = _add_command(commands, "resume", "study.resume", "go on with a stopped run")
-    resume.add_argument("run", type=Path)
+    example = "data.root=DIR labs=5 partition=stain out=DIR"
+    option = add("compare", "compare labs alone, federated and pooled", example)
+    option("--strategies", metavar="A,B", default="", help="also fedbn, head or finetune; default: the study's")
+    option("--seeds", metavar="0,1", default="0,1,2", help="default: %(default)s")
+    option("--baselines", metavar="A,B", default="alone,pooled,without,no_augmentation", help="default: %(default)s")
 
-    fuse = _add_command(commands, "fuse", "study.fuse", "fuse a run's models again, without retraining")
-    fuse.add_argument("run", type=Path)
-    _add_settings(fuse, "fusion.target_sensitivity=0.98 out=NEW_RUN")
+    add("resume", "go on with a stopped run", run=None)
+    add("fuse", "fuse a run's models again, without retraining", "fusion.target_sensitivity=0.98 out=NEW_RUN", run=None)
 
-    audit = _add_command(commands, "audit", "audit.run", "attack a finished simulation, to see what it leaks")
-    audit.add_argument("run", type=Path)
-    audit.add_argument(
-        "--only",
-        metavar="A,B",
-        help="of accounts, splits, releases, white_box, black_box, membership, reconstruction, validation_round",
-    )
-    audit.add_argument("--effort", type=float, default=1, help="scales samples, canaries and training; default: 1")
-    audit.add_argument("--out", type=Path, help="a folder for audit.html and audit.json; default: the run")
-    _add_settings(_add_command(commands, "settings", "study.show_settings", "print every setting"), "preset=demo")
+    option = add("audit", "attack a finished simulation, to see what it leaks", handler="audit.run", run=None)
+    option("--only", metavar="A,B", help=f"of {AUDITS}")
+    option("--effort", type=float, default=1, help="scales samples, canaries and training; default: 1")
+    option("--out", type=Path, help="a folder for audit.html and audit.json; default: the run")
+
+    add("settings", "print every setting", "preset=demo", handler="study.show_settings")
 
 
-def _add_model_commands(commands: Any) -> None:
-    predict = _add_command(commands, "predict", "model.predict", "classify images, or find and count cells")
-    predict.add_argument("model", type=Path, help="the `model` folder of a run")
-    predict.add_argument("images", nargs="+", type=Path, help="files, folders or CSV manifests")
-    predict.add_argument("--out", type=Path, default=Path("predictions.csv"), help="default: predictions.csv")
-    predict.add_argument("--force", action="store_true", help="replace the CSV file if it exists")
-    predict.add_argument(
-        "--explain",
-        "--annotate",
-        nargs="?",
-        const="",
-        metavar="DIR",
-        help="write Grad-CAM overlays or drawn boxes, by default beside the CSV file",
-    )
-    predict.add_argument("--min-score", type=float, help="list all of a detector's boxes from this score, as AP needs")
-    predict.add_argument("--patient-pattern", metavar="REGEX", help="finds the id in a name, for a detector's summary")
-    predict.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+def _model_commands(add: Add) -> None:
+    option = add("predict", "classify images, or find and count cells", model=MODEL)
+    option("images", nargs="+", type=Path, help="files, folders or CSV manifests")
+    option("--out", type=Path, default=Path("predictions.csv"), help="default: predictions.csv")
+    option("--force", action="store_true", help="replace the CSV file if it exists")
+    explain = "write Grad-CAM overlays or drawn boxes, by default beside the CSV file"
+    option("--explain", "--annotate", nargs="?", const="", metavar="DIR", help=explain)
+    option("--min-score", type=float, help="list all of a detector's boxes from this score, as AP needs")
+    option("--patient-pattern", metavar="REGEX", help="finds the id in a name, for a detector's summary")
+    option("--device", choices=("auto", "cpu", "cuda"), default="auto")
 
-    export = _add_command(commands, "export", "model.export", "write a classifier as ONNX, with a model card")
-    export.add_argument("model", type=Path, help="a run, or its `model` folder")
-    export.add_argument("--out", type=Path, default=Path("export"), help="a new folder; default: export")
+    option = add("export", "write a classifier as ONNX, with a model card", model="a run, or its `model` folder")
+    option("--out", type=Path, default=Path("export"), help="a new folder; default: export")
 
-    evaluate = _add_command(commands, "evaluate", "model.evaluate", "score a saved model on labelled images")
-    evaluate.add_argument("model", type=Path, help="the `model` folder of a run")
-    evaluate.add_argument("source", type=Path, help="class folders, a CSV manifest, or fields with box labels")
-    _add_settings(evaluate, "data.class_map.sick=Parasitized")
-    evaluate.add_argument("--include-seen", action="store_true", help="keep the patients that the model has seen")
-    evaluate.add_argument("--json", action="store_true")
+    example = "data.class_map.sick=Parasitized"
+    option = add("evaluate", "score a saved model on labelled images", example, model=MODEL, source=LABELLED)
+    option("--include-seen", action="store_true", help="keep the patients that the model has seen")
+    option("--json", action="store_true")
 
 
-def _add_data_commands(commands: Any) -> None:
-    check = _add_command(commands, "check", "data.check", "open every image, and describe the set")
-    check.add_argument("source", type=Path, help="class folders, a CSV manifest, or fields with box labels")
-    _add_settings(check, "data.positive=sick")
-    check.add_argument("--json", action="store_true")
+def _data_commands(add: Add) -> None:
+    option = add("check", "open every image, and describe the set", "data.positive=sick", source=LABELLED)
+    option("--json", action="store_true")
 
-    fetch = _add_command(commands, "fetch", "data.fetch", "download and verify a public set")
-    fetch.add_argument("name", choices=("nih-cells",))
-    fetch.add_argument("folder", type=Path)
-    fetch.add_argument("--mirror", metavar="URL", help="another address for the same archive")
+    option = add("fetch", "download and verify a public set")
+    option("name", choices=("nih-cells",))
+    option("folder", type=Path)
+    option("--mirror", metavar="URL", help="another address for the same archive")
 
-    synthetic = _add_command(commands, "synthetic", "data.synthetic", "draw synthetic cells to try things on")
-    synthetic.add_argument("folder", type=Path)
-    synthetic.add_argument("--patients", type=int, default=60)
-    synthetic.add_argument("--fields", action="store_true", help="whole fields with boxes, for a detector")
+    option = add("synthetic", "draw synthetic cells to try things on", folder=None)
+    option("--patients", type=int, default=60)
+    option("--fields", action="store_true", help="whole fields with boxes, for a detector")
 
 
-def _adder(commands: Any, side: str, summary: str) -> Any:
-    group = _add_group(commands, side, summary)
+def _coordinator_commands(add: Add) -> None:
+    option = add("init", "make the certificate authority and settings")
+    option("--address", required=True, metavar="HOST:PORT", help="what labs will dial")
+    option("--listen", metavar="HOST:PORT", help="where to listen, if that differs")
+    option("--classes", default="Parasitized,Uninfected", help="default: %(default)s")
 
-    def add(name: str, summary: str) -> Parser:
-        parser = _add_command(group, name, f"{side}.{name.replace('-', '_')}", summary)
-        default = Path("~/.fedsmear", side)
-        parser.add_argument("--home", type=Path, default=default, help=f"the {side}'s folder; default: {default}")
-        return parser
-
-    return add
-
-
-def _add_coordinator_commands(commands: Any) -> None:
-    """Adds `fedsmear coordinator` and its commands."""
-    add = _adder(commands, "coordinator", "coordinate real labs")
-    init = add("init", "make the certificate authority and settings")
-    init.add_argument("--address", required=True, metavar="HOST:PORT", help="what labs will dial")
-    init.add_argument("--listen", metavar="HOST:PORT", help="where to listen, if that differs")
-    init.add_argument("--classes", default="Parasitized,Uninfected", help="default: %(default)s")
-    add_lab = add("add-lab", "enrol a lab from its card")
-    add_lab.add_argument("card", type=Path)
-    add_lab.add_argument("--fingerprint", help="as the lab reads it to you")
-    add("revoke", "shut a lab out").add_argument("name")
-    add("renew", "renew the certificate").add_argument("--authority", action="store_true", help="and its authority")
+    option = add("add-lab", "enrol a lab from its card", card=None)
+    option("--fingerprint", help="as the lab reads it to you")
+    option = add("revoke", "shut a lab out")
+    option("name")
+    option = add("renew", "renew the certificate")
+    option("--authority", action="store_true", help="and its authority")
     add("start", "listen for labs, until stopped")
     add("stop", "stop listening")
     add("status", "show the labs and certificates")
-    _add_settings(add("run", "run a study"), "preset=malaria out=RUN")
+    add("run", "run a study", "preset=malaria out=RUN")
 
 
-def _add_lab_commands(commands: Any) -> None:
-    """Adds `fedsmear lab` and its commands."""
-    add = _adder(commands, "lab", "take part as a real lab")
-    init = add("init", "check the data, and make keys and a policy")
-    init.add_argument("--name", required=True)
-    init.add_argument(
-        "--data", required=True, type=Path, help="class folders, a CSV manifest, or fields with box labels"
-    )
-    init.add_argument("--dp", choices=("required", "optional"), help="must studies use differential privacy?")
-    _add_settings(init, "data.class_map.sick=Parasitized")
-    join = add("join", "pin the coordinator and the other labs")
-    join.add_argument("file", type=Path, help="the coordinator's federation.json")
-    join.add_argument("--fingerprint", help="as the coordinator reads it to you")
+def _lab_commands(add: Add) -> None:
+    option = add("init", "check the data, and make keys and a policy", "data.class_map.sick=Parasitized")
+    option("--name", required=True)
+    option("--data", required=True, type=Path, help=LABELLED)
+    option("--dp", choices=("required", "optional"), help="must studies use differential privacy?")
+
+    option = add("join", "pin the coordinator and the other labs", file="the coordinator's federation.json")
+    option("--fingerprint", help="as the coordinator reads it to you")
+
     add("start", "connect and answer, until stopped")
     add("stop", "disconnect")
     add("status", "show the connection, budgets and what waits for approval")
-    approve = add("approve", "approve one study's plan")
-    approve.add_argument("code", help="from the study's page")
-    approve.add_argument(
-        "--give-up-bounds", type=int, metavar="N", help="consent that N patients lose the bound of private studies"
-    )
-    log = add("log", "verify and list all that left")
-    log.add_argument("--receipt", help="check that the log holds this receipt")
-    log.add_argument("--json", action="store_true")
-    audit = add("audit", "check the log against the ledger, and attack the model; sends nothing")
-    audit.set_defaults(handler="audit.lab")
-    audit.add_argument("--study", help="default: the latest that trained here")
-    audit.add_argument("--receipt", help="check that the log holds this receipt")
-    audit.add_argument("--effort", type=float, default=1, help="scales samples and training; default: 1")
-    add("patient", "show which studies used a patient").add_argument("id")
-    withdraw = add("withdraw", "leave a patient out from now on")
-    withdraw.add_argument("id")
-    withdraw.add_argument("--yes", action="store_true", help="do not ask first")
+
+    option = add("approve", "approve one study's plan")
+    option("code", help="from the study's page")
+    option("--give-up-bounds", type=int, metavar="N", help="consent that N patients lose the bound of private studies")
+
+    option = add("log", "verify and list all that left")
+    option("--receipt", help="check that the log holds this receipt")
+    option("--json", action="store_true")
+
+    option = add("audit", "check the log against the ledger, and attack the model; sends nothing", handler="audit.lab")
+    option("--study", help="default: the latest that trained here")
+    option("--receipt", help="check that the log holds this receipt")
+    option("--effort", type=float, default=1, help="scales samples and training; default: 1")
+
+    option = add("patient", "show which studies used a patient")
+    option("id")
+
+    option = add("withdraw", "leave a patient out from now on")
+    option("id")
+    option("--yes", action="store_true", help="do not ask first")
+
     add("purge", "empty the cache")
-    add("renew", "make new keys").add_argument("--yes", action="store_true", help="do not ask first")
+    option = add("renew", "make new keys")
+    option("--yes", action="store_true", help="do not ask first")

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -51,7 +51,13 @@ def as_shares(*axes: Axis) -> None:
         axis.set_major_formatter(FuncFormatter(lambda share, _: f"{round(100 * share, 6):zg}%"))
 
 
-def by_round(training: Results) -> tuple[dict[str, list[Any]], list[int]]:
-    """Each figure over the rounds, and the place of the kept round as `markevery` takes it."""
-    history = {key: [entry[key] for entry in training["history"]] for key in training["history"][0]}
-    return history, [training["best_round"] - 1]
+def draw_rounds(panel: Axes, trainings: Results, solid: str, dotted: str | None = None) -> None:
+    """Plots one or two figures of each model's history over the rounds, with a dot at the round that was kept."""
+    for name, training in trainings.items():
+        history = [[each.get(key) for key in ("round", solid, dotted)] for each in training["history"]]
+        rounds, first, second = np.array(history, float).T
+        (line,) = panel.plot(rounds, first, "-o", markevery=[training["best_round"] - 1], label=name)
+        if dotted:
+            panel.plot(rounds, second, ":", color=line.get_color())
+    panel.set(xlabel="Round")
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -36,10 +36,8 @@ def publish_folds(run: Path, folds: list[Results]) -> None:
     }
     write_json(run / "metrics.json", results)
     write_csv(run / "metrics.csv", ("fold", "model", "metric", "value"), _tidy(values))
-    chart = report.fold_chart(curves) if curves[0] else ""
-    write_page(
-        run / "report.html", "folds.html", results, report=report, cautions=report.cautions(results), chart=chart
-    )
+    chart, cautions = report.fold_chart(curves) if curves[0] else "", report.cautions(results)
+    write_page(run / "report.html", "folds.html", results, report=report, cautions=cautions, chart=chart)
 
 
 def _together(privacy: Results, folds: int) -> Results:
@@ -50,23 +48,15 @@ def _together(privacy: Results, folds: int) -> Results:
         f"Each fold spends epsilon {privacy['epsilon']:g} on the same {privacy['unit']}s. "
         f"All {folds} models and their noised scores together have epsilon {epsilon:g} and delta {delta:g}."
     )
-    return {
-        "differential_privacy": True,
-        "unit": privacy["unit"],
-        "epsilon": epsilon,
-        "delta": delta,
-        "statement": statement,
-    }
+    kept = {key: privacy[key] for key in ("differential_privacy", "unit")}
+    return kept | {"epsilon": epsilon, "delta": delta, "statement": statement}
 
 
 def _spread(values: list[float | None]) -> Results:
     """The mean and standard deviation over the folds in which the score is defined."""
     known = [value for value in values if value is not None]
-    return {
-        "mean": mean(known) if known else None,
-        "deviation": stdev(known) if len(known) > 1 else None,
-        "folds": len(known),
-    }
+    deviation = stdev(known) if len(known) > 1 else None
+    return {"mean": mean(known) if known else None, "deviation": deviation, "folds": len(known)}
 
 
 def _tidy(values: Results) -> Iterator[tuple[object, ...]]:

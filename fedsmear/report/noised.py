@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedsmear.fusion.histograms import average_precision, defined_mean, roc_auc
-from fedsmear.report.metrics import TITLES, decision_scores
+from fedsmear.report.metrics import SIGNED, TITLES, decision_scores
 
 DRAWS = 1000
 Tables = tuple[np.ndarray, np.ndarray]  # confusion matrices and score histograms, by model
@@ -26,10 +26,7 @@ def summarise_noised(counts: Tables, noise: Tables, models: Sequence[str], posit
     scores |= {"roc_auc": defined_mean(roc_auc(histogram)), "pr_auc": defined_mean(average_precision(histogram))}
     scores["calibration_error"] = np.full(confusion.shape[:2], np.nan)  # it would measure the noise
     results = {
-        name: {
-            metric: noised_estimate(scores[metric][:, model], -1 if metric in ("kappa", "mcc") else 0)
-            for metric in TITLES
-        }
+        name: {metric: noised_estimate(scores[metric][:, model], -(metric in SIGNED)) for metric in TITLES}
         | {"confusion": counts[0][model].round(1).tolist()}
         for model, name in enumerate(models)
     }

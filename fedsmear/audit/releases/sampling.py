@@ -37,15 +37,11 @@ class Sample:
     def faults(self) -> Iterator[Fault]:
         """A sample that is too large, or whose size never varies."""
         name, planned = self.release.name, self.release.sample_rate
+        all_equal_by_chance = (binom.pmf(range(self.units + 1), self.units, planned) ** DRAWS).sum()
         if self.is_too_large:
-            yield Fault(
-                name,
-                "sample",
-                f"takes {100 * self.rate:.3g}% of the units, where the plan samples {100 * planned:.3g}%",
-            )
-        elif not np.ptp(self.taken) and (binom.pmf(range(self.units + 1), self.units, planned) ** DRAWS).sum() < (
-            FALSE_ALARM
-        ):
+            words = f"takes {100 * self.rate:.3g}% of the units, where the plan samples {100 * planned:.3g}%"
+            yield Fault(name, "sample", words)
+        elif not np.ptp(self.taken) and all_equal_by_chance < FALSE_ALARM:
             yield Fault(name, "sample", "takes the same number of units every time, so its sample is not Poisson")
 
 

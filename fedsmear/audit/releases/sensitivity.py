@@ -35,20 +35,12 @@ class Sensitivity:
     def measure(self) -> "Sensitivity":
         """Fills `moves`, by release and split in units of the bound, and `faults`."""
         self._nobody = self._answers([])
-        self.faults += self._faults_in(
-            "elsewhere",
-            "has noise that does not come from the lab's key stream, so its sensitivity cannot be measured",
-            [self._nobody],
-            [self._answers([])],
-        )
+        words = "has noise that does not come from the lab's key stream, so its sensitivity cannot be measured"
+        self.faults += self._faults_in("elsewhere", words, [self._nobody], [self._answers([])])
         others = [self._probes.varied(split, images) for split in SPLITS for images in CROWD]
         crowd = self._answers(others)
-        self.faults += self._faults_in(
-            "data",
-            "has noise that depends on the data",
-            [crowd, self._answers([], key=1)],
-            [self._nobody, self._answers(others, key=1)],
-        )
+        crossed = [crowd, self._answers([], key=1)], [self._nobody, self._answers(others, key=1)]
+        self.faults += self._faults_in("data", "has noise that depends on the data", *crossed)
         self.faults += self._quiet_with_data(others)
         blurred = {fault.release for fault in self.faults}  # noise does not cancel in these
         self._questions = [each for each in self._script.abridged if each.release and each.release not in blurred]

@@ -5,10 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from fedsmear.errors import some
-from fedsmear.report.charts import as_shares, by_round, svg
+from fedsmear.report.charts import as_shares, draw_rounds, svg
 from fedsmear.report.metrics import BALANCED, FUSED, SHOWN, TITLES
 from fedsmear.report.task_report import Results, TaskReport
 from fedsmear.report.wording import (
@@ -153,16 +152,11 @@ def _importance(axes: Sequence[Axes], ranked: Results) -> None:
 
 def _learning(axes: Sequence[Axes], results: Results) -> None:
     loss, accuracy = axes
-    for name, training in results["training"].items():
-        history, kept = by_round(training)
-        (line,) = loss.plot(history["round"], history["validation_loss"], "-o", markevery=kept, label=name)
-        loss.plot(history["round"], np.array(history["train_loss"], float), ":", color=line.get_color())
-        accuracy.plot(history["round"], history["validation_accuracy"], "-o", markevery=kept)
-    loss.set(xlabel="Round", title="Loss: validation (solid) and training (dotted)")
-    accuracy.set(xlabel="Round", title="Validation accuracy")
+    draw_rounds(loss, results["training"], "validation_loss", "train_loss")
+    draw_rounds(accuracy, results["training"], "validation_accuracy")
+    loss.set(title="Loss: validation (solid) and training (dotted)")
+    accuracy.set(title="Validation accuracy")
     as_shares(accuracy.yaxis)
-    for panel in axes:
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _search(axes: Sequence[Axes], results: Results) -> None:

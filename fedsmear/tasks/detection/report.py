@@ -5,9 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
-from fedsmear.report.charts import by_round, svg
+from fedsmear.report.charts import draw_rounds, svg
 from fedsmear.report.detection import BOX_TITLES
 from fedsmear.report.metrics import FUSED
 from fedsmear.report.task_report import Results, TaskReport
@@ -88,12 +87,8 @@ def _draw_precision(axes: Sequence[Axes], curves: Results) -> None:
 
 def _draw_choices(axes: Sequence[Axes], results: Results) -> None:
     learning, search = axes
-    for name, training in results["training"].items():
-        history, kept = by_round(training)
-        (line,) = learning.plot(history["round"], history["validation_map50"], "-o", markevery=kept, label=name)
-        learning.plot(history["round"], history["validation_map"], ":", color=line.get_color())
-    learning.set(xlabel="Round", title="Validation mAP@0.5 (solid) and mAP@0.5:0.95 (dotted)")
-    learning.xaxis.set_major_locator(MaxNLocator(integer=True))
+    draw_rounds(learning, results["training"], "validation_map50", "validation_map")
+    learning.set(title="Validation mAP@0.5 (solid) and mAP@0.5:0.95 (dotted)")
     search.plot(*np.transpose(results["fusion"]["weight_curve"]), color="#888")
     search.axvline(results["fusion"]["models"]["weighted"]["weight"], color="black", linestyle="--", linewidth=0.8)
     search.set(xlabel="Weight of the best checkpoint", title="Box fusion on validation (dashed: WOA>GA's choice)")
