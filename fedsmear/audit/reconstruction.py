@@ -1,4 +1,4 @@
-"""One image at a lab, rebuilt from a plain update, from a secure sum and from a private gradient."""
+"""One image at a lab, rebuilt from a plain update, a securely aggregated one and a private gradient."""
 
 import base64
 import io

@@ -8,9 +8,7 @@ from contextlib import nullcontext
 from importlib import import_module
 
 from fedsmear.cli.interrupt import Interruption
-from fedsmear.cli.parser import (
-    build_parser,
-)
+from fedsmear.cli.parser import build_parser
 from fedsmear.errors import UserError
 from fedsmear.faults import explained
 
