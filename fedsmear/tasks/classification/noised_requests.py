@@ -92,7 +92,7 @@ class NoisedReliability(Noised):
 
 
 class NoisedBlends(Noised):
-    """For each of `blend_grid`, how much more a unit gets right than with equal weights."""
+    """For each of up to 11 blends, how much more a unit gets right than with equal weights."""
 
     kind: Literal["noised_blends"] = "noised_blends"
     release, splits, discloses = "blends", ("validation",), "accuracy of blends, to choose weights"
