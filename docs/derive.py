@@ -34,7 +34,7 @@ def _rows(settings: BaseModel, prefix: str = "") -> Iterator[tuple[str, object, 
 
 def _shown(value: object) -> str:
     if isinstance(value, tuple):
-        return ", ".join(f"`{getattr(part, 'label', part)}`" for part in value)
+        return ", ".join(f"`{getattr(part, 'label', getattr(part, 'name', part))}`" for part in value)
     return "" if value in (None, {}) else json.dumps(value).strip('"').removesuffix(".0")
 
 

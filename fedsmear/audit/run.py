@@ -18,6 +18,7 @@ from fedsmear.audit.task_audits import TASK_AUDITS, UNFIT
 from fedsmear.audit.white_box import white_box
 from fedsmear.client.release_log import ReleaseLog
 from fedsmear.configs import compose
+from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.errors import UserError, some
@@ -25,6 +26,8 @@ from fedsmear.files import read_versioned
 from fedsmear.models.bundle import load_bundle
 from fedsmear.models.compute import choose_device
 from fedsmear.privacy.ledger import Ledger
+from fedsmear.protocol.task import RECIPE_STAGE
+from fedsmear.report.publish import read_results
 from fedsmear.runfolder import RunFolder
 from fedsmear.server.folds import wants_all_folds
 from fedsmear.simulation.dataset import FederatedDataset, index_dataset
@@ -50,7 +53,7 @@ def audit_run(
         tempfile.TemporaryDirectory(dir=target, prefix=".audit-") as scratch,
         closing(PixelCache(settings.image.size, target)) as pixels,
     ):
-        bench = Bench(settings, bundle.classes, bundle.positive, Path(scratch), effort)
+        bench = Bench(_as_run(folder, settings), bundle.classes, bundle.positive, Path(scratch), effort)
         audits: dict[str, Callable[[], Any]] = {
             "accounts": partial(_accounts, folder, settings),
             "splits": partial(check_splits, bench, folder.path / "splits.csv"),
@@ -82,6 +85,10 @@ def _settings_of(folder: RunFolder) -> Settings:
     return settings
 
 
+def _as_run(folder: RunFolder, settings: Settings) -> Settings:
+    return settings.following(RecipeChoice.of(read_results(folder.path).get(RECIPE_STAGE)))
+
+
 def _receipts(folder: RunFolder) -> dict[str, Any]:
     return read_versioned(folder.path / "receipts.json", 1)
 
@@ -89,6 +96,7 @@ def _receipts(folder: RunFolder) -> dict[str, Any]:
 def _population(folder: RunFolder, settings: Settings, pixels: PixelCache) -> Population:
     dataset = FederatedDataset(settings, index_dataset(settings), pixels)
     check_same_data(folder, dataset)
+    dataset = dataset.under(_as_run(folder, settings))
     splits = _splits_used(folder, dataset)
     return Population(dataset.images, splits, dataset.allocation.labs, dataset.inventory.has_patients)
 

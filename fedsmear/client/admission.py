@@ -8,6 +8,7 @@ from fedsmear import plugins
 from fedsmear.client.context import LabContext
 from fedsmear.client.floor import GROUP_PATIENTS
 from fedsmear.client.lab import Lab, LocalDataset
+from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.errors import Refusal, UserError
 from fedsmear.privacy.ledger import Budget
 from fedsmear.protocol.plan import Plan
@@ -16,8 +17,30 @@ from fedsmear.protocol.task import TASKS
 from fedsmear.strategies import BUILT_IN
 
 
-def admit(lab: Lab, plan: Plan) -> LabContext:
+def admit(lab: Lab, plan: Plan, choice: RecipeChoice | None = None) -> LabContext:
     """The lab's part in a study. Raises a Refusal if its policy, its staff or its ledger do not allow that."""
+    for candidate in [plan, *plan.candidates()]:
+        _check_plan(lab, candidate)
+    try:
+        running = plan.following(choice)
+    except ValueError:
+        raise Refusal("the recipe chosen is not in the plan") from None
+    if lab.approver:
+        lab.approver.check(plan, lambda dataset: _vetted(lab, plan, dataset).losing_bounds())
+    if plan.private:
+        _check_declared_sizes(plan)
+    context = _vetted(lab, plan, lab.load(running), choice)
+    # Not before approval: the coordinator could count the lab's patients by trying numbers of folds.
+    if context.floor and len(context.patients) < GROUP_PATIENTS * (plan.settings.folds or 0):
+        raise Refusal("it has too few patients for so many folds")
+    if lab.approver:
+        lab.approver.confirm(plan, context.losing_bounds())
+    elif not lab.gives_up_bounds and (count := context.losing_bounds()):
+        raise BoundsAtStake(f"{count:,} patients would lose the bound that private studies have kept for them")
+    return context
+
+
+def _check_plan(lab: Lab, plan: Plan) -> None:
     lab.policy.check(plan)
     if lab.name not in plan.labs:
         raise Refusal("it is not one of the study's labs")
@@ -29,26 +52,13 @@ def admit(lab: Lab, plan: Plan) -> LabContext:
         check_feasible(plan.settings, len(plan.labs), plan.secure_sums)
     except UserError as error:
         raise Refusal(f"the plan breaks a rule. {error}") from None
-    if lab.approver:
-        lab.approver.check(plan, lambda dataset: _vetted(lab, plan, dataset).losing_bounds())
-    if plan.private:
-        _check_declared_sizes(plan)
-    context = _vetted(lab, plan, lab.load(plan))
-    # Not before approval: the coordinator could count the lab's patients by trying numbers of folds.
-    if context.floor and len(context.patients) < GROUP_PATIENTS * (plan.settings.folds or 0):
-        raise Refusal("it has too few patients for so many folds")
-    if lab.approver:
-        lab.approver.confirm(plan, context.losing_bounds())
-    elif not lab.gives_up_bounds and (count := context.losing_bounds()):
-        raise BoundsAtStake(f"{count:,} patients would lose the bound that private studies have kept for them")
-    return context
 
 
-def _vetted(lab: Lab, plan: Plan, dataset: LocalDataset) -> LabContext:
+def _vetted(lab: Lab, plan: Plan, dataset: LocalDataset, choice: RecipeChoice | None = None) -> LabContext:
     privacy, ledger, folds = plan.settings.privacy, lab.store.ledger, plan.settings.folds or 0
     if plan.private and privacy.unit == "patient" and not dataset.has_patient_ids:
         raise Refusal("it has no patient ids, so it cannot protect patients")
-    context = LabContext(lab, plan, dataset.splits, dataset.has_patient_ids)
+    context = LabContext(lab, plan, dataset.splits, dataset.has_patient_ids, choice)
     if plan.task == "train" and context.floor and (shortfall := lab.policy.shortfall(context.splits["train"])):
         raise Refusal("it has too few images or patients for its policy's floor") from UserError(shortfall)
     if plan.private and privacy.skip_spent:

@@ -17,17 +17,19 @@ from fedsmear.client.blur import Blur, audience_of
 from fedsmear.client.floor import Floor
 from fedsmear.client.lab import Lab, Splits
 from fedsmear.client.store import Provenance, StudyStore
+from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.data.imageset import ImageSet
 from fedsmear.models.weights import FlatModule
 from fedsmear.privacy.ledger import Budget, Charge
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import Broadcast, Request
 from fedsmear.protocol.task import TASKS
-from fedsmear.protocol.training import Train
+from fedsmear.protocol.training import CensusRequest, Train
 from fedsmear.seeds import derive_seed, stream
 
 # One network a thread rather than a lab, so that a hundred simulated labs need no more memory than two.
 _workbench = threading.local()
+FEWEST_VALIDATING = 20  # of a class at a lab, if it has so many
 Model = TypeVar("Model", bound=FlatModule)
 
 
@@ -36,9 +38,10 @@ class LabContext:
     """A lab's images, store and secrets for one study. Each handler gets a view of its own, from `answering`."""
 
     lab: Lab
-    plan: Plan
+    approved: Plan
     splits: Splits
     has_patient_ids: bool = True
+    choice: RecipeChoice | None = None
     self_tested: set[int] = field(default_factory=set)
     provenance: Provenance = field(default_factory=Provenance)
     _whole: "LabContext | None" = None  # of which this is a view
@@ -47,6 +50,11 @@ class LabContext:
     _reserved: bool = False
     _memory: dict[Any, dict[Any, Any]] = field(default_factory=dict)
     _views: dict[tuple[str, ...], tuple[Blur | None, dict[str, np.ndarray]]] = field(default_factory=dict)
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The plan that runs: the approved one, following the census's choice once there is one."""
+        return self._whole.plan if self._whole else self.approved.following(self.choice)
 
     def answering(self, request: Request, attached: Arrays, cohort: tuple[str, ...]) -> "LabContext":
         """The view for one request. An exact answer sees only the images that blurring and the floor leave."""
@@ -57,6 +65,9 @@ class LabContext:
                 kept = positions.get("train", np.arange(len(self.splits["train"])))
                 images = self.splits["train"].subset(kept)
                 positions = positions | {"train": kept[self.floor.large_groups(images.labels, images.patients)]}
+            if self.plan.settings.train.validation_images and not isinstance(request, CensusRequest):
+                kept = positions.get("validation", np.arange(len(self.splits["validation"])))
+                positions = positions | {"validation": np.intersect1d(kept, self._validating)}
         return replace(
             self,
             splits={**self.splits, **{name: self.splits[name].subset(own) for name, own in positions.items()}},
@@ -65,6 +76,16 @@ class LabContext:
             _blur=blur,
             _positions=positions,
         )
+
+    @cached_property
+    def _validating(self) -> np.ndarray:
+        """The positions of a secret sample of each validation class, so that no large lab or class decides."""
+        plan, labels = self.plan, self.splits["validation"].labels
+        most = max(
+            FEWEST_VALIDATING, (plan.settings.train.validation_images or 0) // (len(plan.labs) * len(plan.classes))
+        )
+        order = self.secret_stream(f"validation {most}").permutation(len(labels))
+        return np.concatenate([order[labels[order] == label][:most] for label in range(len(plan.classes))])
 
     @cached_property
     def _plan_digest(self) -> str:
@@ -190,8 +211,8 @@ class LabContext:
         """What the study costs each patient."""
         privacy = self.plan.settings.privacy
         if privacy.epsilon is None:
-            return Charge(self.plan.study, self.plan.digest())
-        return Charge(self.plan.study, self.plan.digest(), privacy.unit, Budget(privacy.epsilon, privacy.delta))
+            return Charge(self.plan.study, self.approved.digest())
+        return Charge(self.plan.study, self.approved.digest(), privacy.unit, Budget(privacy.epsilon, privacy.delta))
 
     def units(self, split: str) -> np.ndarray:
         """For each image, the number from 0 of the unit that differential privacy protects."""

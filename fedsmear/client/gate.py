@@ -13,6 +13,7 @@ from fedsmear.client.context import LabContext
 from fedsmear.client.handlers import Handler, handler_for
 from fedsmear.client.lab import Lab
 from fedsmear.client.release_log import entry_for
+from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.faults import DiskFull, as_fault
 from fedsmear.privacy.mechanism import private_sum
@@ -98,7 +99,7 @@ class Gate:
     def _reply_to(self, instruction: Instruction, attached: Arrays) -> tuple[Reply, Arrays]:
         match instruction:
             case Join():
-                return self._join(instruction.plan, instruction.mask_keys), {}
+                return self._join(instruction), {}
             case Ask():
                 return self._answer(instruction, attached)
             case Unmask():
@@ -118,30 +119,31 @@ class Gate:
         store.drop()
         self._context = None
 
-    def _join(self, plan: Plan, mask_keys: dict[str, str]) -> Reply:
+    def _join(self, join: Join) -> Reply:
         """Joining costs nothing, so one lab's refusal does not spend the others' budgets."""
-        store, policy = self.lab.store.study(plan.study), self.lab.policy
-        if store.plan() not in (None, plan):
+        plan, store, policy = join.plan, self.lab.store.study(join.study), self.lab.policy
+        choice = store.choice() or join.choice
+        if store.plan() not in (None, plan) or join.choice not in (None, choice):
             raise Refusal("it already joined this study with another plan")
-        if any(self.lab.masker.roster.get(lab, b"").hex() != key for lab, key in mask_keys.items()):
+        if any(self.lab.masker.roster.get(lab, b"").hex() != key for lab, key in join.mask_keys.items()):
             raise Refusal("its roster differs from the coordinator's; it must join the current federation file")
-        self._admit(plan)
-        store.keep_plan(plan)
+        self._admit(plan, choice)
+        store.keep_plan(plan, choice)
         return Reply(min_cohort=policy.min_cohort, answers_alone=policy.answers_alone)
 
-    def _admit(self, plan: Plan) -> LabContext:
+    def _admit(self, plan: Plan, choice: RecipeChoice | None) -> LabContext:
         context = self._context
-        if context is None or context.plan != plan:
+        if context is None or (context.approved, context.choice) != (plan, choice):
             self._context = context = None  # frees the earlier study's pixels first
-            self._context = context = admit(self.lab, plan)
+            self._context = context = admit(self.lab, plan, choice)
         return context
 
     def _answer(self, ask: Ask, attached: Arrays) -> tuple[Reply, Arrays]:
         lab, request = self.lab, ask.request
-        plan = lab.store.study(ask.study).plan()
-        if plan is None:
+        store = lab.store.study(ask.study)
+        if (approved := store.plan()) is None:
             raise Refusal("it has not joined this study")
-        context = self._admit(plan)
+        plan = (context := self._admit(approved, store.choice())).plan
         broadcast = isinstance(request, Broadcast)
         most = (planned_broadcasts if broadcast else planned_releases)(plan).get(type(request))
         if not most:

@@ -15,6 +15,7 @@ from safetensors import safe_open
 
 from fedsmear.client.patients import PatientRecords
 from fedsmear.client.release_log import ReleaseLog
+from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.database import Database
 from fedsmear.errors import Refusal, UserError
 from fedsmear.files import make_folder, write_atomically
@@ -87,9 +88,16 @@ class StudyStore:
         with reading(file):
             return Plan.model_validate_json(file.read_bytes()) if file.exists() else None
 
-    def keep_plan(self, plan: Plan) -> None:
+    def keep_plan(self, plan: Plan, choice: RecipeChoice | None = None) -> None:
         """Stores the plan."""
         write_atomically(self._folder / "plan.json", plan.model_dump_json().encode())
+        if choice:
+            write_atomically(self._folder / "choice.json", choice.model_dump_json().encode())
+
+    def choice(self) -> RecipeChoice | None:
+        """The recipe that the lab has been told, which cannot change."""
+        with reading(file := self._folder / "choice.json"):
+            return RecipeChoice.model_validate_json(file.read_bytes()) if file.exists() else None
 
     def keep(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
         """Stores arrays under `name`, stamped with the request's provenance."""

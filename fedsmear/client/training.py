@@ -56,7 +56,7 @@ def local_round(
     state = context.state_before(state_name, request.round) or {}
     strategy, planned = strategy_for(plan.settings.strategy), steps_a_round(images, plan.settings.train)
     steps, first = max(1, round(planned * context.lab.pace(request.round))), (request.round - 1) * planned
-    local = LocalRound(start, images / request.all_images, steps, under("strategy.", state))
+    local = LocalRound(start, request.share(plan, images), steps, under("strategy.", state))
 
     if context.floor:
         _check_for_traps(network, start)

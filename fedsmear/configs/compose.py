@@ -3,7 +3,8 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from fedsmear.configs.schema import MIN_IMAGES, DeployedSettings, Settings, Stud
 from fedsmear.configs.task_rules import TASK_RULES
 from fedsmear.documents import MOST_DIGITS, parse_yaml
 from fedsmear.errors import UserError, brief, did_you_mean
+from fedsmear.faults import WRONG_SHAPE
 from fedsmear.files import check_format
 
 FOLDER = Path(__file__).parent
@@ -78,20 +80,24 @@ def read_settings(schema: type[Model], file: Path, newest: int) -> Model:
 
 def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None = None) -> Study:
     changes = dict(_parse(override) for override in overrides)
-    preset = changes.pop("preset", TASK_RULES.get(str(changes.get("task")), StudySettings().rules).preset)
+    file = changes.pop("config", None)
+    written = _read_file(Path(file)) if file else {}
+    given = dict(_dotted(written)) | dict(_dotted(changes))
+    rules = TASK_RULES.get(str(changes.get("task", written.get("task"))), StudySettings().rules)
+    preset = changes.pop("preset", rules.preset_for(given))
     tree = (
         base.model_dump(mode="json")
         if base
         else {key: value for key, value in _preset(preset).items() if key in schema.model_fields}
     )
     suggested = {} if base else tree.pop("strategy", {})
-    file = changes.pop("config", None)
     if file and (Path(file).parent / "run.json").exists():  # a stored run that names no strategy used FedAvg
         suggested = {}
         if "data" in schema.model_fields:  # and one without these keys read no split, and no further column of ids
             _merge(tree, {"data": {"own_split": False, "patient_column": "none"}})
-    written = _read_file(Path(file)) if file else {}
+    _give_way(tree, given)
     _merge(tree, written)
+    _give_way(tree, dict(_dotted(changes)))
     for key, value in changes.items():
         parts = key.split(".", 2) if key.startswith(CLASS_MAP) else key.split(".")
         for part in reversed(parts):
@@ -105,6 +111,22 @@ def _compose(schema: type[Study], overrides: Sequence[str], base: Study | None =
     privacy = written["privacy"] if isinstance(written.get("privacy"), dict) else {}
     _check_effect(chosen, [*changes, *(f"privacy.{key}" for key in privacy if "epsilon" not in privacy)])
     return chosen
+
+
+def _dotted(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        yield from _dotted(value, f"{key}.") if isinstance(value, dict) and not prefix else [(f"{prefix}{key}", value)]
+
+
+def _give_way(tree: dict[str, Any], given: Mapping[str, Any]) -> None:
+    """What the user sets holds in every recipe, and rounds that the user has sized are not sized again."""
+    with suppress(*WRONG_SHAPE):  # recipes that are malformed get their own message later
+        for changes, key in itertools.product((recipe.get("changes", {}) for recipe in tree.get("recipes", ())), given):
+            section, _, name = key.partition(".")
+            changes.get(section, {}).pop(name, None) if name else changes.pop(section, None)
+        if given.keys() & {"train.min_steps", "train.local_epochs"} and "train.round_images" not in given:
+            _give_way(tree, {"train.round_images": None})
+            tree["train"]["round_images"] = None
 
 
 def _check_effect(chosen: StudySettings, keys: Sequence[str]) -> None:

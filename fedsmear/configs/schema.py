@@ -22,9 +22,11 @@ from fedsmear.configs.base import (
 from fedsmear.configs.detect import DetectSettings
 from fedsmear.configs.federation import RaySettings, SelectionSettings, ShiftSettings, StrategySettings
 from fedsmear.configs.heads import HeadSettings
+from fedsmear.configs.recipes import Recipe, RecipeChoice
 from fedsmear.configs.task_rules import TASK_RULES, TaskRules
 
 Fitness = Literal["accuracy", "f1", "roc_auc", "f1_auc", "balanced_accuracy"]
+Zoom = Annotated[float, Field(ge=0.1, le=4)]
 PARTITIONS = ("iid", "label", "quantity", "stain", "site")
 MOST_CANDIDATES = 10**8  # that either half of the fusion search scores. The paper's sizes give 10**5
 MIN_IMAGES, MIN_PATIENTS = 50, 5  # a real lab's default floor for one update. Some 100 images reach it
@@ -91,12 +93,25 @@ class ImageSettings(Frozen):
 
     size: int = Field(64, ge=16, le=2048)
     """The side, in pixels."""
-    colour: Literal["relative", "plain", "reinhard"] = "relative"
-    """`relative` removes the stain, `plain` keeps it, and `reinhard` gives all images one mean and spread."""
+    colour: Literal["relative", "plain", "reinhard", "faint", "dense"] = "relative"
+    """How [the stain](method.md#stain) is evened out: `faint`, `dense`, `relative`, `reinhard` or `plain`."""
     crop: Annotated[bool, ADDED] = False
     """Cuts a square around a single cell on black."""
     scale: Annotated[float | None, Field(ge=0.01, le=4), ADDED] = None
     """The factor by which a detector's fields are resized. Without it they are fitted to `image.size`."""
+    views: Annotated[tuple[Zoom, ...], Field(max_length=8), ADDED] = ()
+    """Predictions are the mean over views, each turned further. For each, the share of the side that it shows."""
+
+    @property
+    def in_density(self) -> bool:
+        """Whether images are normalised and augmented as optical densities."""
+        return self.colour in ("faint", "dense")
+
+    @model_validator(mode="after")
+    def _views_have_a_surround(self) -> Self:
+        if self.views and not self.in_density:
+            raise ValueError("image.views needs image.colour=faint or dense. Add image.views=[]")
+        return self
 
 
 class BackboneSettings(Frozen):
@@ -106,6 +121,8 @@ class BackboneSettings(Frozen):
     stride: Literal[2, 4, 8, 16, 32] | None = None
     weights: AbsolutePath | None = None
     lr_scale: Positive = 1.0
+    blocks: Annotated[Size | None, ADDED] = None  # that are kept of the last stage
+    frozen: Annotated[Literal[2, 4, 8, 16, 32] | None, ADDED] = None  # the stride up to which nothing is trained
 
     @model_validator(mode="before")
     @classmethod
@@ -138,6 +155,10 @@ class AugmentSettings(Frozen):
     """The strength of pixel noise. 0 is off."""
     erasing: float = Field(0.1, ge=0, le=1)
     """The chance of erasing a small patch."""
+    zoom: Annotated[tuple[Zoom, Zoom], ADDED] = (1, 1)
+    """The least and the most of the side that is in view."""
+    blur: Annotated[float, Field(ge=0, le=4), ADDED] = 0
+    """The strength of blur, sharpening and JPEG's loss of colour detail. 0 is off."""
 
     @model_validator(mode="before")
     @classmethod
@@ -174,6 +195,16 @@ class TrainSettings(Frozen):
     """How much faster the final linear layer learns. Raise it for short training."""
     rare_classes: Annotated[bool, ADDED] = False
     """Makes up for [rare classes](method.md#rare-classes), without DP."""
+    round_images: Annotated[Count | None, ADDED] = None
+    """With recipes, the most images that all labs together take in a round, unless `train.local_epochs` gives more."""
+    equal_labs: Annotated[bool, ADDED] = False
+    """Labs count alike in the average, from 100 training images on. Otherwise they count by their images."""
+    equal_classes: Annotated[bool, ADDED] = False
+    """Each lab draws its classes [about equally often](method.md#small-labs-and-rare-classes)."""
+    label_smoothing: Annotated[float, Field(ge=0, le=0.5), ADDED] = 0
+    """The share of each label that is spread over all classes."""
+    validation_images: Annotated[Count | None, ADDED] = None
+    """Validation counts about this many images at most, shared equally among labs and classes."""
 
     def steps_asked(self, images: int) -> int:
         """The steps in a round, by `local_epochs` alone."""
@@ -287,7 +318,7 @@ class StudySettings(Frozen):
     """Of every random choice that need not be secret."""
     image: ImageSettings = ImageSettings()
     backbones: tuple[BackboneSettings, ...] = Field((BackboneSettings(name="resnet18"),), min_length=1)
-    """`NAME`, `NAME@STRIDE`, or `{name:,stride:,weights:,lr_scale:}` for each."""
+    """`NAME`, `NAME@STRIDE`, or `{name:,stride:,weights:,lr_scale:,blocks:,frozen:}` for each."""
     pretrained: bool = True
     """False starts from random weights."""
     train: TrainSettings = TrainSettings()
@@ -312,6 +343,8 @@ class StudySettings(Frozen):
     """How many times smaller an update is, from 2."""
     drift: Annotated[bool, ADDED] = False
     """Measures drift, without DP."""
+    recipes: Annotated[tuple[Recipe, ...], Field(max_length=8), ADDED] = ()
+    """[The candidates](method.md#the-default-study) for the census. It takes the first that suits, or else the last."""
     tensorboard: Annotated[bool, ADDED] = False
     """Logs each round's figures to `RUN/tensorboard`. It needs the `tensorboard` extra."""
 
@@ -337,6 +370,26 @@ class StudySettings(Frozen):
             raise ValueError("a backbone is listed twice")
         return backbones
 
+    def most_steps(self, labs: int = 1) -> int:
+        """The most steps that the census may choose for a round at each of so many labs."""
+        return max(self.train.min_steps, self.train.steps_for(-(-(self.train.round_images or 0) // labs)))
+
+    def under(self, recipe: Recipe) -> Self:
+        """These settings with one recipe's changes, and no choice left."""
+        tree: dict[str, Any] = self.model_dump() | {"recipes": ()}
+        for name, change in recipe.changes.items():
+            tree[name] = tree[name] | change if isinstance(tree[name], dict) and isinstance(change, dict) else change
+        return self.model_validate(tree)
+
+    def following(self, choice: RecipeChoice | None) -> Self:
+        """These settings as the census chose them. Raises a ValueError for a choice that they do not allow."""
+        if choice is None:
+            return self
+        chosen = next((self.under(recipe) for recipe in self.recipes if recipe.name == choice.name), None)
+        if chosen is None or not chosen.train.min_steps <= choice.steps <= chosen.most_steps():
+            raise ValueError("no such recipe, or too many steps")
+        return chosen.model_copy(update={"train": chosen.train.model_copy(update={"min_steps": choice.steps})})
+
     def study(self) -> "StudySettings":
         """These settings without what a subclass adds."""
         return StudySettings(**{name: getattr(self, name) for name in StudySettings.model_fields})
@@ -360,6 +413,17 @@ class StudySettings(Frozen):
             if self.private and getattr(self, name) != StudySettings.model_fields[name].default:
                 mend = "Use strategy=fedavg" if name == "strategy" else f"Drop {name}"
                 raise ValueError(f"Under DP labs send one noised gradient a step and keep no state. {mend}")
+        return self
+
+    @model_validator(mode="after")
+    def _has_sound_recipes(self) -> Self:
+        if self.recipes and self.private:
+            raise ValueError("Choosing a recipe needs an exact census. Use preset=private")
+        if len({recipe.name for recipe in self.recipes}) < len(self.recipes):
+            raise ValueError("Two recipes have one name")
+        for recipe in self.recipes:
+            if any(backbone.weights for backbone in self.under(recipe).backbones) and "backbones" in recipe.changes:
+                raise ValueError("A recipe's own backbones cannot name a file of weights")
         return self
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """What a task says about settings and classes. It needs no torch, so that a slip is refused at once."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 from fedsmear.registry import Registry
 
@@ -26,6 +26,10 @@ class TaskRules:
 
     def __init_subclass__(cls) -> None:
         TASK_RULES.add(cls.name, cls())
+
+    def preset_for(self, given: Mapping[str, Any]) -> str:
+        """The preset where none is named. `given` are the user's settings, by their dotted keys."""
+        return self.preset
 
     def check(self, settings: "StudySettings") -> None:
         """Raises a ValueError for settings that the task cannot run with."""

@@ -19,7 +19,7 @@ class PixelCache:
     """
 
     def __init__(self, size: int, folder: Path | None = None) -> None:
-        self._shape = (size, size, 3)
+        self._shape, self.folder = (size, size, 3), folder
         self._name = f"the decoded images in {folder or tempfile.gettempdir()}"
         with writing(self._name):  # unbuffered, or `close` would meet a full disk a second time
             self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115 (it lives until `close`)

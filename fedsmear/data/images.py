@@ -27,12 +27,13 @@ class Decoded:
     pixels: np.ndarray  # height x width x 3, uint8
     stain: np.ndarray  # the mean colour of all that is not background
     digest: bytes  # of the file
-    size: tuple[int, int] = (0, 0)  # of a field before it was scaled
+    size: tuple[int, int]  # of the image in the file
 
 
 def decode(path: Path, settings: ImageSettings) -> Decoded:
     """A classifier's input: cropped, colour-corrected and resized to a square, as `settings` say."""
     image = open_upright(path, settings)
+    size = image.info.get(FULL_SIZE, image.size)
     if settings.crop:
         image = crop_to_cell(image)
     # Finding the background of a whole field at full size would be slow, and no more exact.
@@ -46,7 +47,7 @@ def decode(path: Path, settings: ImageSettings) -> Decoded:
     if settings.colour == "reinhard":
         image = reinhard(image, background)
     square = image.resize((settings.size, settings.size), Image.Resampling.BILINEAR)
-    return Decoded(np.asarray(square), stain, file_digest(path))
+    return Decoded(np.asarray(square), stain, file_digest(path), size)
 
 
 def decode_field(path: Path, settings: ImageSettings) -> Decoded:

@@ -21,6 +21,7 @@ class ImageSet:
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
     boxes: Sequence[np.ndarray] = ()  # of each field: rows of four corners and a class, or -1 - class if difficult
     digests: np.ndarray = field(default_factory=lambda: np.empty(0, str))  # of the files; none for made-up images
+    sides: np.ndarray = field(default_factory=lambda: np.empty(0))  # in the files, in pixels; likewise
 
     @classmethod
     def of(cls, inventory: Inventory, cache: PixelCache, classes: Sequence[str]) -> "ImageSet":
@@ -30,7 +31,17 @@ class ImageSet:
         labels = inventory.labels(classes)
         boxes = [each.boxes(classes) for each in inventory.placed]
         rows, digests = np.arange(len(records)), np.array([digest.hex() for digest in inventory.digests])
-        return cls(cache, rows, labels, inventory.groups, inventory.owners(), columns, boxes, digests)
+        return cls(
+            cache,
+            rows,
+            labels,
+            inventory.groups,
+            inventory.owners(),
+            columns,
+            boxes,
+            digests,
+            np.array(inventory.sides),
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -57,8 +68,8 @@ class ImageSet:
         parts = (self.rows, self.labels, self.patients, self.owners)
         rows, labels, patients, owners = (part[chosen] for part in parts)
         boxes = [self.boxes[index] for index in np.arange(len(self))[chosen]] if self.boxes else ()
-        digests = self.digests[chosen] if len(self.digests) else self.digests
-        return ImageSet(self.cache, rows, labels, patients, owners, columns, boxes, digests)
+        digests, sides = (part[chosen] if len(part) else part for part in (self.digests, self.sides))
+        return ImageSet(self.cache, rows, labels, patients, owners, columns, boxes, digests, sides)
 
 
 def inference_batch(size: int) -> int:

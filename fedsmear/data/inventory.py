@@ -1,6 +1,7 @@
 """What opening every image once shows: its stain, its copies, and which images must stay together."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,7 @@ class Inventory:
     groups: np.ndarray  # a patient, or several who share an image; without ids, the image itself
     copies: list[tuple[Record, Record]]  # (kept, set aside)
     placed: Sequence[Placed] = ()  # of fields
+    sides: Sequence[float] = ()  # of a square as large as the image in the file
 
     @property
     def has_patients(self) -> bool:
@@ -95,7 +97,7 @@ def take_inventory(
 ) -> Inventory:
     """Opens every image once, and sets copies aside. `keep` is handed each distinct image's pixels, in order."""
     distinct: dict[bytes, Record] = {}
-    stains, copies, placed = [], [], []
+    stains, copies, placed, sides = [], [], [], []
     decoded = decode_all([record.path for record in records], settings, fields=bool(records[0].marks))
     for image, record in zip(decoded, records, strict=True):
         if first := distinct.get(image.digest):
@@ -109,12 +111,13 @@ def take_inventory(
             continue
         distinct[image.digest] = record
         stains.append(image.stain)
+        sides.append(math.sqrt(math.prod(image.size)))
         if record.marks:
             placed.append(place(record, image))
         if keep:
             keep(image.pixels)
     kept = list(distinct.values())
-    return Inventory(kept, list(distinct), np.array(stains), _groups(kept, copies), copies, placed)
+    return Inventory(kept, list(distinct), np.array(stains), _groups(kept, copies), copies, placed, sides)
 
 
 def _groups(records: list[Record], copies: list[tuple[Record, Record]]) -> np.ndarray:

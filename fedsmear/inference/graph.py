@@ -26,16 +26,11 @@ class FusedGraph(nn.Module):
                 views = member.fitted.model.forward(member.fitted.scaler.forward(own))
             else:
                 views = backbone.network.head(own).softmax(1)
-            mean = views.reshape(8 if backbone.tta else 1, -1, views.shape[1]).mean(0)
+            mean = views.reshape(-1, pixels.shape[0], views.shape[1]).mean(0)
             parts.append(weight * (mean.clamp(min=FLOOR).log() / member.temperature).softmax(1))
         return torch.stack(parts).sum(0)
 
 
 def _features(backbone: Backbone, pixels: Tensor) -> Tensor:
     network = backbone.network
-    images = network.standardise_tensor(pixels)
-    if backbone.tta:
-        images = torch.cat(
-            [side.flip(axes) if axes else side for side in (images, images.mT) for axes in ((), (2,), (3,), (2, 3))]
-        )
-    return network.norm(network.pool(network.feature_map(images)))
+    return network.norm(network.pool(network.feature_map(torch.cat(network.views(pixels, backbone.tta)))))

@@ -25,6 +25,8 @@ class Architecture(Frozen):
     std: Colour = (0.229, 0.224, 0.225)
     # Images are enlarged to this where they do not fill whole patches, or the backbone would drop their border.
     enlarged: Annotated[int | None, ADDED] = None
+    blocks: Annotated[int | None, Field(ge=1), ADDED] = None  # as in `BackboneSettings`
+    frozen: Annotated[int | None, ADDED] = None
 
     @property
     def input_size(self) -> int:

@@ -60,9 +60,7 @@ class Backbone:
         """What heads see, (images, features), for each view of the images."""
         network, shared = self.network.eval(), {} if shared is None else shared
         if network not in shared:
-            views = [network.standardise(pixels)]
-            if self.tta:
-                views = [side.rot90(turn, (2, 3)) for side in (views[0], views[0].flip(3)) for turn in range(4)]
+            views = network.views(torch.tensor(pixels, device=network.device), self.tta)
             with SmallMaps():
                 shared[network] = [network.norm(network.pool(network.feature_map(view))) for view in views]
         return list(shared[network])

@@ -1,5 +1,7 @@
 """A timm backbone with a linear head."""
 
+import math
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,23 @@ from torch.nn import functional
 
 from fedsmear.errors import UserError
 from fedsmear.models.architecture import Architecture
+from fedsmear.models.density import above_white, as_input, levelled, zoomed
 from fedsmear.models.names import is_backbone
 from fedsmear.models.weights import FlatModule
 
 # Stain varies by a few percent within a cell; this brings it to the range that pretrained filters expect.
 RELATIVE_GAIN = 10.0
+# The symmetries of a square, as a transposition and the axes to flip. Each is unlike those before it.
+TURNS = [
+    (False, ()),
+    (True, (2, 3)),
+    (False, (2, 3)),
+    (True, ()),
+    (False, (2,)),
+    (True, (3,)),
+    (False, (3,)),
+    (True, (2,)),
+]
 
 
 class Network(FlatModule):
@@ -26,6 +40,10 @@ class Network(FlatModule):
         self.architecture = architecture
         self.backbone: Any = backbone or create_backbone(architecture.backbone, architecture.input_size)
         self._stage = self._cut(architecture.stride) if architecture.stride else None
+        if architecture.blocks:
+            self._shorten(architecture.blocks)
+        if architecture.frozen:
+            self._freeze(architecture.frozen)
         # Dropout draws from torch's global generator, which labs running side by side would race for.
         for module in self.backbone.modules():
             if isinstance(module, nn.Dropout):
@@ -51,6 +69,27 @@ class Network(FlatModule):
         self.backbone.prune_intermediate_layers([fitting[-1]])
         return fitting[-1]
 
+    def _stage_at(self, stride: float) -> nn.Module:
+        """The last stage whose map has shrunk by no more than `stride`."""
+        names = [each["module"] for each in getattr(self.backbone, "feature_info", []) if each["reduction"] <= stride]
+        try:
+            return self.backbone.get_submodule(names[-1])
+        except (IndexError, AttributeError) as error:
+            raise UserError(f"{self.architecture.backbone} has no such stage. Drop blocks and frozen.") from error
+
+    def _shorten(self, blocks: int) -> None:
+        stage = self._stage_at(self.architecture.stride or math.inf)
+        if not isinstance(row := getattr(stage, "blocks", stage), nn.Sequential):
+            raise UserError(f"{self.architecture.backbone}'s last stage cannot be shortened. Drop blocks.")
+        del row[blocks:]
+
+    def _freeze(self, stride: int) -> None:
+        parameters, within = list(self.backbone.parameters()), set(self._stage_at(stride).parameters())
+        for parameter in parameters[
+            : max((place + 1 for place, own in enumerate(parameters) if own in within), default=0)
+        ]:
+            parameter.requires_grad_(False)
+
     def _feature_width(self) -> int:
         size = self.architecture.image.size
         try:
@@ -70,13 +109,32 @@ class Network(FlatModule):
 
     def standardise_tensor(self, pixels: torch.Tensor) -> torch.Tensor:
         """The same from a tensor, as ONNX traces it."""
-        images = pixels.permute(0, 3, 1, 2).contiguous().float()
+        images = channels_first(pixels)
+        if self.architecture.image.in_density:
+            return as_input(levelled(above_white(images), self.architecture.image.colour), self.architecture)
         if self.architecture.image.colour == "relative":
             # A stain or a lamp multiplies each channel, so dividing by the image's own mean removes it.
             # Whole numbers add up exactly, so that ONNX finds the same mean.
             return (images / images.mean((2, 3), keepdim=True).clamp(min=1) - 1) * RELATIVE_GAIN
         mean, std = images.new_tensor([self.architecture.mean, self.architecture.std])[..., None, None]
         return (images / 255 - mean) / std
+
+    def views(self, pixels: torch.Tensor, every_turn: bool = False) -> list[torch.Tensor]:
+        """The inputs whose answers a prediction averages: those of `image.views`, or all 8 turns and flips."""
+        image = self.architecture.image
+        zooms = list(islice(cycle(image.views or [1]), 8 if every_turn else len(image.views) or 1))
+        if image.in_density:
+            stain = above_white(channels_first(pixels))
+            upright = {
+                zoom: as_input(levelled(zoomed(stain, zoom), image.colour), self.architecture) for zoom in set(zooms)
+            }
+        else:
+            upright = {1: self.standardise_tensor(pixels)}
+        turned = (
+            (upright[zoom].mT if mirrored else upright[zoom], axes)
+            for zoom, (mirrored, axes) in zip(zooms, TURNS, strict=False)
+        )
+        return [view.flip(axes) if axes else view for view, axes in turned]
 
     def feature_map(self, images: torch.Tensor) -> torch.Tensor:
         """The backbone's last map, or its tokens."""
@@ -93,6 +151,8 @@ class Network(FlatModule):
         """One vector for each image, from its map."""
         if self._stage is None:
             return self.backbone.forward_head(feature_map)
+        if self.architecture.image.in_density:
+            return feature_map.mean((2, 3))
         # A parasite covers a few positions of an early map: a mean alone would drown it.
         return torch.cat([feature_map.amax((2, 3)), feature_map.mean((2, 3))], dim=1)
 
@@ -136,6 +196,11 @@ class Network(FlatModule):
         classes, size = self.head.out_features, sum(parameter.numel() for parameter in self.parameters())
         weights = np.arange(size - classes - self.head.weight.numel(), size - classes).reshape(classes, -1)
         return np.column_stack([weights, np.arange(size - classes, size)])
+
+
+def channels_first(pixels: torch.Tensor) -> torch.Tensor:
+    """uint8 pixels (batch, height, width, 3) as floats (batch, 3, height, width)."""
+    return pixels.permute(0, 3, 1, 2).contiguous().float()
 
 
 def create_backbone(name: str, size: int, **options: Any) -> nn.Module:

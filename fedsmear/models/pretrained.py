@@ -33,6 +33,8 @@ def starting_network(backbone: BackboneSettings, study: StudySettings, classes: 
         architecture = Architecture(
             backbone=name,
             stride=backbone.stride,
+            blocks=backbone.blocks,
+            frozen=backbone.frozen,
             classes=classes,
             image=study.image,
             mean=colours["mean"],

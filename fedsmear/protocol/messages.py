@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, TypeAdapter
 
 from fedsmear.arrays import Arrays
 from fedsmear.configs.base import Frozen
+from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.errors import Refusal
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import REQUESTS, Request
@@ -30,6 +31,7 @@ class Join(Frozen):
     version: str = __version__
     plan: Plan
     mask_keys: dict[str, str] = {}  # only to be compared with those that the lab has pinned
+    choice: RecipeChoice | None = None  # once the census has made it
 
     @property
     def study(self) -> str:

@@ -1,12 +1,14 @@
 """The whole study, fixed before it starts. Every lab holds a copy, and requests only point into it."""
 
 import hashlib
-from typing import Any, Literal, Self
+from itertools import chain
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, PositiveFloat, model_validator
 
 from fedsmear import plugins
 from fedsmear.configs.base import ADDED, Frozen
+from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.configs.schema import StudySettings
 from fedsmear.models.architecture import Architecture, DetectorArchitecture
 from fedsmear.strategies import BUILT_IN
@@ -45,6 +47,23 @@ class Plan(Frozen):
     task: Literal["train", "evaluate"] = "train"
     started_from: str | None = None  # the privacy statement of an earlier bundle
     settings: StudySettings
+    alternatives: Annotated[tuple[tuple[PlannedBackbone, ...], ...], ADDED] = ()  # the backbones of each recipe
+
+    def following(self, choice: RecipeChoice | None) -> Self:
+        """The plan that runs once the census has chosen. Raises a ValueError for a choice that it does not allow."""
+        if choice is None:
+            return self
+        settings = self.settings.following(choice)
+        backbones = self.alternatives[[recipe.name for recipe in self.settings.recipes].index(choice.name)]
+        return self.model_copy(update={"settings": settings, "backbones": backbones, "alternatives": ()})
+
+    def candidates(self) -> list[Self]:
+        """Every plan that may come to run: each recipe's with its shortest rounds, or without recipes this one."""
+        least = [
+            RecipeChoice(name=each.name, steps=self.settings.under(each).train.min_steps)
+            for each in self.settings.recipes
+        ]
+        return [self.following(choice) for choice in least] or [self]
 
     @property
     def members(self) -> list[str]:
@@ -82,7 +101,9 @@ class Plan(Frozen):
 
     @model_validator(mode="after")
     def _of_one_task(self) -> Self:
-        if any(each.architecture.task != self.settings.task for each in self.backbones):
+        if len(self.alternatives) != len(self.settings.recipes):
+            raise ValueError("each recipe needs its backbones")
+        if any(each.architecture.task != self.settings.task for each in chain(self.backbones, *self.alternatives)):
             raise ValueError("the models do not fit the task")
         return self
 

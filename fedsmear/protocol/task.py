@@ -12,6 +12,7 @@ from fedsmear.registry import Registry
 
 Result = TypeVar("Result")
 Releases = Mapping[type[Request], int]  # the most answers to each. Requests of the same content count once
+RECIPE_STAGE = "recipe"  # its result holds a `RecipeChoice`, which the rest of the study follows
 BROADCASTS_A_BACKBONE = 8  # of one kind. A study needs at most 6
 
 
@@ -67,6 +68,8 @@ def planned_releases(plan: Plan) -> Releases:
     releases = Counter[type[Request]]()
     for stage in _asking(plan):
         releases.update(stage.releases(plan))
+    for candidate in plan.candidates() if plan.alternatives else ():
+        releases |= Counter(planned_releases(candidate))  # the most of each
     return {kind: int(times) for kind, times in releases.items() if times and issubclass(kind, Noised) == plan.private}
 
 

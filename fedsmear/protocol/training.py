@@ -12,11 +12,12 @@ from fedsmear.splits import SPLITS
 from fedsmear.strategies import strategy_for
 from fedsmear.strategies.compression import BITS
 
+FULL_LAB = 100  # training images, from which labs count alike. With far fewer, an update is mostly chance
 MOST_IMAGES = 10**7  # in a study. With more, a small lab's part would round to nothing, and hide no other's
 
 
 class Train(WithWeights, WithPrior):
-    """One round from the weights attached. The answer is the change, times the lab's share of all images."""
+    """One round from the weights attached. The answer is the change, times the lab's share."""
 
     kind: Literal["train"] = "train"
     discloses = "a round's change to the model's weights, the training loss and the lab's share of all training images"
@@ -31,7 +32,16 @@ class Train(WithWeights, WithPrior):
             "mean gradient" if (name, extra) == ("scaffold", "control") else extra
             for extra in strategy.extra_vectors + strategy.extra_numbers
         ]
-        return cls.discloses + f"; for {name} also its {', '.join(extras)}" * bool(extras)
+        discloses = cls.discloses
+        if plan.settings.train.equal_labs:
+            discloses = discloses.replace("share of all training images", f"training images up to {FULL_LAB}")
+        return discloses + f"; for {name} also its {', '.join(extras)}" * bool(extras)
+
+    def share(self, plan: Plan, images: int) -> float:
+        """The weight in the average of a lab with so many training images."""
+        if plan.settings.train.equal_labs:
+            return min(images, FULL_LAB) / (FULL_LAB * len(plan.labs))
+        return images / self.all_images
 
     def is_planned(self, plan: Plan) -> bool:
         return self.all_images <= MOST_IMAGES

@@ -29,7 +29,9 @@ class Averaging(RoundMethod):
         super().__init__(federation, member)
         self.patience, self._strategy = self.plan.settings.train.patience, strategy_for(self.plan.settings.strategy)
         self._all_images = training_size(census["overall"], self.census)
-        if not member and (notice := lengthened(self.plan.settings.train, census, self.census)):
+        if not (member or self.plan.settings.train.round_images) and (
+            notice := lengthened(self.plan.settings.train, census, self.census)
+        ):
             say(notice)
 
     @abstractmethod

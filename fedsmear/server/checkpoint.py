@@ -6,15 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from fedsmear.arrays import Arrays
+from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.files import check_format
 from fedsmear.models.weights import Weights
 from fedsmear.progress import say
 from fedsmear.protocol.plan import FORMAT, Plan
 from fedsmear.protocol.results import TrainingSummary
+from fedsmear.protocol.task import RECIPE_STAGE
 from fedsmear.sealed import damaged, is_sealed, read_arrays, read_sealed, reading, write_arrays, write_sealed
 
 KEPT_WEIGHTS = ("current", "best", "average", "memory")
@@ -57,8 +60,9 @@ class Checkpoint:
 
     def verify(self) -> None:
         """Reads every file, so that damage is found at once, before images are read or labs are asked."""
-        for member in range(len(self.plan().backbones)):
-            self.state(member)
+        for candidate, recipe in zip_longest((plan := self.plan()).candidates(), plan.settings.recipes):
+            for member in range(len(candidate.backbones)):
+                self.state(member, recipe.name if recipe else None)
         for file in self.folder.glob("[!.]*.json"):
             self._read(file, list if file.stem == "events" else STAGE_RESULT)
         for file in self.folder.glob("cohorts/[!.]*"):
@@ -67,7 +71,20 @@ class Checkpoint:
             read_arrays(_present(file.with_suffix(".safetensors")), self._sealed)
 
     def plan(self) -> Plan:
-        """The study's plan."""
+        """The plan that runs: the approved one, following the census's choice once there is one."""
+        with reading(self.folder / f"{RECIPE_STAGE}.json"):
+            return self.approved().following(self.choice())
+
+    def choice(self) -> RecipeChoice | None:
+        """The recipe that the census chose, if it had to and has."""
+        return RecipeChoice.of(self.stage(RECIPE_STAGE, dict)) if self.has(RECIPE_STAGE) and self._has_recipes else None
+
+    @cached_property
+    def _has_recipes(self) -> bool:
+        return bool(self.approved().alternatives)
+
+    def approved(self) -> Plan:
+        """The plan that the labs approve."""
         stored = self._read(_present(self._plan_file))
         with reading(self._plan_file):
             check_format(self._plan_file, stored["format"], FORMAT)
@@ -119,21 +136,21 @@ class Checkpoint:
         entry = {"at": datetime.now(UTC).isoformat(timespec="seconds"), "event": event}
         write_sealed(self.folder / "events.json", [*self.events(), entry])
 
-    def state(self, member: int) -> TrainingState:
+    def state(self, member: int, recipe: str | None = None) -> TrainingState:
         """One backbone's training so far."""
-        arrays, notes = read_arrays(_present(self._file(member)), self._sealed)
-        with reading(self._file(member)):
+        arrays, notes = read_arrays(_present(file := self._file(member, recipe)), self._sealed)
+        with reading(file):
             weights: dict[str, Any] = {which: {} for which in KEPT_WEIGHTS}
             for name, array in arrays.items():
                 which, kind = name.split(".")
                 weights[which][kind] = array
             return TrainingState(**weights, **json.loads(notes["progress"]))
 
-    def keep_state(self, member: int, state: TrainingState) -> None:
+    def keep_state(self, member: int, state: TrainingState, recipe: str | None = None) -> None:
         """Stores weights and history in one file, so that they can never disagree."""
         arrays = {f"{which}.{kind}": vector for which in KEPT_WEIGHTS for kind, vector in getattr(state, which).items()}
         facts = json.dumps({"best_round": state.best_round, "history": state.history})
-        write_arrays(self._file(member), arrays, progress=facts)
+        write_arrays(self._file(member, recipe), arrays, progress=facts)
 
     def keep_head(self, member: int, kind: str, arrays: Arrays) -> None:
         """Stores a fitted head."""
@@ -146,8 +163,10 @@ class Checkpoint:
             arrays |= read_arrays(file, self._sealed)[0]
         return arrays
 
-    def _file(self, member: int) -> Path:
-        return self.folder / f"backbone-{member}.safetensors"
+    def _file(self, member: int, recipe: str | None = None) -> Path:
+        if choice := self.choice():
+            recipe = choice.name
+        return self.folder / f"backbone-{member}{f'-{recipe}' if recipe else ''}.safetensors"
 
 
 def _present(file: Path) -> Path:

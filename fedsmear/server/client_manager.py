@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from fedsmear.errors import UserError
 from fedsmear.protocol.messages import Join, Packet, Reply, pack
-from fedsmear.protocol.plan import Plan
 from fedsmear.transport.channel import Channel
 
 LONGEST_PAUSE = 600  # seconds
@@ -33,8 +32,10 @@ class FaultTolerance:
 class ClientManager:
     """The roll of labs that take part. It invites those that are out, and brings them up to date."""
 
-    def __init__(self, channel: Channel, plan: Plan, tolerance: FaultTolerance, record: Callable[[str], None]) -> None:
-        self._channel, self._plan, self._tolerance, self._record = channel, plan, tolerance, record
+    def __init__(
+        self, channel: Channel, invitation: Join, tolerance: FaultTolerance, record: Callable[[str], None]
+    ) -> None:
+        self._channel, self._plan, self._tolerance, self._record = channel, invitation.plan, tolerance, record
         self.absent: dict[str, str] = {}  # with the reason
         self.terms: dict[str, Reply] = {}  # what each lab said on joining
         self.broadcasts: list[Packet] = []  # what a lab that comes back must catch up on
@@ -43,7 +44,12 @@ class ClientManager:
         self._refusing: set[str] = set()
         self._invited: dict[str, str] = {}
         self._invite_at: dict[str, float] = {}
-        self._invitation = pack(Join(plan=plan, mask_keys=channel.mask_keys))
+        self.invite(invitation)
+
+    def invite(self, invitation: Join) -> None:
+        """Sends the present labs a new invitation, which those that come back get too."""
+        self._invitation, self._invited = pack(invitation), {}
+        self._invite_at = dict.fromkeys(self._invite_at, 0)
         self.call_roll()
 
     @property

@@ -42,6 +42,10 @@ def start(home: CoordinatorHome, *words: str) -> tuple[dict[str, Any], Path]:
                     f"{settings.start_from} is a {rules.noun}, so a {settings.rules.noun} cannot start from it."
                 )
             settings = compose.deployed_settings(*words, f"preset={rules.preset}")
+        elif not bundle.image.in_density and not any(word.lstrip("+").startswith("preset=") for word in words):
+            settings = compose.deployed_settings(
+                *words, f"preset={rules.preset_for({'image.colour': bundle.image.colour})}"
+            )
         classes, positive = bundle.classes, bundle.positive
     else:
         classes = settings.classes or home.settings().classes

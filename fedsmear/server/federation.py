@@ -11,7 +11,7 @@ from fedsmear.arrays import Arrays
 from fedsmear.privacy.secure_aggregation import unmask
 from fedsmear.progress import say
 from fedsmear.protocol.fixed_point import Layout, decode, has_shapes
-from fedsmear.protocol.messages import Ask, Close, Reply, Shelve, Unmask, pack
+from fedsmear.protocol.messages import Ask, Close, Join, Reply, Shelve, Unmask, pack
 from fedsmear.protocol.request import Request
 from fedsmear.protocol.training import CensusRequest
 from fedsmear.server.checkpoint import Checkpoint
@@ -29,9 +29,18 @@ class Federation:
     def __init__(self, channel: Channel, checkpoint: Checkpoint, tolerance: FaultTolerance) -> None:
         self.plan, self.receipts = checkpoint.plan(), channel.receipts
         self._channel, self.checkpoint, self._tolerance = channel, checkpoint, tolerance
-        self._clients = ClientManager(channel, self.plan, tolerance, self._tell)
+        self._clients = ClientManager(channel, self._invitation(), tolerance, self._tell)
         self._bytes_before = {lab: Counter(own) for lab, own in checkpoint.kept_bytes().items()}
         self.traffic = Counter[str](sums=0, sent=0, received=0)  # so far, with the bytes of one lab's arrays
+
+    def _invitation(self) -> Join:
+        return Join(plan=self.checkpoint.approved(), mask_keys=self._channel.mask_keys, choice=self.checkpoint.choice())
+
+    def follow_choice(self) -> None:
+        """Goes on under the recipe that the census has just chosen, if it has, and tells the labs."""
+        if self.plan.alternatives and self.checkpoint.choice():
+            self.plan = self.checkpoint.plan()
+            self._clients.invite(self._invitation())
 
     def _tell(self, event: str) -> None:
         """Who was slow to approve or connect before the start is no event of the study."""

@@ -1,7 +1,7 @@
 """Fixing a study's plan and starting weights. Each task has a `Planner` for its own models."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -53,11 +53,13 @@ class InitialState:
     done: dict[str, Any] = field(default_factory=dict)  # the results of stages that need not run
     heads: Sequence[Head] = ()  # already fitted
     last: Weights | None = None  # of a model that is evaluated with two checkpoints
+    alternatives: Mapping[str | None, list[Weights]] = field(default_factory=dict)  # the weights of each recipe
 
     def keep(self, checkpoint: Checkpoint) -> None:
         """Writes it as the checkpoint of a study that has yet to begin."""
-        for member, weights in enumerate(self.weights):
-            checkpoint.keep_state(member, TrainingState(self.last or weights, weights))
+        for recipe, each in (self.alternatives or {None: self.weights}).items():
+            for member, weights in enumerate(each):
+                checkpoint.keep_state(member, TrainingState(self.last or weights, weights), recipe)
         for head in self.heads:
             member = [backbone.name for backbone in self.plan.backbones].index(head.backbone.name)
             checkpoint.keep_head(member, head.fitted.kind, head.fitted.arrays())
@@ -99,6 +101,6 @@ def open_from_bundle(
 
 def salvage(checkpoint: Checkpoint, folder: Path) -> bool:
     """Saves what a failed study has trained, if anything, so that another can start from it."""
-    if trained := checkpoint.state(0).best_round > 0:
+    if trained := not checkpoint.plan().alternatives and checkpoint.state(0).best_round > 0:
         PLANNERS[checkpoint.plan().settings.task]().salvage(checkpoint).bundle.save(folder)
     return trained

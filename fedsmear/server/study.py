@@ -21,8 +21,8 @@ from fedsmear.transport.grid import BaseGrid
 RUNNERS = Registry[Stage[Any], Callable[[Federation], Any]]("fedsmear.tasks", "coordinator")
 
 
-def runs(stage: Stage[Result]) -> Callable[[Callable[[Federation], Result]], Callable[[Federation], Result]]:
-    """A decorator that makes a function the coordinator's half of `stage`."""
+def runs(stage: Stage[Result]) -> Callable[[Callable[[Federation], Result | None]], Callable[[Federation], Any]]:
+    """A decorator that makes a function the coordinator's half of `stage`. It returns None if it has nothing to do."""
     return RUNNERS.adding(stage)
 
 
@@ -39,20 +39,25 @@ def _stored(stage: Stage[Any], federation: Federation) -> Any:
     return federation.checkpoint.stage(stage.name, run)
 
 
-def coordinate(grid: BaseGrid, run: Path, tolerance: FaultTolerance | None = None) -> None:
+def coordinate(grid: BaseGrid, run: Path, tolerance: FaultTolerance | None = None, until: str = "") -> None:
     """Runs the study that has been opened in the folder `run`, on a grid's labs."""
     checkpoint = Checkpoint(run)
     if not checkpoint.has("published"):  # else labs may already have closed the study
-        run_server_app(grid, lambda channel: run_study(Federation(channel, checkpoint, tolerance or FaultTolerance())))
+        run_server_app(
+            grid, lambda channel: run_study(Federation(channel, checkpoint, tolerance or FaultTolerance()), until)
+        )
 
 
-def run_study(federation: Federation) -> None:
-    """Runs every stage, publishes the results and closes the study."""
+def run_study(federation: Federation, until: str = "") -> None:
+    """Runs every stage, publishes the results and closes the study. It pauses after a stage named `until`."""
     federation.begin()
     found = {}
     for stage in stages_of(federation.plan):
         if (result := _stored(stage, federation)) is not None:
             found[stage.name] = {key: part for key, part in result.items() if key not in stage.unreported}
+        if stage.name == until:
+            return
+        federation.follow_choice()
     publish(federation.checkpoint.run, {**_facts(federation, found["census"]), **found})
     _keep_receipts(federation)
     federation.checkpoint.stage("published", dict)

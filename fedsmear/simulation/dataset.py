@@ -10,6 +10,7 @@ import numpy as np
 from fedsmear.client.lab import Lab, LocalDataset, Splits
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
+from fedsmear.data.decoding import decode_all
 from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import Inventory, take_inventory
 from fedsmear.data.listing import Listing, describe_joined
@@ -87,11 +88,18 @@ class FederatedDataset:
         shift_pixels(images, dealt.labs, labs, settings)
         labels = shifted_labels(images, dealt.labs, dealt.splits, labs, len(found.spec.classes), settings)
         self.images = replace(images, labels=labels)
+        self._caches = {settings.image: cache}
 
     def under(self, settings: Settings) -> "FederatedDataset":
-        """The same images, labs and splits for another study, so that they are read only once."""
-        other = copy(self)
-        other.settings = settings
+        """The same images, labs and splits for another study. They are read again only for other `image` settings."""
+        other, image = copy(self), settings.image
+        if image not in self._caches:  # a recipe's
+            cache = PixelCache(image.size, self.images.cache.folder)
+            for decoded in decode_all([record.path for record in self.inventory.records], image):
+                cache.append(decoded.pixels)
+            shift_pixels(replace(self.images, cache=cache), self._dealt.labs, len(self.spec.labs), settings)
+            self._caches[image] = cache
+        other.settings, other.images = settings, replace(self.images, cache=self._caches[image])
         return other
 
     @property

@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from fedsmear.client.store import Store
+from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.files import read_versioned
 from fedsmear.fusion.calibration import decide
 from fedsmear.inference.predictor import load_predictor
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
+from fedsmear.protocol.task import RECIPE_STAGE
 from fedsmear.report.comparison import Marks
+from fedsmear.report.publish import read_results
 from fedsmear.simulation.dataset import FederatedDataset
 from fedsmear.simulation.labs import store_of
 from fedsmear.splits import TEST
@@ -31,6 +34,7 @@ def exact_scores(model: Path, dataset: FederatedDataset) -> dict[str, Any]:
 
 def mark_test_images(run: Path, dataset: FederatedDataset) -> Marks:
     """Which test images a finished run gets right: by each lab's personal model if it has one, else the shared one."""
+    dataset = dataset.under(dataset.settings.following(RecipeChoice.of(read_results(run).get(RECIPE_STAGE))))
     settings, in_test = dataset.settings, dataset.allocation.splits == TEST
     images, labs = dataset.images.subset(in_test), np.array(dataset.allocation.names)[dataset.allocation.labs[in_test]]
     models = {run / "model": np.ones(len(labs), bool)}

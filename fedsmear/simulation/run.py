@@ -10,6 +10,7 @@ from typing import Any
 
 from fedsmear.client.admission import BoundsAtStake, admit
 from fedsmear.configs import compose
+from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.configs.schema import Settings
 from fedsmear.data.cache import PixelCache
 from fedsmear.errors import Refusal, UserError
@@ -18,6 +19,7 @@ from fedsmear.models.compute import choose_device
 from fedsmear.progress import say
 from fedsmear.protocol.guarantee import describe
 from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.task import RECIPE_STAGE
 from fedsmear.report.publish import publish, read_results
 from fedsmear.runfolder import RunFolder, default_out
 from fedsmear.sealed import damaged
@@ -73,7 +75,10 @@ def resume(run: str | Path) -> dict[str, Any]:
 def _check_stored(folder: RunFolder, settings: Settings) -> None:
     """The plan decides all but how images are read, which config.yaml must still say alike."""
     (checkpoint := Checkpoint(folder.path)).verify()
-    if settings.image != checkpoint.plan().settings.image:
+    if checkpoint.plan().settings.image not in [
+        settings.image,
+        *(settings.under(each).image for each in settings.recipes),
+    ]:
         raise damaged(folder.config, "no longer as the run began")
 
 
@@ -101,11 +106,13 @@ def fuse(run: str | Path, *overrides: str) -> dict[str, Any]:
     model, results = Bundle.load(earlier.path / "model", choose_device("cpu")).model, read_results(earlier.path)
 
     def reopen(found: DatasetIndex) -> InitialState:
-        initial = ClassificationPlanner().open(settings.study(), found.spec, [each.network for each in model.backbones])
+        chosen = settings.following(RecipeChoice.of(results.get(RECIPE_STAGE))).study()
+        initial = ClassificationPlanner().open(chosen, found.spec, [each.network for each in model.backbones])
         return replace(
             initial,
             notes=initial.notes | {"fused_again": True},
-            done={stage: results.get(stage, {}) for stage in ("balance", "training", "heads")},
+            done={stage: results.get(stage, {}) for stage in ("balance", "training", "heads")}
+            | {name: results[name] for name in results.keys() & {RECIPE_STAGE}},
             heads=model.heads,
         )
 
@@ -196,8 +203,14 @@ def _grid(dataset: FederatedDataset, stores: Path) -> EmbeddedGrid:
 
 
 def _run(folder: RunFolder, dataset: FederatedDataset) -> dict[str, Any]:
-    settings = dataset.settings
-    stores = settings.lab.stores or folder.path / "labs"
+    stores, checkpoint = dataset.settings.lab.stores or folder.path / "labs", Checkpoint(folder.path)
+    if checkpoint.plan().alternatives:  # the chosen recipe may want its images read anew
+        with EmbeddedGrid(gates_for(dataset.labs(stores), dataset.settings)) as grid, lab_faults():
+            coordinate(grid, folder.path, until=RECIPE_STAGE)
+    settings = dataset.settings.following(
+        RecipeChoice.of(checkpoint.stage(RECIPE_STAGE, dict) if dataset.settings.recipes else None)
+    )
+    dataset = dataset.under(settings)
     with _grid(dataset, stores) as grid, lab_faults():
         coordinate(grid, folder.path)
     if settings.private and settings.lab.exact_scores:

@@ -7,10 +7,10 @@ from PIL import Image
 
 from fedsmear import UserError
 from fedsmear.configs.schema import AugmentSettings, ImageSettings
-from fedsmear.data.augment import augment
 from fedsmear.data.check import check_data
 from fedsmear.data.image_files import open_upright
 from fedsmear.data.images import decode
+from fedsmear.models.augment import augment
 from tests.helpers import write_images
 
 COLOUR = np.random.default_rng(0).integers(60, 256, (12, 20, 3), dtype=np.uint8)

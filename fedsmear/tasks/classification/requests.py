@@ -21,6 +21,7 @@ from fedsmear.report.metrics import SPREAD
 from fedsmear.report.tally import tally_shapes
 from fedsmear.splits import SPLITS
 
+LONGEST_SIDE, SIDE_UNIT = 512, 64  # pixels: what one image counts for at most, and what their sum is rounded to
 GainIn = Literal["accuracy", "balanced_accuracy"]
 
 
@@ -245,3 +246,14 @@ class Deliver(Broadcast):
         return self.shapes | {
             f"{member}.{kind}": shape for member, each in enumerate(shapes) for kind, shape in each.items()
         }
+
+
+class Appearance(Request):
+    """Sums over a sample of each lab's training images, by which a recipe is chosen."""
+
+    kind: Literal["appearance"] = "appearance"
+    discloses = "the summed size and stain contrast of up to 100 training images, to choose a recipe"
+
+    def layout(self, plan: Plan) -> Layout:
+        """Whole numbers, which are too coarse to know an image by."""
+        return dict.fromkeys(("labs", "images", "sides", "contrasts"), Field(()))

@@ -30,3 +30,12 @@ class DriftResult(TypedDict):
 
     usual: dict[str, Any] | None
     labs: dict[str, dict[str, float | bool] | None]
+
+
+class RecipeResult(TypedDict):
+    """The census's choice, as in `RecipeChoice`, and the mean training image's figures that it was made by."""
+
+    name: str
+    steps: int
+    side: float
+    contrast: float

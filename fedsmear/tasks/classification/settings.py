@@ -1,6 +1,7 @@
 """The rules of classification: its own settings, and which class is the diseased one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fedsmear.configs.schema import StudySettings
 from fedsmear.configs.task_rules import TaskRules
@@ -11,15 +12,23 @@ from fedsmear.spelling import DISEASED, HEALTHY, NO, YES, value_key
 class ClassificationRules(TaskRules):
     """The rules of a task with one class for each image."""
 
-    name, noun, preset, labels, scored, fewest_classes = "classify", "classifier", "malaria", "classes", "image", 2
+    name, noun, preset, labels, scored, fewest_classes = "classify", "classifier", "auto", "classes", "image", 2
     own_settings = (
         "backbones", "pretrained", "validation", "positive", "data.positive", "data.group_by", "data.class_level",
         "image.crop", "train.balance", "train.head_lr_scale", "train.freeze_batch_norm", "train.rare_classes",
         "augment.noise", "augment.erasing", "fusion.fitness", "fusion.guard", "fusion.target_sensitivity",
         "fusion.tta", "privacy.head_", "privacy.finetune_", "privacy.tree_rounds", "privacy.images_a_patient",
+        "recipes", "image.views", "augment.zoom", "augment.blur", "train.round_images", "train.equal_classes",
+        "train.label_smoothing", "train.validation_images",
     )  # fmt: skip
     misplaced = "does nothing for a detector. Drop it."
     commands = ("compare", "fuse")
+
+    def preset_for(self, given: Mapping[str, Any]) -> str:
+        """The default's recipes are for its own pretrained backbone, and the census that chooses one is exact."""
+        own_model = "backbones" in given or given.get("pretrained") is False
+        other_stain = given.get("image.colour", "faint") not in ("faint", "dense")
+        return "malaria" if own_model or other_stain or given.get("privacy.epsilon") is not None else self.preset
 
     def check(self, settings: StudySettings) -> None:
         if settings.personal and settings.heads.kinds:

@@ -4,7 +4,7 @@ from fedsmear.fusion.choose import MOST_COUNTS
 from fedsmear.models.network import Network
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.results import CensusResult, NoisedCensusResult, TestResult, TrainingResult
-from fedsmear.protocol.task import Releases, Stage, Task
+from fedsmear.protocol.task import RECIPE_STAGE, Releases, Stage, Task
 from fedsmear.protocol.training import Train, training_rounds
 from fedsmear.tasks.classification.head_requests import Bin, FourierFeatures, Prepare, head_releases
 from fedsmear.tasks.classification.noised_requests import (
@@ -19,6 +19,7 @@ from fedsmear.tasks.classification.noised_requests import (
     noised_head_releases,
 )
 from fedsmear.tasks.classification.requests import (
+    Appearance,
     BlendCounts,
     Census,
     Deliver,
@@ -31,9 +32,10 @@ from fedsmear.tasks.classification.requests import (
     Validate,
     ValidationRows,
 )
-from fedsmear.tasks.classification.results import Balance, DriftResult, FusionResult
+from fedsmear.tasks.classification.results import Balance, DriftResult, FusionResult, RecipeResult
 
 CENSUS = Stage("census", CensusResult, lambda plan: {Census: 1})
+RECIPE = Stage(RECIPE_STAGE, RecipeResult, lambda plan: {Appearance: bool(plan.alternatives)})
 BALANCE = Stage("balance", Balance)
 TRAINING = Stage("training", TrainingResult, lambda plan: {Train: training_rounds(plan), Validate: _validations(plan)})
 HEADS = Stage("heads", dict, head_releases, (Extract, Prepare, Bin, FourierFeatures), position=1)
@@ -60,7 +62,7 @@ PRIVATE_TEST = Stage("test", TestResult, lambda plan: {NoisedTestCounts: 1}, (Pr
 CLASSIFICATION = Task(
     "classify",
     Network,
-    plain=(CENSUS, BALANCE, TRAINING, HEADS, FUSION, TEST, DRIFT, DELIVERY),
+    plain=(CENSUS, RECIPE, BALANCE, TRAINING, HEADS, FUSION, TEST, DRIFT, DELIVERY),
     private=(PRIVATE_CENSUS, BALANCE, PRIVATE_TRAINING, PRIVATE_HEADS, PRIVATE_FUSION, PRIVATE_TEST, DRIFT, DELIVERY),
 )
 

@@ -20,8 +20,10 @@ class DetectionRules(TaskRules):
             raise ValueError(f"A detector needs an image.size of {2 * STRIDE} or a greater multiple of {STRIDE}")
         if settings.heads.kinds:
             raise ValueError("A detector has no heads. Drop them")
-        if settings.image.colour == "reinhard":
+        if settings.image.colour not in ("relative", "plain"):
             raise ValueError("A detector takes image.colour=relative or plain")
+        if settings.recipes:
+            raise ValueError("A detector has no recipes. Use preset=detect")
         if settings.personal:
             raise ValueError("Only backbones can be personal, not detectors. Drop personal")
         if settings.selection.by == "loss":

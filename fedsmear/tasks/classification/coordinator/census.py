@@ -2,17 +2,19 @@
 
 import numpy as np
 
+from fedsmear.progress import say
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import LOWEST_PRIOR
 from fedsmear.protocol.results import CensusResult
-from fedsmear.server.census import take_census
+from fedsmear.server.census import take_census, training_size
 from fedsmear.server.federation import Federation
 from fedsmear.server.study import result_of, runs
 from fedsmear.tasks.classification.coordinator.heads.fitting import check_class_sizes
-from fedsmear.tasks.classification.requests import Census
-from fedsmear.tasks.classification.results import EVEN, Balance
-from fedsmear.tasks.classification.task import BALANCE, CENSUS
+from fedsmear.tasks.classification.requests import SIDE_UNIT, Appearance, Census
+from fedsmear.tasks.classification.results import EVEN, Balance, RecipeResult
+from fedsmear.tasks.classification.task import BALANCE, CENSUS, RECIPE
 
+MOST_PASSES = 40  # over the training images. Beyond that, a small set is only learnt by heart
 RARE_RATIO = 3  # a class is rare if the commonest has more than this many times its training images
 FEWEST_TO_CHOOSE = 20  # validation images of a class. With fewer, one wrong label could pick the model
 # All of the log ratio would weigh a miss and a false alarm alike. Where disease is rare, false alarms far outnumber
@@ -27,6 +29,24 @@ def count_images(federation: Federation) -> CensusResult:
     if federation.plan.settings.heads.kinds:
         check_class_sizes(census["overall"]["train"]["images"])
     return census
+
+
+@runs(RECIPE)
+def choose_recipe(federation: Federation) -> RecipeResult | None:
+    """The first recipe that suits the images, with rounds as long as it allows and the images can fill."""
+    settings = federation.plan.settings
+    if not settings.recipes:
+        return None
+    sums = federation.aggregate(Appearance())
+    side, contrast = (float(total / max(sums["images"], 1)) for total in (SIDE_UNIT * sums["sides"], sums["contrasts"]))
+    recipe = next((each for each in settings.recipes if each.suits(side, contrast)), settings.recipes[-1])
+    train, labs = (chosen := settings.under(recipe)).train, max(int(sums["labs"]), 1)
+    images = training_size(result_of(CENSUS, federation)["overall"], Census())
+    steps = max(
+        train.min_steps, min(chosen.most_steps(labs), train.steps_for(MOST_PASSES * images // (train.rounds * labs)))
+    )
+    say(f"The census chose the recipe `{recipe.name}`: {chosen.image.size} pixels, and {steps} steps a round.")
+    return RecipeResult(name=recipe.name, steps=steps, side=round(side), contrast=round(contrast, 2))
 
 
 @runs(BALANCE)
@@ -50,6 +70,8 @@ def balance_of(plan: Plan, census: CensusResult) -> Balance:
     prior = PRIOR_SHARE * np.log(np.where(trained, training / training.max(), 1))
     return Balance(
         rare=classes[rare].tolist(),
-        prior=prior.clip(LOWEST_PRIOR).round(2).tolist() if rare.any() else (),
+        prior=prior.clip(LOWEST_PRIOR).round(2).tolist()
+        if rare.any() and not plan.settings.train.equal_classes
+        else (),
         scarce=classes[scarce].tolist(),
     )

@@ -65,7 +65,10 @@ def validate_and_fuse(federation: Federation) -> FusionResult:
     settings, balance = federation.plan.settings, result_of(BALANCE, federation)
     rows = _rows(federation) if settings.validation != "counts" else None
     evidence: Evidence = rows or SummedEvidence(federation)
-    fusion = choose_fusion(evidence, settings.fusion, settings.seed, balance.prior, bool(balance.scarce))
+    wanted = settings.fusion
+    if settings.train.equal_classes and wanted.fitness == "accuracy":
+        wanted = wanted.model_copy(update={"fitness": "balanced_accuracy"})
+    fusion = choose_fusion(evidence, wanted, settings.seed, balance.prior, bool(balance.scarce))
     return FusionResult.model_validate({"validation": "probabilities" if rows else "counts"} | dict(fusion))
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedsmear.configs.heads import HeadSettings
+from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.configs.schema import BackboneSettings, FusionSettings, StudySettings
 from fedsmear.errors import UserError
 from fedsmear.fusion.result import Fusion
@@ -33,6 +34,15 @@ class ClassificationPlanner:
             raise UserError("fusion.target_sensitivity needs exactly two classes. Drop it, or merge classes.")
         if settings.private and spec.subgroups:
             raise UserError("Scores by column have no private mechanism. Drop data.group_by.")
+        if not settings.recipes:
+            return self._open(settings, spec, networks)
+        each = {recipe.name: self.open(settings.under(recipe), spec) for recipe in settings.recipes}
+        first = next(iter(each.values()))
+        alternatives = tuple(initial.plan.backbones for initial in each.values())
+        plan = spec.plan(_without_paths(settings), first.plan.backbones, alternatives=alternatives)
+        return replace(first, plan=plan, alternatives={name: initial.weights for name, initial in each.items()})
+
+    def _open(self, settings: StudySettings, spec: StudySpec, networks: Sequence[Network]) -> InitialState:
         planned, weights, stand_ins = [], [], []
         for member, backbone in enumerate(settings.backbones):
             network = networks[member] if networks else starting_network(backbone, settings, len(spec.classes))
@@ -46,13 +56,17 @@ class ClassificationPlanner:
                 backbone = backbone.model_copy(update={"name": network.architecture.backbone})
             weights.append(network.weights())
             planned.append(_planned(backbone, network, weights[-1], settings))
-        without_paths = tuple(backbone.model_copy(update={"weights": None}) for backbone in settings.backbones)
-        plan = spec.plan(settings.model_copy(update={"backbones": without_paths}), planned)
-        return InitialState(plan, weights, {"stand_ins": stand_ins})
+        return InitialState(spec.plan(_without_paths(settings), planned), weights, {"stand_ins": stand_ins})
 
     def reopen(self, settings: StudySettings, spec: StudySpec, bundle: Bundle, evaluate_only: bool) -> InitialState:
         """A study on a bundle's backbones. One that only evaluates also keeps its heads and fusion."""
         members, heads = bundle.model.backbones, bundle.model.heads
+        if recipes := settings.recipes:  # the model has made the choice
+            recipe = next(
+                (each for each in recipes if settings.under(each).image.colour == bundle.image.colour), recipes[0]
+            )
+            steps = settings.under(recipe).most_steps(len(spec.labs))
+            settings = settings.following(RecipeChoice(name=recipe.name, steps=steps))
         changes: dict[str, Any] = {
             "backbones": tuple(BackboneSettings.model_validate(member.name) for member in members),
             "image": bundle.image,
@@ -85,6 +99,11 @@ class ClassificationPlanner:
         return parcel_of(
             plan, checkpoint, Fusion(fitness="accuracy", temperatures=[1] * members, weights=[1 / members] * members)
         )
+
+
+def _without_paths(settings: StudySettings) -> StudySettings:
+    backbones = tuple(backbone.model_copy(update={"weights": None}) for backbone in settings.backbones)
+    return settings.model_copy(update={"backbones": backbones})
 
 
 def _planned(

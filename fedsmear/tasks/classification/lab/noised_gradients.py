@@ -12,7 +12,7 @@ from fedsmear.arrays import Arrays
 from fedsmear.client.context import LabContext
 from fedsmear.client.handlers import handles
 from fedsmear.client.queries import unit_means
-from fedsmear.data.augment import augment
+from fedsmear.models.augment import augment
 from fedsmear.models.network import Network
 from fedsmear.models.weights import flatten
 from fedsmear.privacy.gradients import ImageGradients, PatientGradient, trainable
@@ -57,7 +57,7 @@ def network_gradient(context: LabContext, request: NetworkGradient, weights: Arr
     rng = np.random.default_rng()  # for augmentation and a patient's own images: the guarantee does not rest on it
 
     def inputs(chosen: np.ndarray) -> torch.Tensor:
-        return augment(network.standardise(images.pixels(chosen)), settings.augment, rng)
+        return augment(network, images.pixels(chosen), settings.augment, rng)
 
     per_unit = _per_unit(context, network, inputs, images.labels, units, rng)
     return Query(int(units.max(initial=-1)) + 1, per_unit, settings.privacy.clip)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
+import torch
 
 from fedsmear.arrays import Arrays
 from fedsmear.client.context import LabContext
@@ -11,8 +12,10 @@ from fedsmear.client.handlers import handles
 from fedsmear.client.results import keep_result
 from fedsmear.fusion.calibration import with_temperature
 from fedsmear.fusion.counts import Rows, folds_by_position
+from fedsmear.models.density import contrast
 from fedsmear.models.members import Member, predict_each
-from fedsmear.models.network import Network
+from fedsmear.models.network import Network, channels_first
+from fedsmear.protocol.training import FULL_LAB
 from fedsmear.report.jackknife import Counts, released, tally
 from fedsmear.report.metrics import spread
 from fedsmear.report.tally import count_images
@@ -20,6 +23,9 @@ from fedsmear.splits import SPLITS
 from fedsmear.tasks.classification.bundle import attach, bundle_of, members_on
 from fedsmear.tasks.classification.lab.training import personalised
 from fedsmear.tasks.classification.requests import (
+    LONGEST_SIDE,
+    SIDE_UNIT,
+    Appearance,
     BlendCounts,
     Census,
     Deliver,
@@ -150,3 +156,15 @@ def deliver(context: LabContext, request: Deliver, attached: Arrays) -> Arrays:
         own = attach([context.store.recall(f"personal-{member}") for member in range(len(plan.backbones))])
         bundle_of(plan, request.model_copy(update={"usual": None}), own).save(context.lab.store.personal / plan.study)
     return keep_result(context, partial(bundle_of, plan, request, attached))
+
+
+@handles(Appearance)
+def appearance(context: LabContext, request: Appearance, attached: Arrays) -> Arrays:
+    """The summed sides and contrasts of a secret sample, which is as large at a large lab as at a small one."""
+    images = context.splits["train"]
+    sample = images.subset(context.secret_stream("appearance").permutation(len(images))[:FULL_LAB])
+    contrasts = sample.map(lambda pixels: contrast(channels_first(torch.tensor(pixels))).numpy())
+    sums = {"sides": sample.sides.clip(max=LONGEST_SIDE).sum() / SIDE_UNIT, "contrasts": contrasts.sum()}
+    return {
+        name: np.array(value) for name, value in (sums | {"labs": int(len(sample) > 0), "images": len(sample)}).items()
+    }

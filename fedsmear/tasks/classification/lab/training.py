@@ -21,7 +21,7 @@ from fedsmear.client.training import (
     steps_a_round,
     take_steps,
 )
-from fedsmear.data.augment import augment
+from fedsmear.models.augment import augment
 from fedsmear.models.compute import low_precision
 from fedsmear.models.network import Network
 from fedsmear.models.small_maps import SmallMaps
@@ -29,6 +29,8 @@ from fedsmear.protocol.training import Train
 from fedsmear.seeds import stream
 from fedsmear.tasks.classification.requests import Validate
 
+FULL_CLASS = 10  # images. A smaller class is drawn less, so that no one image makes up much of an update
+LACKING = -4.0  # added to the logit of a class that the lab lacks, which it would otherwise teach never to call
 PERSONAL_ROUNDS, PERSONAL_RATE = 2, 0.2  # of local fine-tuning; the rate is a share of the peak
 
 
@@ -60,22 +62,33 @@ def _losses(
 ) -> Iterator[torch.Tensor]:
     settings, images = context.plan.settings, context.splits["train"]
     offsets = torch.as_tensor(prior or _logit_offsets(context), dtype=torch.float32, device=network.device)
-    order, precision = (
-        shuffled_batches(len(images), settings.train.batch_size, batches.seed, batches.first),
-        batches.precision,
-    )
-    for step, batch in enumerate(order, batches.first):
+    held = torch.as_tensor(np.unique(images.labels), device=network.device)
+    pool, precision = _pool(images.labels, settings.train.equal_classes), batches.precision
+    order = shuffled_batches(len(pool), settings.train.batch_size, batches.seed, batches.first)
+    for step, batch in enumerate((pool[places] for places in order), batches.first):
         batches.used.update(batch.tolist())
-        inputs = augment(
-            network.standardise(images.pixels(batch)), settings.augment, stream(batches.seed, "augment", step)
-        )
+        inputs = augment(network, images.pixels(batch), settings.augment, stream(batches.seed, "augment", step))
         with (
             torch.autocast(network.device.type, precision, enabled=precision is not None),
             SmallMaps(),
             _lone_values(network),
         ):
             logits = network(inputs)
-        yield functional.cross_entropy(logits + offsets, torch.as_tensor(images.labels[batch], device=network.device))
+        labels = torch.as_tensor(images.labels[batch], device=network.device)
+        yield _cross_entropy(logits + offsets, labels, settings.train.label_smoothing, held)
+
+
+def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor, smoothing: float, held: torch.Tensor) -> torch.Tensor:
+    """Labels are smoothed only over the classes that the lab has: it knows nothing of the others."""
+    loss = functional.cross_entropy(logits, labels)
+    return loss.lerp(-logits.log_softmax(1)[:, held].mean(), smoothing) if smoothing else loss
+
+
+def _pool(labels: np.ndarray, equal_classes: bool) -> np.ndarray:
+    """The images of one epoch. With `equal_classes`, those of a smaller class come several times."""
+    sizes = np.bincount(labels).clip(min=FULL_CLASS)
+    repeats = np.rint(sizes.max() / sizes).astype(int)[labels] if equal_classes else 1
+    return np.repeat(np.arange(len(labels)), repeats)
 
 
 @contextmanager
@@ -95,6 +108,8 @@ def _lone_values(network: Network) -> Iterator[None]:
 def _logit_offsets(context: LabContext) -> np.ndarray:
     """With the lab's own class mix added to its logits, every lab trains towards the same, balanced, classifier."""
     counts = np.bincount(context.splits["train"].labels, minlength=len(context.plan.classes))
+    if context.plan.settings.train.equal_classes:
+        return LACKING * (counts == 0)
     return np.log((counts + 1) / (counts.max() + 1)) * context.plan.settings.train.balance
 
 

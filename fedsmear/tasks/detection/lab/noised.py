@@ -10,8 +10,8 @@ from fedsmear.arrays import Arrays
 from fedsmear.client.context import LabContext
 from fedsmear.client.handlers import handles
 from fedsmear.client.queries import unit_means
-from fedsmear.data.augment import restain
 from fedsmear.data.crops import Cropper
+from fedsmear.models.augment import restain
 from fedsmear.models.detector.matching import decided_counts, to_find
 from fedsmear.models.detector.network import Detector
 from fedsmear.models.detector.roles import roles_of

@@ -9,8 +9,8 @@ from fedsmear.arrays import Arrays
 from fedsmear.client.context import LabContext
 from fedsmear.client.handlers import handles
 from fedsmear.client.training import Batches, local_round
-from fedsmear.data.augment import restain
 from fedsmear.data.crops import Cropper
+from fedsmear.models.augment import restain
 from fedsmear.models.detector.network import Detector
 from fedsmear.protocol.training import Train
 from fedsmear.seeds import stream
