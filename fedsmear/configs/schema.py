@@ -201,6 +201,8 @@ class TrainSettings(Frozen):
     """Labs count alike in the average, from 100 training images on. Otherwise they count by their images."""
     equal_classes: Annotated[bool, ADDED] = False
     """Each lab draws its classes [about equally often](method.md#small-labs-and-rare-classes)."""
+    keep: Annotated[Literal["best", "last"], ADDED] = "best"
+    """The round that is kept: the `best` on validation, or the `last`."""
     label_smoothing: Annotated[float, Field(ge=0, le=0.5), ADDED] = 0
     """The share of each label that is spread over all classes."""
     validation_images: Annotated[Count | None, ADDED] = None

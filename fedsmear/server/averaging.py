@@ -53,7 +53,11 @@ class Averaging(RoundMethod):
         request = Train(member=self.member, round=number, all_images=self._all_images, prior=self.prior)
         latest["train_loss"] = self._aggregate(request, latest.get("labs", ()))
         latest |= self.validate(number)
-        if self.keeps_last or all(self.beats(latest, earlier) for earlier in state.history):
+        if (
+            self.keeps_last
+            or self.plan.settings.train.keep == "last"
+            or all(self.beats(latest, earlier) for earlier in state.history)
+        ):
             state.best, state.best_round = state.current, number
         return latest
 

@@ -14,6 +14,7 @@ train:
   weight_decay: 0
   warmup: 0.1
   patience: null
+  keep: last
   label_smoothing: 0.1
   equal_labs: true
   equal_classes: true
