@@ -14,6 +14,7 @@ MODULES = {
     "compare": "simulation.compare",
     "predict": "inference.predict",
     "evaluate": "inference.evaluate",
+    "adapt": "inference.adapt",
     "export": "inference.export",
     "features_for": "inference.export",
     "pixels_for": "inference.export",

@@ -1,10 +1,11 @@
-"""`predict`, `evaluate` and `export`."""
+"""`predict`, `evaluate`, `adapt` and `export`."""
 
 import json
 from argparse import Namespace
 from pathlib import Path
 
 import fedsmear
+from fedsmear.errors import some
 from fedsmear.inference.predict import predict_to_file
 from fedsmear.progress import say
 from fedsmear.report.task_report import report_for
@@ -40,6 +41,29 @@ def evaluate(arguments: Namespace) -> None:
     no_ids = " (no patient ids: intervals treat images as independent)"
     whose = f" of {scores['patients']:,} patients" if scores["patients"] else no_ids
     print(*report_for(scores).evaluation_lines(scores, whose), sep="\n")
+
+
+def adapt(arguments: Namespace) -> None:
+    """Fits a classifier to a lab's images, and says what it was fitted to, or why it was not."""
+    done = fedsmear.adapt(arguments.model, *arguments.overrides, out=arguments.out, unlabelled=arguments.unlabelled)
+    counts = ((done.labelled, "labelled"), (done.unlabelled, "unlabelled"))
+    used = " and ".join(f"{count:,} {kind}" for count, kind in counts if count)
+    used += f" images{f' of the {done.found:,} found' * (done.found > done.labelled + done.unlabelled)}"
+    if done.changed:
+        print(f"Wrote {done.out}, fitted to {used}. No privacy bound covers those, so share it as you would them.")
+    else:
+        print(f"Wrote {done.out}, which predicts as {arguments.model} does.")
+        print(f"It was not fitted to the {used}: {done.declined}.")
+    if done.labelled:
+        print("The labels are from class folders or a manifest; --unlabelled ignores them.")
+    if done.unread_folders:
+        print(
+            f"No class is called {some(done.unread_folders, 3)}. If folders are classes, say which in data.class_map."
+        )
+    if done.changed and done.threshold is not None:
+        print(f"The threshold stays {done.threshold:.3g}, but its sensitivity is no longer known. Run `evaluate`.")
+    if done.seen_list:
+        print(f"`evaluate` leaves out what is listed in {done.seen_list.name}, beside it. Keep that file at your lab.")
 
 
 def export(arguments: Namespace) -> None:

@@ -104,6 +104,12 @@ def _model_commands(add: Add) -> None:
     option("--patient-pattern", metavar="REGEX", help="finds the id in a name, for a detector's summary")
     option("--device", choices=("auto", "cpu", "cuda"), default="auto")
 
+    option = add("adapt", "fit a classifier to your lab's images; sends nothing", model=MODEL)
+    given = "files, folders or CSV manifests, and settings such as data.class_map.sick=Parasitized"
+    option("overrides", nargs="+", metavar="IMAGES", help=given)
+    option("--out", type=Path, required=True, metavar="NEW", help="a new folder")
+    option("--unlabelled", "--unlabeled", action="store_true", help="ignore class folders and a manifest's labels")
+
     option = add("export", "write a classifier as ONNX, with a model card", model="a run, or its `model` folder")
     option("--out", type=Path, default=Path("export"), help="a new folder; default: export")
 

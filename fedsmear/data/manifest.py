@@ -50,8 +50,8 @@ class Manifest:
     doubt: str | None  # a question about a column that may hold patient ids, to be put if none are found otherwise
 
 
-def read_manifest(file: Path, root: Path, data: DataSettings, labelled: bool = True) -> Manifest:
-    """Reads a manifest whose paths are relative to `root`. Unless `labelled`, it needs no label column."""
+def read_manifest(file: Path, root: Path, data: DataSettings, labelled: bool | None = True) -> Manifest:
+    """Reads a manifest whose paths are relative to `root`. With `labelled=None`, any image may lack a label."""
     required = ("path", "label") if labelled else ("path",)
     table = read_table(file, lambda header: all(set(HEADINGS[column]) & set(header) for column in required))
     if table is None:
@@ -60,9 +60,17 @@ def read_manifest(file: Path, root: Path, data: DataSettings, labelled: bool = T
     table = _without_remarks(table)
     if not table.rows:
         raise UserError(f"{file} has a header but lists no image.")
-    columns = _locate(file, table, data, labelled)
+    columns = _locate(file, table, data, labelled is not False)
     groups = {name: _named(file, table, "data.group_by", name) for name in data.group_by}
-    records = [_record(f"{file}, row {number}", row, table.header, columns, groups, root) for number, row in table.rows]
+    no_label = {name: index for name, index in columns.items() if name != "label"}
+
+    def columns_of(row: list[str]) -> dict[str, int]:
+        blank = not labelled and MISSING.fullmatch(fold("".join(row[columns.get("label", len(row)) :][:1])))
+        return no_label if blank else columns
+
+    records = [
+        _record(f"{file}, row {number}", row, table.header, columns_of(row), groups, root) for number, row in table.rows
+    ]
     undecided = "patient" not in columns and data.patient_column is None
     return Manifest(records, _doubt(file, table, {*columns.values(), *groups.values()}) if undecided else None)
 

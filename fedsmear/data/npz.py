@@ -36,8 +36,11 @@ def _array_image(path: str, pixels: np.ndarray) -> Path:
     return image
 
 
-def read_arrays(file: Path, labelled: bool = True) -> list[Record]:
-    """A record for each image in the file. Its name begins with its split, as if that were a folder."""
+def read_arrays(file: Path, labelled: bool | None = True) -> list[Record]:
+    """A record for each image in the file. Its name begins with its split, as if that were a folder.
+
+    With `labelled=None`, labels are read where there are any.
+    """
     arrays, records = _load(file), []
     for key in (key for key in arrays if key.endswith("_images")):
         part, images = key.removesuffix("_images"), arrays[key]
@@ -47,7 +50,8 @@ def read_arrays(file: Path, labelled: bool = True) -> list[Record]:
                 "It must be uint8, as images x height x width, with 3 colours last or none."
             )
         images = images[..., 0] if images.shape[3:] == (1,) else images
-        labels = _labels(file, part, arrays, len(images)) if labelled else [""] * len(images)
+        wanted = f"{part}_labels" in arrays if labelled is None else labelled
+        labels = _labels(file, part, arrays, len(images)) if wanted else [""] * len(images)
         for row, (pixels, label) in enumerate(zip(images, labels, strict=True)):
             name = f"{part}/{row:0{len(str(len(images)))}}"
             records.append(Record(_array_image(f"{file}/{name}", pixels), name, label))

@@ -1,6 +1,7 @@
 """Splitting by whole patients, and splits.csv, which says who was in which split."""
 
 import csv
+import hashlib
 import hmac
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsmear.data.inventory import Inventory
+from fedsmear.data.records import Record
 from fedsmear.files import write_csv
 from fedsmear.spelling import value_key
 from fedsmear.splits import TEST
@@ -71,12 +73,38 @@ def write_splits(folder: Path, rows: Iterable[Sequence[object]]) -> None:
     write_csv(folder / SPLITS_FILE, COLUMNS, rows, mode=0o600)
 
 
+def _seen_list(model: Path, manifest: Path) -> Path:
+    """An adapted model's list. It names patients, so it lies beside the model, under a name that survives renaming."""
+    return model.resolve().parent / f"seen-{hashlib.sha256(manifest.read_bytes()).hexdigest()[:12]}.csv"
+
+
+def _used(*files: Path) -> list[dict[str, str]]:
+    """The rows of the training and validation images, in those of the lists that exist."""
+    used = list[dict[str, str]]()
+    for file in filter(Path.exists, files):
+        with file.open(encoding="utf-8", errors="surrogateescape", newline="") as lines:
+            used += [row for row in csv.DictReader(lines) if row.get("split") in ("train", "validation")]
+    return used
+
+
+def _used_by(model: Path) -> list[dict[str, str]]:
+    own = [_seen_list(model, manifest) for manifest in model.glob("manifest.json")]
+    return _used(model.resolve().parent / SPLITS_FILE, *own)
+
+
+def note_seen(model: Path, manifest: Path, origin: Path, fitted_to: Sequence[tuple[Record, bytes]]) -> Path | None:
+    """Lists beside a new model what its `origin` has seen, and the images with their digests that it was fitted to."""
+    file = _seen_list(model, manifest)
+    rows = [tuple(row.get(name) or "" for name in COLUMNS) for row in (*_used(file), *_used_by(origin))]
+    rows += [(each.name, each.label, each.patient or "", "", "train", digest.hex()) for each, digest in fitted_to]
+    if rows:
+        write_csv(file, COLUMNS, dict.fromkeys(rows), mode=0o600)
+    return file if rows else None
+
+
 def seen_by(model: Path, inventory: Inventory) -> np.ndarray:
     """For each image, whether it or its patient trained or validated the model. None did if the list is not there."""
-    file, used = model.resolve().parent / SPLITS_FILE, list[dict[str, str]]()
-    if file.exists():
-        with file.open(encoding="utf-8", errors="surrogateescape", newline="") as lines:
-            used = [row for row in csv.DictReader(lines) if row.get("split") in ("train", "validation")]
+    used = _used_by(model)
     # A name that a spreadsheet would run was written with a leading quote.
     patients = {value_key(row["patient"]).lstrip("'") for row in used if row.get("patient")}
     images = {row.get("sha256") or row.get("path") for row in used}  # the path only where no digest was listed

@@ -39,7 +39,8 @@ def export(model: str | Path, out: str | Path) -> float:
     expected, graph = bundle.predict(pixels), _to_onnx(bundle, pixels[:2])
     if (gap := float(np.abs(_run(graph, pixels) - expected).max())) > TOLERANCE:
         raise UserError(f"The ONNX graph differs from the model by {gap:.1e}, so nothing was written.")
-    results = read_results(folder.parent) if (folder.parent / "metrics.json").exists() else None
+    scored = (folder.parent / "metrics.json").exists() and not bundle.adapted  # a run's scores are not of that one
+    results = read_results(folder.parent) if scored else None
     cautions = report_for(results).cautions(results) if results else []
     with filling(out, last="model.onnx") as draft:
         write_atomically(draft / "model.onnx", graph)

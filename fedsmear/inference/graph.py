@@ -22,10 +22,7 @@ class FusedGraph(nn.Module):
         for weight, member in self._parts:
             backbone = member.backbone if isinstance(member, Head) else member
             own = features[backbone.name]
-            if isinstance(member, Head):
-                views = member.fitted.model.forward(member.fitted.scaler.forward(own))
-            else:
-                views = backbone.network.head(own).softmax(1)
+            views = member.fitted.forward(own) if isinstance(member, Head) else backbone.network.head(own).softmax(1)
             mean = views.reshape(-1, pixels.shape[0], views.shape[1]).mean(0)
             parts.append(weight * (mean.clamp(min=FLOOR).log() / member.temperature).softmax(1))
         return torch.stack(parts).sum(0)

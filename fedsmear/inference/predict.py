@@ -29,7 +29,8 @@ def predict(
     `explain` names a new folder for Grad-CAM overlays or drawn boxes.
     """
     predictor, sources = load_predictor(model, device), [Path(source) for source in images]
-    records = {each.path: each for source in sources for each in _images_in(source, predictor.patient_pattern)}
+    data = DataSettings(patient_pattern=predictor.patient_pattern)
+    records = {each.path: each for source in sources for each in images_in(source, data)}
     if not records:
         raise UserError("Name at least one image or folder.")
     if overlays := None if explain is None else Path(explain):
@@ -61,14 +62,14 @@ def _spare_inputs(written: Sequence[Path], read: Sequence[Path]) -> None:
             raise UserError(f"{file} is one of the inputs, which are never replaced. Give --out another name.")
 
 
-def _images_in(source: Path, patient_pattern: str | None) -> list[Record]:
+def images_in(source: Path, data: DataSettings, labelled: bool | None = False) -> list[Record]:
+    """A record for each image of a file, folder or manifest. `labelled=None` reads the labels that a file lists."""
     if not source.exists():
         raise UserError(f"{source} does not exist.")
     if source.is_dir():
         return [Record(path, path.relative_to(source).as_posix(), "") for path in find_files(source)[0]]
     if source.suffix.lower() in TABLE_SUFFIXES:
-        data = DataSettings(own_split=False, patient_pattern=patient_pattern)
-        return read_manifest(source, source.parent, data, labelled=False).records
+        return read_manifest(source, source.parent, data.model_copy(update={"own_split": False}), labelled).records
     if source.suffix.lower() == ".npz":
-        return read_arrays(source, labelled=False)
+        return read_arrays(source, labelled)
     return [Record(source, source.as_posix(), "")]

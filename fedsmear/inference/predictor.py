@@ -48,6 +48,16 @@ class Output(ABC):
 
 
 @dataclass(frozen=True)
+class Adapted:
+    """A bundle after fitting it to a lab, and the images that were tried."""
+
+    bundle: Bundle
+    images: ImageSet
+    labels: np.ndarray  # negative where there was none to use
+    declined: str | None = None  # why the bundle is unchanged, if it is
+
+
+@dataclass(frozen=True)
 class Predictor(ABC, Generic[OwnBundle]):
     """A loaded bundle and its uses. Each task's subclass, in its `inference.py`, is entered in `PREDICTORS`."""
 
@@ -80,6 +90,10 @@ class Predictor(ABC, Generic[OwnBundle]):
     @abstractmethod
     def evaluate(self, images: ImageSet, inventory: Inventory) -> dict[str, Any]:
         """The task's part of what `fedsmear.evaluate` returns."""
+
+    def adapter(self) -> Callable[[ImageSet, np.ndarray], Adapted]:
+        """What fits the bundle to images, given which of them are labelled."""
+        raise UserError(f"Only classifiers can be adapted, and this is a {TASK_RULES[self.bundle.task].noun}.")
 
     def exportable(self) -> Bundle:
         """The bundle, if it can be written as ONNX."""

@@ -29,6 +29,7 @@ class Bundle:
     synthetic: bool = False
     usual: DriftReference | None = None
     folder: Path | None = None  # that it was loaded from
+    adapted: dict[str, int] | None = None  # how many `labelled` and `unlabelled` images `adapt` has fitted it to
 
     @property
     def positive_name(self) -> str | None:
@@ -60,7 +61,7 @@ class Bundle:
             "drift": self.usual and self.usual.model_dump(mode="json"),
             "model": self.model.save(folder, written),
         }
-        write_manifest(folder, manifest, written)
+        write_manifest(folder, manifest | ({"adapted": self.adapted} if self.adapted else {}), written)
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
@@ -77,6 +78,7 @@ class Bundle:
                 synthetic=manifest["synthetic"],
                 usual=DriftReference.model_validate(manifest["drift"]) if manifest.get("drift") else None,
                 folder=folder,
+                adapted=manifest.get("adapted"),
             )
 
 

@@ -1,5 +1,6 @@
 """Using a saved classifier: a label and probabilities for each image, and its scores."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -17,13 +18,14 @@ from fedsmear.files import write_csv
 from fedsmear.folders import filling
 from fedsmear.fusion.calibration import decide
 from fedsmear.inference.explain import write_overlays
-from fedsmear.inference.predictor import PREDICTORS, Output, Predictor, Scorer, Summary, fused_scores
+from fedsmear.inference.predictor import PREDICTORS, Adapted, Output, Predictor, Scorer, Summary, fused_scores
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.drift import FEWEST_IMAGES, LIMIT, folded
 from fedsmear.models.members import Shared, predict_each
 from fedsmear.report.jackknife import tally
 from fedsmear.report.metrics import FUSED, own_sums, summarise
 from fedsmear.report.tally import FINE_BINS, count_images
+from fedsmear.tasks.classification.adapt import adapt_bundle
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,9 @@ class ClassifierPredictor(Predictor[Bundle]):
             for name, values in images.columns.items()
         }
         return {"positive": self.bundle.positive_name, **scores(np.ones(len(images), bool)), "subgroups": subgroups}
+
+    def adapter(self) -> Callable[[ImageSet, np.ndarray], Adapted]:
+        return partial(adapt_bundle, self.bundle)
 
     def exportable(self) -> Bundle:
         return self.bundle

@@ -1,0 +1,73 @@
+"""Fitting a classifier's bundle to one lab's images, by a linear correction of each member's logits."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fedsmear.data.imageset import ImageSet
+from fedsmear.fusion.histograms import FLOOR
+from fedsmear.heads.correction import UNLABELLED, Declined, fit_corrections, sample
+from fedsmear.inference.predictor import Adapted
+from fedsmear.models.bundle import Bundle
+from fedsmear.models.members import Backbone, Ensemble, Head, Shared
+
+
+def adapt_bundle(bundle: Bundle, images: ImageSet, labelled: bool | np.ndarray) -> Adapted:
+    """The bundle fitted to a sample of `images`, or as it is where they are too few or too one-sided for that.
+
+    `labelled` says whether their labels may be used, for all of them or for each. `bundle` is not changed.
+    """
+    labels = np.where(labelled, images.labels, UNLABELLED)
+    chosen = sample(labels, len(bundle.classes))
+    images, labels = images.subset(chosen), labels[chosen]
+    weights = np.array(bundle.model.weights)
+    members = [member for member, weight in zip(bundle.model.members, weights, strict=True) if weight]
+    try:
+        fitted = fit_corrections(*_outputs(bundle, members, images), weights[weights > 0], labels, bundle.classes)
+    except Declined as reason:
+        return Adapted(bundle, images, labels, str(reason))
+    model = _corrected(bundle.model, {member.name: each for member, each in zip(members, fitted, strict=True)})
+    privacy = {
+        "differential_privacy": False,
+        "statement": "This model was fitted to one lab's own images without differential privacy, so nothing bounds "
+        f"what it may reveal about those. The model that it was made from says: {bundle.privacy['statement']}",
+    }
+    known = int((labels != UNLABELLED).sum())
+    counts = {"labelled": known, "unlabelled": len(labels) - known}
+    counts = {name: count + (bundle.adapted or {}).get(name, 0) for name, count in counts.items()}
+    return Adapted(replace(bundle, model=model, privacy=privacy, adapted=counts, folder=None), images, labels)
+
+
+def _outputs(
+    bundle: Bundle, members: Sequence[Backbone | Head], images: ImageSet
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """For each member, its features as the mean over views, and its log probabilities."""
+    backbones = [member.backbone if isinstance(member, Head) else member for member in members]
+
+    def side_by_side(pixels: np.ndarray) -> np.ndarray:
+        bundle.predict(pixels, shared := Shared())
+        features = [torch.stack(each.features(pixels, shared)).mean(0).cpu().numpy() for each in backbones]
+        return np.hstack([*features, *(np.log(each.predict(pixels, shared).clip(FLOOR)) for each in members)])
+
+    widths = [each.network.features for each in backbones] + [len(bundle.classes)] * len(members)
+    parts = np.split(images.map(side_by_side, sum(widths)), np.cumsum(widths)[:-1], axis=1)
+    return parts[: len(members)], parts[len(members) :]
+
+
+def _corrected(model: Ensemble, corrections: dict[str, np.ndarray]) -> Ensemble:
+    """A copy in which each named member adds its correction (classes, features + 1) to its calibrated logits."""
+    members = list(deepcopy(model.members))  # in one go, so that those who share a network still do
+    for place, member in enumerate(members):
+        if member.name not in corrections:
+            continue
+        change = (member.temperature * corrections[member.name]).astype(np.float32)
+        if isinstance(member, Head):
+            members[place] = replace(member, fitted=member.fitted.corrected(change))
+        else:
+            head = member.network.head
+            head.weight.data += head.weight.new_tensor(change[:, :-1])
+            head.bias.data += head.bias.new_tensor(change[:, -1])
+    return replace(model, members=members)
