@@ -1,9 +1,9 @@
 """What all settings are made of."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -22,3 +22,14 @@ class Frozen(BaseModel):
     """A record that cannot change, and that refuses unknown keys and numbers that are not finite."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Growing(Frozen):
+    """A model whose JSON leaves out each `ADDED` field that is at its default."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused_additions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A lab knows a question by its content, so an upgrade must not change that of a stopped study's."""
+        fields = type(self).model_fields
+        unused = {name for name, own in self if ADDED in fields[name].metadata and own == fields[name].default}
+        return {name: part for name, part in dump(self).items() if name not in unused}

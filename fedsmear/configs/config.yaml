@@ -5,5 +5,6 @@ defaults:
 
 # Off in the schema, so that a plan from before these settings asks for nothing new.
 drift: true
+unfamiliar: true
 train:
   rare_classes: true

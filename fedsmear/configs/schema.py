@@ -344,7 +344,9 @@ class StudySettings(Frozen):
     compression: Annotated[float | None, Field(ge=2, le=1000), ADDED] = None
     """How many times smaller an update is, from 2."""
     drift: Annotated[bool, ADDED] = False
-    """Measures drift, without DP."""
+    """Keeps [a reference](federation.md#drift) of the training images in the model."""
+    unfamiliar: Annotated[bool, ADDED] = False
+    """Takes that reference from a backbone's first stage, and finds a limit for single images."""
     recipes: Annotated[tuple[Recipe, ...], Field(max_length=8), ADDED] = ()
     """[The candidates](method.md#the-default-study) for the census. It takes the first that suits, or else the last."""
     tensorboard: Annotated[bool, ADDED] = False

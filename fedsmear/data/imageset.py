@@ -56,9 +56,12 @@ class ImageSet:
         """(images, *shape), from a function of uint8 batches (batch, size, size, 3)."""
         if not len(self):
             return np.empty((0, *shape), np.float32)
+        return np.concatenate([function(pixels) for pixels in self.batches()])
+
+    def batches(self) -> Iterator[np.ndarray]:
+        """The pixels of at least one image, as `map` takes them."""
         step = inference_batch(self.cache.size(self.rows[0])[0])
-        starts = range(0, len(self), step)
-        return np.concatenate([function(self.cache.read(self.rows[start : start + step])) for start in starts])
+        return (self.cache.read(self.rows[start : start + step]) for start in range(0, len(self), step))
 
     def fields(self) -> Iterator[np.ndarray]:
         return (self.cache.band(row) for row in self.rows)

@@ -10,7 +10,7 @@ import torch
 from fedsmear.configs.schema import ImageSettings
 from fedsmear.models.architecture import Architecture
 from fedsmear.models.detector.bundle import DetectorBundle
-from fedsmear.models.drift import DriftReference
+from fedsmear.models.drift import DriftReference, folded
 from fedsmear.models.manifest import damaged, opened_manifest, write_manifest
 from fedsmear.models.members import Ensemble, Shared
 
@@ -47,6 +47,16 @@ class Bundle:
         if not np.isfinite(probabilities).all():
             raise damaged(self.folder, "it gives probabilities that are not finite")
         return probabilities
+
+    def drift_features(self, pixels: np.ndarray, shared: Shared) -> np.ndarray:
+        """What `usual` describes, (images, WIDTH). It is free if `shared` has been through `predict`."""
+        assert self.usual
+        if self.usual.early is None:
+            return folded(self.model.backbones[0].features(pixels, shared)[0].cpu().numpy())
+        for backbone in self.model.backbones:
+            if backbone.name == self.usual.early:
+                return folded(backbone.early(pixels, shared).cpu().numpy())
+        raise damaged(self.folder, "its drift reference is of a backbone that it lacks")
 
     def save(self, folder: Path) -> None:
         """Writes every member's files into `folder`, and last the manifest."""

@@ -62,8 +62,13 @@ class Backbone:
         if network not in shared:
             views = network.views(torch.tensor(pixels, device=network.device), self.tta)
             with SmallMaps():
-                shared[network] = [network.norm(network.pool(network.feature_map(view))) for view in views]
+                shared[network], shared[network, "early"] = zip(*map(network.pooled_and_early, views), strict=True)
         return list(shared[network])
+
+    def early(self, pixels: np.ndarray, shared: Shared) -> torch.Tensor:
+        """The first view's early features, (images, channels), which the pass for `features` leaves behind."""
+        self.features(pixels, shared)
+        return shared[self.network, "early"][0]
 
     @torch.no_grad()
     def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:

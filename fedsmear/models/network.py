@@ -1,6 +1,7 @@
 """A timm backbone with a linear head."""
 
 import math
+from contextlib import ExitStack
 from itertools import cycle, islice
 from typing import Any
 
@@ -19,6 +20,7 @@ from fedsmear.models.weights import FlatModule
 
 # Stain varies by a few percent within a cell; this brings it to the range that pretrained filters expect.
 RELATIVE_GAIN = 10.0
+EARLY_STRIDE = 4
 # The symmetries of a square, as a transposition and the axes to flip. Each is unlike those before it.
 TURNS = [
     (False, ()),
@@ -169,6 +171,33 @@ class Network(FlatModule):
     def embed(self, pixels: np.ndarray) -> np.ndarray:
         """What the head sees, (images, features), from uint8 pixels."""
         return self.norm(self.pool(self.feature_map(self.standardise(pixels)))).cpu().numpy()
+
+    def pooled_and_early(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """What the head sees and, from the same pass, the first stage's channel means at unit length.
+
+        Training teaches later stages to ignore all but the class, so the first knows best what kind of image it is.
+        Where a backbone names no stage, the head's features stand in.
+        """
+        modules, means = dict(self.backbone.named_modules(remove_duplicate=False)), []
+        stride = min(EARLY_STRIDE, self.architecture.stride or EARLY_STRIDE)
+        stages = [each for each in getattr(self.backbone, "feature_info", []) if each["module"] in modules]
+        first = [each for each in stages if each["reduction"] <= stride][-1:] or stages[:1]
+
+        def note(module: nn.Module, inputs: object, output: object) -> None:
+            if isinstance(output, torch.Tensor) and output.ndim > 2:
+                in_front = output.ndim == 4 and output.shape[1] == first[0]["num_chs"]
+                means.append(output.mean((2, 3)) if in_front else output.flatten(1, -2).mean(1))
+
+        with ExitStack() as hooks:
+            for stage in first:
+                hooks.enter_context(modules[stage["module"]].register_forward_hook(note))
+            pooled = self.norm(self.pool(self.feature_map(images)))
+        return pooled, functional.normalize((means or [pooled])[0].float())
+
+    @torch.no_grad()
+    def early(self, pixels: np.ndarray) -> np.ndarray:
+        """The first view's early features, (images, channels), from uint8 pixels."""
+        return self.pooled_and_early(self.views(torch.tensor(pixels, device=self.device))[0])[1].cpu().numpy()
 
     def head_matrix(self) -> np.ndarray:
         """The head's weights, (classes, features + 1), with the bias last."""

@@ -10,7 +10,7 @@ import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 
 from fedsmear.arrays import Arrays, Shapes, shapes_of
-from fedsmear.configs.base import ADDED, Frozen
+from fedsmear.configs.base import ADDED, Growing
 from fedsmear.errors import Refusal
 from fedsmear.protocol.fixed_point import Field, Layout
 from fedsmear.protocol.plan import Plan
@@ -22,7 +22,7 @@ LOWEST_PRIOR = -8.0  # of what is added to a logit. Far lower, and only one clas
 GRID_BITS = 12  # noised sums are rounded to 1/4096 of one unit's greatest influence
 
 
-class Request(Frozen):
+class Request(Growing):
     """A question to the labs, which each answers with arrays. Defining one with a `kind` registers it.
 
     A lab answers it only as often as a stage of the approved plan lists it, and that puts it on the approval page.
@@ -48,13 +48,6 @@ class Request(Frozen):
     def meaning(cls, plan: Plan) -> str:
         """Its row's text on this plan's approval page."""
         return cls.discloses
-
-    @pydantic.model_serializer(mode="wrap")
-    def _without_unused_additions(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A lab knows a question by its content, so an upgrade must not change that of a stopped study's."""
-        fields = type(self).model_fields
-        unused = {name for name, own in self if ADDED in fields[name].metadata and own == fields[name].default}
-        return {name: part for name, part in dump(self).items() if name not in unused}
 
     def layout(self, plan: Plan) -> Layout:
         """The shape and scale of each array in the answer."""

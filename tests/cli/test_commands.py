@@ -32,7 +32,7 @@ def test_predict_and_evaluate_agree_from_a_moved_bundle(run, smears, tmp_path, c
     monkeypatch.chdir(tmp_path)
     assert fedsmear("predict", "moved", smears, "--out", "cells.csv") == 0
     rows = read_csv("cells.csv")
-    assert list(rows[0]) == ["path", "label", "p_Parasitized", "p_Uninfected"] and len(rows) == 360
+    assert list(rows[0]) == ["path", "label", "p_Parasitized", "p_Uninfected", "unfamiliar"] and len(rows) == 360
     capsys.readouterr()
     assert fedsmear("evaluate", "moved", smears, "--json", "seed=1") == 0
     scores = json.loads(capsys.readouterr().out)

@@ -1,6 +1,6 @@
 """Using a saved classifier: a label and probabilities for each image, and its scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -20,12 +20,13 @@ from fedsmear.fusion.calibration import decide
 from fedsmear.inference.explain import write_overlays
 from fedsmear.inference.predictor import PREDICTORS, Adapted, Output, Predictor, Scorer, Summary, fused_scores
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.drift import FEWEST_IMAGES, LIMIT, folded
+from fedsmear.models.drift import FEWEST_IMAGES
 from fedsmear.models.members import Shared, predict_each
 from fedsmear.report.jackknife import tally
 from fedsmear.report.metrics import FUSED, own_sums, summarise
 from fedsmear.report.tally import FINE_BINS, count_images
 from fedsmear.tasks.classification.adapt import adapt_bundle
+from fedsmear.tasks.classification.report import drift_warnings, unfamiliar_line
 
 
 @dataclass(frozen=True)
@@ -34,28 +35,28 @@ class Predictions(Output):
 
     labels: list[str]
     probabilities: np.ndarray  # (images, classes)
-    drift: float | None = None  # of the batch as a whole, where the model and the batch allow
+    drift: float | None  # of the batch as a whole, where the model and the batch allow
+    unfamiliar: np.ndarray  # (images,): whether each, by itself, is unlike the training images
+    has_reference: bool  # without one, no image is marked
 
     @property
     def unlike_training(self) -> bool:
-        """Whether the drift score is over its limit."""
-        return (self.drift or 0) > LIMIT
+        """Whether many images are unfamiliar, or the drift score is over its limit."""
+        return bool(self.warnings())
 
     def write_csv(self, file: str | Path) -> None:
-        rows = zip(self.paths, self.labels, self.probabilities.round(8).tolist(), strict=True)
-        header = ["path", "label", *(f"p_{name}" for name in self.classes)]
-        write_csv(Path(file), header, ([path, label, *scores] for path, label, scores in rows))
+        rows = zip(self.paths, self.labels, self.probabilities.round(8).tolist(), self.unfamiliar, strict=True)
+        header = ["path", "label", *(f"p_{name}" for name in self.classes), "unfamiliar"]
+        write_csv(Path(file), header, ([path, label, *scores, int(odd)] for path, label, scores, odd in rows))
 
     def counts(self) -> list[int]:
         return [self.labels.count(name) for name in self.classes]
 
+    def remarks(self, file: Path) -> list[str]:
+        return [unfamiliar_line(int(self.unfamiliar.sum()) if self.has_reference else None, len(self.paths))]
+
     def warnings(self) -> list[str]:
-        if not self.unlike_training:
-            return []
-        return [
-            f"Warning: these images are unlike the training data (drift score {self.drift:.1f}, limit {LIMIT:g}). "
-            "The predictions may be wrong. Check the stain, the microscope and how the cells were cut out."
-        ]
+        return drift_warnings(int(self.unfamiliar.sum()), len(self.paths), self.drift)
 
 
 @PREDICTORS.adding(Bundle.task)
@@ -70,22 +71,30 @@ class ClassifierPredictor(Predictor[Bundle]):
         if min_score is not None or patient_pattern:
             raise UserError("--min-score and --patient-pattern are for a detector, and this model is a classifier.")
         bundle, paths = self.bundle, [record.path for record in records]
-        probabilities, drift = self._probabilities_and_drift(paths)
+        decoded, size = decode_all(paths, bundle.image), inference_batch(bundle.image.size)
+        batches = iter(lambda: [image.pixels for image in islice(decoded, size)], [])
+        probabilities, marks, drift = self._run(map(np.stack, batches))
         decided = decide(probabilities, bundle.positive, bundle.threshold)
         if explain:
             with filling(explain) as draft:
                 write_overlays(bundle, paths, decided, draft)
-        return Predictions(paths, bundle.classes, [bundle.classes[index] for index in decided], probabilities, drift)
+        labels = [bundle.classes[index] for index in decided]
+        unfamiliar = np.zeros(len(paths), bool) if marks is None else marks
+        return Predictions(paths, bundle.classes, labels, probabilities, drift, unfamiliar, marks is not None)
 
-    def _probabilities_and_drift(self, paths: list[Path]) -> tuple[np.ndarray, float | None]:
-        bundle, decoded = self.bundle, decode_all(paths, self.bundle.image)
-        parts, sums, usual = [], [], bundle.usual if len(paths) >= FEWEST_IMAGES else None
-        while batch := [image.pixels for image in islice(decoded, inference_batch(bundle.image.size))]:
-            pixels, shared = np.stack(batch), Shared()
-            parts.append(bundle.predict(pixels, shared))
+    def _run(self, batches: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray | None, float | None]:
+        """Each image's probabilities and whether it is unfamiliar, and the drift score of all together."""
+        bundle, usual = self.bundle, self.bundle.usual
+        parts, marks, sums = [], [], []
+        for pixels in batches:
+            parts.append(bundle.predict(pixels, shared := Shared()))
             if usual:
-                sums.append(folded(bundle.model.backbones[0].features(pixels, shared)[0].cpu().numpy()).sum(axis=0))
-        return np.concatenate(parts), usual.score(np.sum(sums, axis=0) / len(paths), len(paths)) if usual else None
+                features = bundle.drift_features(pixels, shared)
+                marks.append(usual.scores(features) > usual.limit)
+                sums.append(features.sum(axis=0))
+        images = len(probabilities := np.concatenate(parts))
+        drift = usual.score(np.sum(sums, axis=0) / images, images) if usual and images >= FEWEST_IMAGES else None
+        return probabilities, np.concatenate(marks) if usual else None, drift
 
     def scorer(self, images: ImageSet) -> Scorer:
         return partial(self._summary, images, images.map(self.bundle.predict, len(self.bundle.classes)))
@@ -106,16 +115,19 @@ class ClassifierPredictor(Predictor[Bundle]):
         return summarise(own_sums(counts, bundle.positive), [FUSED], bundle.classes, bundle.positive, curves)
 
     def evaluate(self, images: ImageSet, inventory: Inventory) -> dict[str, Any]:
-        scorer = self.scorer(images)
+        probabilities, marks, drift = self._run(images.batches())
+        scorer = partial(self._summary, images, probabilities)
 
         def scores(own: np.ndarray) -> dict[str, Any]:
-            return fused_scores(scorer(own, False), inventory.has_patients)
+            unfamiliar = None if marks is None else int(marks[own].sum())
+            return fused_scores(scorer(own, False), inventory.has_patients) | {"unfamiliar": unfamiliar}
 
         subgroups = {
             name: {str(value): scores(values == value) for value in np.unique(values)}
             for name, values in images.columns.items()
         }
-        return {"positive": self.bundle.positive_name, **scores(np.ones(len(images), bool)), "subgroups": subgroups}
+        overall = scores(np.ones(len(images), bool))
+        return {"positive": self.bundle.positive_name, **overall, "drift": drift, "subgroups": subgroups}
 
     def adapter(self) -> Callable[[ImageSet, np.ndarray], Adapted]:
         return partial(adapt_bundle, self.bundle)

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fedsmear.errors import some
+from fedsmear.models.drift import LIMIT, are_many
 from fedsmear.report.charts import as_shares, draw_rounds, svg
 from fedsmear.report.metrics import BALANCED, FUSED, SHOWN, TITLES
 from fedsmear.report.task_report import Results, TaskReport
@@ -72,7 +73,8 @@ class ClassificationReport(TaskReport):
         for column, groups in scores["subgroups"].items():
             for value, group in groups.items():
                 lines += [f"{column} = {value}, {group['images']:,} images:", *score_lines(group)]
-        return lines
+        lines.append(unfamiliar_line(scores["unfamiliar"], scores["images"]))
+        return lines + drift_warnings(scores["unfamiliar"] or 0, scores["images"], scores["drift"])
 
     def own_cautions(self, results: Results) -> list[str]:
         found = []
@@ -87,9 +89,7 @@ class ClassificationReport(TaskReport):
             )
         if results.get("fusion", {}).get("threshold_missing"):
             found.append("No threshold was set for the target sensitivity: the validation counts were mostly noise.")
-        drifts = results.get("drift", {}).get("labs", {})
-        if unlike := some([lab for lab, own in drifts.items() if own and own["unlike"]]):
-            found.append(f"The images at {unlike} are unlike the other labs'. Check stain, microscope and class mix.")
+        found += _unlike_labs(results.get("drift", {}).get("labs", {}))
         for name, head in results.get("heads", {}).items():
             if head["never_calls"]:
                 found.append(f"{name} never calls {some(head['never_calls'])}: too few patients to form a neighbour.")
@@ -99,6 +99,37 @@ class ClassificationReport(TaskReport):
                 "of one class. A mean is over the folds that have the score."
             )
         return found
+
+
+def unfamiliar_line(unfamiliar: int | None, images: int) -> str:
+    """The sum of the marks. `unfamiliar` is None for a model without a reference."""
+    if unfamiliar is None:
+        return "This model cannot tell which images are unfamiliar, so none is marked: it holds no drift reference."
+    return f"Marked as unfamiliar: {unfamiliar:,} of {images:,} image{'s' * (images != 1)} ({unfamiliar / images:.1%})."
+
+
+def drift_warnings(unfamiliar: int, images: int, drift: float | None) -> list[str]:
+    """A warning if many images are unfamiliar, or all together have too high a drift score."""
+    signs = [f"{unfamiliar:,} of {images:,} unfamiliar"] * are_many(unfamiliar, images)
+    if drift and drift > LIMIT:
+        signs.append(f"drift score {drift:.1f}, limit {LIMIT:g}")
+    which = "some of these" if are_many(unfamiliar, images) and unfamiliar < images else "these"
+    return [
+        f"Warning: {which} images are unlike the training data ({'; '.join(signs)}). "
+        "The predictions may be wrong. Check the stain, the microscope and how the cells were cut out."
+    ] * bool(signs)
+
+
+def _unlike_labs(drifts: Results) -> list[str]:
+    """One odd lab may have made a mistake. Where most are flagged, none is the odd one."""
+    unlike = [lab for lab, own in drifts.items() if own and own["unlike"]]
+    if 2 * len(unlike) > len(drifts):
+        return [
+            "The labs' images differ from each other, as different hospitals' do. "
+            "Read each lab's own scores, and test the model at a new lab before using it there."
+        ]
+    advice = "Check stain, microscope and class mix."
+    return [f"The images at {some(unlike)} are unlike the other labs'. {advice}"] if unlike else []
 
 
 def _class_mix(results: Results) -> list[str]:

@@ -12,7 +12,7 @@ from fedsmear.fusion.choose import largest_counts
 from fedsmear.fusion.counts import FOLDS
 from fedsmear.fusion.histograms import scored_classes
 from fedsmear.heads.fitted import Fitted
-from fedsmear.models.drift import SHAPES, DriftReference
+from fedsmear.models.drift import LEVELS, SHAPES, WIDTH, DriftReference
 from fedsmear.protocol.fixed_point import ANY_LENGTH, Field, Layout
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import REAL, VARIANCE, Broadcast, Request, WithPrior, WithWeights
@@ -90,10 +90,25 @@ class DriftMoments(WithWeights):
     may_stand_alone = True
 
     def is_planned(self, plan: Plan) -> bool:
-        return not self.member
+        return not self.member or plan.settings.unfamiliar
 
     def layout(self, plan: Plan) -> Layout:
         return {name: Field(shape, REAL) for name, shape in SHAPES.items()} | {"patients": Field(())}
+
+
+class DriftCounts(WithWeights):
+    """A sample of the validation images, counted by their drift score against a reference."""
+
+    kind: Literal["drift_counts"] = "drift_counts"
+    discloses = "a coarse histogram of validation images' drift scores, to set the limit for unfamiliar images"
+    topic = "drift counts"
+    usual: DriftReference
+
+    def is_planned(self, plan: Plan) -> bool:
+        return {len(row) for row in (self.usual.mean, self.usual.precision, *self.usual.precision)} == {WIDTH}
+
+    def layout(self, plan: Plan) -> Layout:
+        return {"counts": Field((len(LEVELS),))}
 
 
 class ValidationRows(Request):

@@ -23,6 +23,7 @@ from fedsmear.tasks.classification.requests import (
     BlendCounts,
     Census,
     Deliver,
+    DriftCounts,
     DriftMoments,
     Extract,
     Predict,
@@ -50,7 +51,7 @@ TEST = Stage(
     evaluates=True,
     position=2,
 )
-DRIFT = Stage("drift", DriftResult, lambda plan: {DriftMoments: plan.settings.drift}, unreported=("usual",))
+DRIFT = Stage("drift", DriftResult, lambda plan: _drift(plan), unreported=("usual",))
 DELIVERY = Stage("delivery", type(None), broadcasts=(Deliver,), evaluates=True)
 
 PRIVATE_CENSUS = Stage("census", NoisedCensusResult, lambda plan: {NoisedCensus: 1})
@@ -73,6 +74,10 @@ def _validations(plan: Plan) -> int:
 
 def _tests(plan: Plan) -> int:
     return 1 + bool(plan.settings.personal) + sum(map(len, plan.subgroups.values()))
+
+
+def _drift(plan: Plan) -> Releases:
+    return {DriftMoments: plan.settings.drift, DriftCounts: plan.settings.drift and plan.settings.unfamiliar}
 
 
 def _private_rounds(plan: Plan) -> Releases:

@@ -31,7 +31,7 @@ class Labs:
         self._stores = (folder / str(number) for number in count())
         network = network_of(self.plan, 0).eval()
         network.load_weights(self.weights)
-        features = network.embed(images.pixels(np.arange(len(images))))
+        features = network.early(images.pixels(np.arange(len(images))))
         self.features = [features[images.patients == patient] for patient in np.unique(images.patients)]
 
     def gate(self, patients, secret=b"", **policy):
@@ -131,7 +131,7 @@ def test_the_noise_follows_the_scale_of_the_features(labs, scale):
 def test_one_patient_moves_the_answer_only_so_far(labs):
     """As under weights that were chosen to fire for that patient alone."""
     near, far = (
-        answer_of([labs.features[0] + boost * np.eye(64)[0], *labs.features[1:7]], np.random.default_rng(0))
+        answer_of([labs.features[0] + boost * np.eye(32)[0], *labs.features[1:7]], np.random.default_rng(0))
         for boost in (1e3, 1e6)
     )
     assert np.trace(far["squares"]) == pytest.approx(np.trace(near["squares"]), rel=0.05)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from fedsmear.arrays import shapes_of
 from fedsmear.fusion.result import Fusion
 from fedsmear.models.drift import FEWEST_PATIENTS, DriftReference, lab_against_rest
@@ -12,7 +14,7 @@ from fedsmear.server.delivery import Parcel, deliver, is_synthetic
 from fedsmear.server.federation import Federation
 from fedsmear.server.study import result_of, runs
 from fedsmear.tasks.classification.bundle import attach, bundle_of
-from fedsmear.tasks.classification.requests import Deliver, DriftMoments
+from fedsmear.tasks.classification.requests import Deliver, DriftCounts, DriftMoments
 from fedsmear.tasks.classification.results import DriftResult
 from fedsmear.tasks.classification.task import DELIVERY, DRIFT, FUSION, PRIVATE_FUSION
 
@@ -22,22 +24,34 @@ def measure_drift(federation: Federation) -> DriftResult:
     """What is usual among the training patients, and which lab is unlike the others."""
     if DriftMoments not in planned_releases(federation.plan):
         return DriftResult(usual=None, labs={})
-    request, weights = DriftMoments(member=0), federation.checkpoint.state(0).best
-    total, everyone = federation.aggregate(request, weights), len(federation.present()) == len(federation.plan.labs)
+    plan = federation.plan
+    member = _heaviest(plan, _fusion(federation)) if plan.settings.unfamiliar else 0
+    request, weights = DriftMoments(member=member), federation.checkpoint.state(member).best
+    total, everyone = federation.aggregate(request, weights), len(federation.present()) == len(plan.labs)
     each = federation.collect(request, weights) if everyone else {}  # else a lab might not be in the total
-    return DriftResult(
-        usual=DriftReference.of(total).model_dump(mode="json") if total["patients"] >= FEWEST_PATIENTS else None,
-        labs={lab: lab_against_rest(own, total) if own else None for lab, own in each.items()},
-    )
+    labs = {lab: lab_against_rest(own, total) if own else None for lab, own in each.items()}
+    if total["patients"] < FEWEST_PATIENTS:
+        return DriftResult(usual=None, labs=labs)
+    usual = DriftReference.of(total, plan.backbones[member].name if plan.settings.unfamiliar else None)
+    if plan.settings.unfamiliar:
+        usual = usual.limited_by(federation.aggregate(DriftCounts(member=member, usual=usual), weights)["counts"])
+    return DriftResult(usual=usual.model_dump(mode="json"), labs=labs)
+
+
+def _fusion(federation: Federation) -> Fusion:
+    return result_of(PRIVATE_FUSION if federation.plan.private else FUSION, federation)
+
+
+def _heaviest(plan: Plan, fusion: Fusion) -> int:
+    """The backbone that has most weight with its heads, and so is sure to run in every prediction."""
+    return int(np.reshape(fusion.weights, (len(plan.backbones), -1)).sum(axis=1).argmax())
 
 
 @runs(DELIVERY)
 def deliver_classifier(federation: Federation) -> None:
     """Hands out the fused model."""
-    fusion = result_of(PRIVATE_FUSION if federation.plan.private else FUSION, federation)
-    deliver(
-        federation, parcel_of(federation.plan, federation.checkpoint, fusion, result_of(DRIFT, federation)["usual"])
-    )
+    usual = result_of(DRIFT, federation)["usual"]
+    deliver(federation, parcel_of(federation.plan, federation.checkpoint, _fusion(federation), usual))
 
 
 def parcel_of(plan: Plan, checkpoint: Checkpoint, fusion: Fusion, usual: Any = None) -> Parcel:
