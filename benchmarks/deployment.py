@@ -69,6 +69,7 @@ class Consortium:
             name,
             "coordinator",
             "run",
+            "preset=malaria",
             "strategy=fedavg",
             *words,
             f"out={self.folder / name}",

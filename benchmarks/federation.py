@@ -44,7 +44,7 @@ def poison(targets: Targets, data: str, out: Path) -> None:
 
 def thin(targets: Targets, data: str, out: Path) -> None:
     """On the default preset. A tiny model's updates would be outweighed by the study's other answers."""
-    words = (data, "labs=5", "partition=stain", "strategy=fedavg")
+    words = (data, "preset=malaria", "labs=5", "partition=stain", "strategy=fedavg")
     whole, _ = simulate(out / "whole-updates", *words)
     squeezed, _ = simulate(out / "thin-updates", *words, "compression=8", "privacy.secure_sums=true")
     sent = [max(lab["sent"] for lab in run["bytes"].values()) / 1e6 for run in (whole, squeezed)]

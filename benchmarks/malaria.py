@@ -1,4 +1,4 @@
-"""The default study on five stain labs, against the same recipe on pooled data. Three seeds."""
+"""The `malaria` preset on five stain labs, against the same recipe on pooled data. Three seeds."""
 
 from statistics import mean
 
@@ -12,7 +12,7 @@ def main() -> None:
     for setup, overrides in SETUPS.items():
         for seed in range(3):
             results, cost = simulate(
-                given.out / f"{setup}-{seed}", f"data.root={given.data}", f"seed={seed}", *overrides
+                given.out / f"{setup}-{seed}", "preset=malaria", f"data.root={given.data}", f"seed={seed}", *overrides
             )
             fused = results["test"]["overall"]["models"]["fused"]
             run = {"accuracy": 100 * fused["accuracy"]["value"], "roc_auc": fused["roc_auc"]["value"]} | cost

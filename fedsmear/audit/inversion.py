@@ -26,7 +26,7 @@ class Trap:
         """An image of ordinary contrast gives first-layer gradients of about `gradient_size`."""
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(0)
-            self.network = network = Network(architecture)
+            self.network = network = Network(architecture.model_copy(update={"frozen": None}))  # the worst case
             for name, parameter in network.named_parameters():
                 if parameter.ndim == 1:  # so that most units are on, and no branch starts shut
                     parameter.uniform_(*((0, 0.5) if name.endswith("bias") else (0.5, 1)))

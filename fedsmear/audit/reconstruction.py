@@ -14,6 +14,7 @@ from fedsmear.configs.heads import HeadSettings
 from fedsmear.configs.schema import AugmentSettings, PrivacySettings, TrainSettings
 from fedsmear.data.imageset import ImageSet
 from fedsmear.models.bundle import Bundle
+from fedsmear.models.density import FAINT_GAIN
 from fedsmear.models.network import RELATIVE_GAIN, Network
 from fedsmear.protocol.training import Train
 from fedsmear.seeds import stream
@@ -62,7 +63,7 @@ def reconstruct(bundle: Bundle, population: Population, bench: Bench) -> dict[st
         found = trap.image_from(gradient, label)
         # A sum or noise gives any scale, so the attacker is granted the true contrast there.
         images[name] = found if name == "plain" else found * original.std() / max(found.std(), 1e-30)
-    gain = max(1, 1 / max(original.std(), 0.05)) if bundle.image.colour == "relative" else 1  # a healthy cell is faint
+    gain = max(1, 1 / max(original.std(), 0.05)) if bundle.image.colour in ("relative", "faint") else 1  # pale
     tint = training.pixels(np.array([target])).mean(axis=(0, 1, 2))
     return {
         "epsilon": epsilon,
@@ -106,6 +107,8 @@ def _picture(image: np.ndarray, network: Network, tint: np.ndarray) -> str:
     values, architecture = image.transpose(1, 2, 0), network.architecture
     if architecture.image.colour == "relative":
         pixels = tint * (values / RELATIVE_GAIN + 1)
+    elif architecture.image.colour == "faint":
+        pixels = tint * np.exp(values.clip(max=1) / FAINT_GAIN)
     else:
         pixels = 255 * (values * architecture.std + architecture.mean)
     Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file := io.BytesIO(), "PNG")

@@ -24,7 +24,7 @@ from fedsmear.privacy.ledger import Budget, Charge
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import Broadcast, Request
 from fedsmear.protocol.task import TASKS
-from fedsmear.protocol.training import CensusRequest, Train
+from fedsmear.protocol.training import FULL_LAB, CensusRequest, Train
 from fedsmear.seeds import derive_seed, stream
 
 # One network a thread rather than a lab, so that a hundred simulated labs need no more memory than two.
@@ -85,6 +85,9 @@ class LabContext:
             FEWEST_VALIDATING, (plan.settings.train.validation_images or 0) // (len(plan.labs) * len(plan.classes))
         )
         order = self.secret_stream(f"validation {most}").permutation(len(labels))
+        if self.lab.policy.blur:  # else this sample and another study's could differ by one image of one lab
+            kept = Blur(self.lab.secret, f"validation {most}").kept("validation", self.splits["validation"])
+            order = order[np.isin(order, kept)]
         return np.concatenate([order[labels[order] == label][:most] for label in range(len(plan.classes))])
 
     @cached_property
@@ -108,6 +111,11 @@ class LabContext:
     def floor(self) -> Floor:
         """The policy's floor. Differential privacy has none, since a refusal would depend on the data."""
         return Floor() if self.plan.private else self.lab.policy.floor
+
+    @property
+    def full_size(self) -> float:
+        """The training images beyond which this lab counts for no more. If it were known, sums would show sizes."""
+        return FULL_LAB * (self.secret_stream("full size").uniform(0.7, 1) if self.lab.policy.blur else 1)
 
     def unblurred(self, split: str) -> ImageSet:
         """All of a split's images, for an answer that brings its own noise."""

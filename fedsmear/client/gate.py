@@ -36,7 +36,7 @@ from fedsmear.protocol.messages import (
 )
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import Broadcast, Noised, Request
-from fedsmear.protocol.task import planned_broadcasts, planned_releases
+from fedsmear.protocol.task import most_answers
 from fedsmear.protocol.training import GradientRequest
 from fedsmear.stopping import Cancelled
 from fedsmear.version import __version__
@@ -144,8 +144,7 @@ class Gate:
         if (approved := store.plan()) is None:
             raise Refusal("it has not joined this study")
         plan = (context := self._admit(approved, store.choice())).plan
-        broadcast = isinstance(request, Broadcast)
-        most = (planned_broadcasts if broadcast else planned_releases)(plan).get(type(request))
+        broadcast, most = isinstance(request, Broadcast), most_answers(plan, request)
         if not most:
             raise Refusal("this question is not in the plan")
         request.check(plan, attached)

@@ -56,7 +56,7 @@ def local_round(
     state = context.state_before(state_name, request.round) or {}
     strategy, planned = strategy_for(plan.settings.strategy), steps_a_round(images, plan.settings.train)
     steps, first = max(1, round(planned * context.lab.pace(request.round))), (request.round - 1) * planned
-    local = LocalRound(start, request.share(plan, images), steps, under("strategy.", state))
+    local = LocalRound(start, _share(context, request), steps, under("strategy.", state))
 
     if context.floor:
         _check_for_traps(network, start)
@@ -80,6 +80,14 @@ def local_round(
     return answer | {"share": np.array(local.share), "loss": np.array(local.share * local.loss)}
 
 
+def _share(context: LabContext, request: Train) -> float:
+    """The lab's weight in the average."""
+    images = len(context.splits["train"])
+    if context.plan.settings.train.equal_labs:
+        return min(1, images / context.full_size) / len(context.plan.labs)
+    return images / request.all_images
+
+
 def _hold_to_one_total(context: LabContext, all_images: int) -> None:
     """How shares are rounded under many totals would give each lab's size away."""
     if not context.store.has("all-images"):
@@ -90,8 +98,9 @@ def _hold_to_one_total(context: LabContext, all_images: int) -> None:
 
 def _check_for_traps(network: FlatModule, start: Arrays) -> None:
     """Refuses the doctored weights that can be recognised. No check can find them all."""
-    first = next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
-    if first is not None and first.weight.square().mean().sqrt() < LEAST_FIRST_LAYER:
+    filters = [module.weight for module in network.modules() if isinstance(module, nn.Conv2d)]
+    firsts = filters[:1] + [own for own in filters if own.requires_grad][:1]  # of all, and of those that are trained
+    if any(own.square().mean().sqrt() < LEAST_FIRST_LAYER for own in firsts):
         raise Refusal("the model's first layer is all but empty, so that its update would be a picture of the images")
     # A mean of clipped gradients is no longer than one. A longer one would drown this lab's part in later rounds.
     if "control" in start and not np.linalg.norm(start["control"]) <= 1.01 * MAX_GRADIENT_NORM:

@@ -56,7 +56,8 @@ def settings(*overrides: str, base: Settings | None = None) -> Settings:
 def deployed_settings(*overrides: str) -> DeployedSettings:
     """The settings of a study on real labs. Unless the user has sized them, rounds reach the labs' default floor."""
     chosen = _compose(DeployedSettings, overrides)
-    sized = any(word.lstrip("+").startswith(ROUND_SIZE) for word in overrides)
+    sizing = ("train.min_steps",) if chosen.recipes else ROUND_SIZE  # the census sizes a recipe's rounds
+    sized = any(word.lstrip("+").startswith(sizing) for word in overrides)
     if sized or chosen.train.min_steps >= (steps := chosen.train.steps_for(MIN_IMAGES)):
         return chosen
     return _compose(DeployedSettings, [*overrides, f"train.min_steps={steps}"])
@@ -124,7 +125,7 @@ def _give_way(tree: dict[str, Any], given: Mapping[str, Any]) -> None:
         for changes, key in itertools.product((recipe.get("changes", {}) for recipe in tree.get("recipes", ())), given):
             section, _, name = key.partition(".")
             changes.get(section, {}).pop(name, None) if name else changes.pop(section, None)
-        if given.keys() & {"train.min_steps", "train.local_epochs"} and "train.round_images" not in given:
+        if "train.local_epochs" in given and "train.round_images" not in given:
             _give_way(tree, {"train.round_images": None})
             tree["train"]["round_images"] = None
 

@@ -194,8 +194,8 @@ class TrainSettings(Frozen):
     head_lr_scale: Annotated[Positive, ADDED] = 1.0
     """How much faster the final linear layer learns. Raise it for short training."""
     rare_classes: Annotated[bool, ADDED] = False
-    """Makes up for [rare classes](method.md#rare-classes), without DP."""
-    round_images: Annotated[Count | None, ADDED] = None
+    """Makes up for [rare classes](method.md#small-labs-and-rare-classes), without DP."""
+    round_images: Annotated[Steps | None, ADDED] = None
     """With recipes, the most images that all labs together take in a round, unless `train.local_epochs` gives more."""
     equal_labs: Annotated[bool, ADDED] = False
     """Labs count alike in the average, from 100 training images on. Otherwise they count by their images."""
@@ -426,6 +426,8 @@ class StudySettings(Frozen):
         if len({recipe.name for recipe in self.recipes}) < len(self.recipes):
             raise ValueError("Two recipes have one name")
         for recipe in self.recipes:
+            if self.under(recipe).train.equal_labs != self.train.equal_labs:
+                raise ValueError("A recipe cannot change train.equal_labs, which decides what a lab discloses")
             if any(backbone.weights for backbone in self.under(recipe).backbones) and "backbones" in recipe.changes:
                 raise ValueError("A recipe's own backbones cannot name a file of weights")
         return self

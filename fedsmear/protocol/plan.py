@@ -95,7 +95,9 @@ class Plan(Frozen):
 
     def plugins(self) -> list[str]:
         """The names in the plan that would run another package's code."""
-        backbones = [each.architecture.backbone for each in self.backbones]
+        backbones = list(
+            dict.fromkeys(each.architecture.backbone for each in chain(self.backbones, *self.alternatives))
+        )
         strategy = [self.settings.strategy.name] * (self.settings.strategy.name not in BUILT_IN)
         return strategy + [name for name in backbones if name in plugins.installed("backbones")]
 

@@ -76,3 +76,13 @@ def planned_releases(plan: Plan) -> Releases:
 def planned_broadcasts(plan: Plan) -> Releases:
     """All that a lab may be asked to keep. It is counted too, since the time that it takes could be a slow answer."""
     return {kind: BROADCASTS_A_BACKBONE * len(plan.backbones) for stage in _asking(plan) for kind in stage.broadcasts}
+
+
+def most_answers(plan: Plan, request: Request) -> int:
+    """How often a lab answers requests of this kind just now, which is 0 for all that it refuses."""
+    if plan.alternatives:  # else the same question before and after the choice could differ by exactly one lab
+        stages = stages_of(plan)
+        early = stages[: [stage.name for stage in stages].index(RECIPE_STAGE) + 1]
+        if not any(type(request) in stage.releases(plan) for stage in early):
+            return 0
+    return (planned_broadcasts if isinstance(request, Broadcast) else planned_releases)(plan).get(type(request), 0)

@@ -34,14 +34,10 @@ class Train(WithWeights, WithPrior):
         ]
         discloses = cls.discloses
         if plan.settings.train.equal_labs:
-            discloses = discloses.replace("share of all training images", f"training images up to {FULL_LAB}")
+            discloses = discloses.replace(
+                "share of all training images", f"weight, which is full from {FULL_LAB} training images"
+            )
         return discloses + f"; for {name} also its {', '.join(extras)}" * bool(extras)
-
-    def share(self, plan: Plan, images: int) -> float:
-        """The weight in the average of a lab with so many training images."""
-        if plan.settings.train.equal_labs:
-            return min(images, FULL_LAB) / (FULL_LAB * len(plan.labs))
-        return images / self.all_images
 
     def is_planned(self, plan: Plan) -> bool:
         return self.all_images <= MOST_IMAGES

@@ -6,6 +6,7 @@ from pydantic import ConfigDict
 
 from fedsmear.configs.base import Frozen
 from fedsmear.fusion.result import Fusion
+from fedsmear.protocol.plan import Plan
 
 
 class Balance(Frozen):
@@ -14,6 +15,10 @@ class Balance(Frozen):
     rare: tuple[str, ...] = ()
     prior: tuple[float, ...] = ()  # for each class, what labs add to its logit in every loss
     scarce: tuple[str, ...] = ()  # the classes of which validation has too few images to choose anything
+
+    def validation_prior(self, plan: Plan) -> tuple[float, ...]:
+        """The prior in validation's losses. A sample of each class needs none."""
+        return () if plan.settings.train.validation_images else self.prior
 
 
 EVEN = Balance()

@@ -70,8 +70,6 @@ def balance_of(plan: Plan, census: CensusResult) -> Balance:
     prior = PRIOR_SHARE * np.log(np.where(trained, training / training.max(), 1))
     return Balance(
         rare=classes[rare].tolist(),
-        prior=prior.clip(LOWEST_PRIOR).round(2).tolist()
-        if rare.any() and not plan.settings.train.equal_classes
-        else (),
+        prior=prior.clip(LOWEST_PRIOR).round(2).tolist() if rare.any() else (),
         scarce=classes[scarce].tolist(),
     )

@@ -66,9 +66,11 @@ def validate_and_fuse(federation: Federation) -> FusionResult:
     rows = _rows(federation) if settings.validation != "counts" else None
     evidence: Evidence = rows or SummedEvidence(federation)
     wanted = settings.fusion
-    if settings.train.equal_classes and wanted.fitness == "accuracy":
+    if (settings.train.equal_classes or balance.rare) and wanted.fitness == "accuracy":
         wanted = wanted.model_copy(update={"fitness": "balanced_accuracy"})
-    fusion = choose_fusion(evidence, wanted, settings.seed, balance.prior, bool(balance.scarce))
+    fusion = choose_fusion(
+        evidence, wanted, settings.seed, balance.validation_prior(federation.plan), bool(balance.scarce)
+    )
     return FusionResult.model_validate({"validation": "probabilities" if rows else "counts"} | dict(fusion))
 
 

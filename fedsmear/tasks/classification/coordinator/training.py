@@ -39,7 +39,7 @@ class BackboneAveraging(Averaging):
 
     def __init__(self, federation: Federation, member: int) -> None:
         super().__init__(federation, member, result_of(CENSUS, federation))
-        balance = result_of(BALANCE, federation)
+        self._balance = balance = result_of(BALANCE, federation)
         # A lab's own layers fit the last round's weights, and no others.
         self.prior, self.keeps_last = (
             balance.prior,
@@ -47,7 +47,7 @@ class BackboneAveraging(Averaging):
         )
 
     def _request(self, number: int) -> Validate:
-        return Validate(member=self.member, round=number, prior=self.prior)
+        return Validate(member=self.member, round=number, prior=self._balance.validation_prior(self.plan))
 
     def validate(self, number: int) -> dict[str, float]:
         """The mean validation loss and the accuracy."""

@@ -15,7 +15,6 @@ from fedsmear.fusion.counts import Rows, folds_by_position
 from fedsmear.models.density import contrast
 from fedsmear.models.members import Member, predict_each
 from fedsmear.models.network import Network, channels_first
-from fedsmear.protocol.training import FULL_LAB
 from fedsmear.report.jackknife import Counts, released, tally
 from fedsmear.report.metrics import spread
 from fedsmear.report.tally import count_images
@@ -162,7 +161,7 @@ def deliver(context: LabContext, request: Deliver, attached: Arrays) -> Arrays:
 def appearance(context: LabContext, request: Appearance, attached: Arrays) -> Arrays:
     """The summed sides and contrasts of a secret sample, which is as large at a large lab as at a small one."""
     images = context.splits["train"]
-    sample = images.subset(context.secret_stream("appearance").permutation(len(images))[:FULL_LAB])
+    sample = images.subset(context.secret_stream("appearance").permutation(len(images))[: int(context.full_size)])
     contrasts = sample.map(lambda pixels: contrast(channels_first(torch.tensor(pixels))).numpy())
     sums = {"sides": sample.sides.clip(max=LONGEST_SIDE).sum() / SIDE_UNIT, "contrasts": contrasts.sum()}
     return {

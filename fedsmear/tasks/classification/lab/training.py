@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,9 +62,13 @@ def _losses(
     context: LabContext, network: Network, prior: tuple[float, ...], batches: Batches
 ) -> Iterator[torch.Tensor]:
     settings, images = context.plan.settings, context.splits["train"]
-    offsets = torch.as_tensor(prior or _logit_offsets(context), dtype=torch.float32, device=network.device)
     held = torch.as_tensor(np.unique(images.labels), device=network.device)
-    pool, precision = _pool(images.labels, settings.train.equal_classes), batches.precision
+    pool, offsets = (
+        _equalised(context, prior)
+        if settings.train.equal_classes
+        else (np.arange(len(images)), prior or _own_prior(context))
+    )
+    shift, precision = torch.as_tensor(offsets, dtype=torch.float32, device=network.device), batches.precision
     order = shuffled_batches(len(pool), settings.train.batch_size, batches.seed, batches.first)
     for step, batch in enumerate((pool[places] for places in order), batches.first):
         batches.used.update(batch.tolist())
@@ -75,7 +80,7 @@ def _losses(
         ):
             logits = network(inputs)
         labels = torch.as_tensor(images.labels[batch], device=network.device)
-        yield _cross_entropy(logits + offsets, labels, settings.train.label_smoothing, held)
+        yield _cross_entropy(logits + shift, labels, settings.train.label_smoothing, held)
 
 
 def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor, smoothing: float, held: torch.Tensor) -> torch.Tensor:
@@ -84,11 +89,22 @@ def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor, smoothing: float,
     return loss.lerp(-logits.log_softmax(1)[:, held].mean(), smoothing) if smoothing else loss
 
 
-def _pool(labels: np.ndarray, equal_classes: bool) -> np.ndarray:
-    """The images of one epoch. With `equal_classes`, those of a smaller class come several times."""
-    sizes = np.bincount(labels).clip(min=FULL_CLASS)
-    repeats = np.rint(sizes.max() / sizes).astype(int)[labels] if equal_classes else 1
-    return np.repeat(np.arange(len(labels)), repeats)
+def _equalised(context: LabContext, prior: tuple[float, ...]) -> tuple[np.ndarray, Any]:
+    """The images of one epoch, in which those of a smaller class come several times, and the offsets of the logits.
+
+    A class that is below the lab's floor is not repeated, and the federation's prior makes up for it instead.
+    """
+    images, classes = context.splits["train"], np.arange(len(context.plan.classes))
+    sizes, large = (
+        np.bincount(images.labels).clip(min=FULL_CLASS),
+        context.floor.large_groups(images.labels, images.patients),
+    )
+    pool = np.repeat(
+        np.arange(len(images)), np.where(large, np.rint(sizes.max() / sizes).astype(int)[images.labels], 1)
+    )
+    return pool, np.select(
+        [np.isin(classes, images.labels[large]), np.isin(classes, images.labels)], [0, np.array(prior or 0.0)], LACKING
+    )
 
 
 @contextmanager
@@ -105,11 +121,9 @@ def _lone_values(network: Network) -> Iterator[None]:
         yield
 
 
-def _logit_offsets(context: LabContext) -> np.ndarray:
+def _own_prior(context: LabContext) -> np.ndarray:
     """With the lab's own class mix added to its logits, every lab trains towards the same, balanced, classifier."""
     counts = np.bincount(context.splits["train"].labels, minlength=len(context.plan.classes))
-    if context.plan.settings.train.equal_classes:
-        return LACKING * (counts == 0)
     return np.log((counts + 1) / (counts.max() + 1)) * context.plan.settings.train.balance
 
 
