@@ -9,9 +9,10 @@ import yaml
 import fedsmear
 from fedsmear.configs import compose
 from fedsmear.errors import UserError
+from fedsmear.report.benefit import lines
 from fedsmear.report.metrics import BALANCED
 from fedsmear.report.task_report import report_for
-from fedsmear.report.wording import figure, points, worth_it
+from fedsmear.report.wording import figure, points
 from fedsmear.runfolder import default_out
 from fedsmear.simulation.sweep import simulate_each
 
@@ -35,8 +36,7 @@ def compare(arguments: Namespace) -> None:
         against = "" if title == results["reference"] else f"  {points(arm['balanced']['against_reference'])} points"
         parts = "".join(f"{figure(arm[metric]):>13}" for metric in ("sensitivity", "specificity"))
         print(f"  {title:<20}{figure(arm[BALANCED]['value']):>18}{parts}{against}")
-    gains = (worth_it(*pair) for pair in results["balanced_gains"].items())
-    print(f"Validation chose {results['winner']}.", *gains, sep="\n")
+    print(f"Validation chose {results['winner']}.\n\nDoes this help us?", *lines(results["benefit"]), sep="\n")
     print(*results["cautions"], f"Report: {out / 'report.html'}", sep="\n")
 
 

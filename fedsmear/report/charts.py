@@ -30,12 +30,12 @@ Results = Mapping[str, Any]
 
 
 @matplotlib.rc_context(STYLE)
-def svg(panels: int, draw: Callable[[Sequence[Axes], Any], None], results: Any) -> str:
+def svg(panels: int, draw: Callable[[Sequence[Axes], Any], None], results: Any, legend_columns: int = 3) -> str:
     """The SVG of a row of `panels` axes, which `draw(axes, results)` fills."""
     figure = Figure(figsize=(9.5, 3.4), layout="constrained")
     axes = list(figure.subplots(1, panels, squeeze=False)[0])
     draw(axes, results)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=legend_columns)
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return "<svg" + text.getvalue().partition("<svg")[2]

@@ -1,7 +1,7 @@
 """The report of a comparison. Runs with one seed score the same test patients, so their differences are paired."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -9,14 +9,28 @@ from typing import Any
 import numpy as np
 
 from fedsmear.files import write_csv, write_json
-from fedsmear.fusion.histograms import defined_mean, ratio
-from fedsmear.report.jackknife import ByPatient, Estimate, estimate, left_out, variance
-from fedsmear.report.metrics import BALANCED, FUSED, mean_recall
+from fedsmear.fusion.histograms import defined_mean
+from fedsmear.report.benefit import (
+    ADAPTED,
+    ALONE,
+    FEDERATED,
+    OUTSIDER,
+    PERSONALISED,
+    Marks,
+    benefit_of,
+    groups,
+    mean_over_seeds,
+    scores_left_out,
+    shown,
+)
+from fedsmear.report.jackknife import Estimate, estimate, variance
+from fedsmear.report.metrics import BALANCED, FUSED
 from fedsmear.report.page import write_page
 from fedsmear.report.task_report import report_for
 
 FORMAT = 1
 COLUMNS = ("arm", "tested_at", "accuracy", "low", "high", BALANCED, "balanced_low", "balanced_high")
+GAIN_COLUMNS = ("balanced_gain_on_alone", "gain_low", "gain_high", "verdict")
 Run = Mapping[str, Any] | None  # None where a lab had too little data to train alone
 VALIDATED_ALIKE = ("federated", "pooled", "no_augmentation")  # one model, on all validation images
 TITLES = {
@@ -49,13 +63,12 @@ class Arm:
 
 
 @dataclass(frozen=True)
-class Marks:
-    """For each test image of a run: its patient, its lab's name, 1 where the model is right, and its class."""
+class RunMarks:
+    """How a run's models did on the test images: the shared one, and whichever of the others it has."""
 
-    patients: np.ndarray  # numbered alike in every seed
-    labs: np.ndarray
-    right: np.ndarray  # NaN where the model is no longer on disk
-    labels: np.ndarray
+    shared: Marks
+    personal: Marks | None = None  # each lab's own, from `personal=`
+    fitted: Marks | None = None  # the shared one after `adapt`
 
 
 def _summaries(runs: Sequence[Run], lab: str | None) -> list[Run]:
@@ -68,32 +81,55 @@ def _by_seed(runs: Sequence[Run], lab: str | None, metric: str) -> np.ndarray:
     return np.array([own and own["models"][FUSED][metric]["value"] for own in _summaries(runs, lab)], dtype=float)
 
 
-def _left_out(by_seed: Sequence[Marks | None], lab: str | None, patients: int, metric: str) -> np.ndarray | None:
-    """Scores (1 + patients, seeds). A patient whom several seeds test is left out of all of them at once."""
-    classes = 1 + max((marks.labels.max(initial=0) for marks in by_seed if marks), default=0)
-    counts = np.zeros((patients, len(by_seed), classes, 2))
-    for seed, marks in enumerate(by_seed):
-        if marks:
-            own = marks.labs == (lab or marks.labs)
-            for column, weights in enumerate((marks.right[own], 1)):
-                np.add.at(counts[:, seed, :, column], (marks.patients[own], marks.labels[own]), weights)
-    if np.isnan(counts).any():
-        return None
-
-    def score(rest: np.ndarray) -> np.ndarray:
-        right, images = np.moveaxis(rest, -1, 0)
-        return mean_recall(ratio(right, images)) if metric == BALANCED else ratio(right.sum(-1), images.sum(-1))
-
-    return left_out(score, (counts.sum(axis=0), ByPatient.dense(counts)))
+def _left_out(by_seed: Sequence[RunMarks | None], lab: str | None, patients: int, metric: str) -> np.ndarray | None:
+    """`scores_left_out` of the models whose scores the runs report, unless one is no longer on disk."""
+    shipped = [(own.personal or own.shared) if own else None for own in by_seed]
+    gone = any(np.isnan(own.right[own.labs == (lab or own.labs)]).any() for own in shipped if own)
+    return None if gone else scores_left_out(shipped, lab, patients, metric)
 
 
 def _mean(by_seed: np.ndarray) -> float | None:
     return None if np.isnan(by_seed).all() else float(defined_mean(by_seed))
 
 
-def _mean_over_seeds(table: np.ndarray) -> np.ndarray:
-    """Each row's mean. A seed whose only patient is left out keeps its score, or the mean would jump."""
-    return defined_mean(np.where(np.isnan(table), table[0], table))
+def _ways(marks: Mapping[Arm, Sequence[RunMarks | None]], winner: Arm) -> tuple[dict[str, list[Marks]], Arm | None]:
+    """Each way's marks by seed, and the arm whose personal models stand for `personalised`, if any."""
+    federated = [own.shared for own in marks[winner] if own]
+
+    def gathered(arms: Sequence[Arm], part: str) -> list[Marks]:
+        """Each lab's images as its own arm marked them. An arm that is no one lab's marks them all."""
+        rights = [np.full(len(own.right), np.nan) for own in federated]
+        for arm in arms:
+            for right, run in zip(rights, marks[arm], strict=True):
+                if own := run and getattr(run, part):
+                    np.copyto(right, own.right, where=own.labs == (arm.name if arm.number else own.labs))
+        return [replace(own, right=right) for own, right in zip(federated, rights, strict=True)]
+
+    alone, without = ([arm for arm in marks if arm.kind == kind] for kind in ("alone", "without"))
+    # The first that was named: picking one by its test score would flatter it.
+    named = [arm for arm in marks if arm.kind == "personal"] or [winner]
+    personal = named[0] if any(own and own.personal for own in marks[named[0]]) else None
+    sources = {
+        ALONE: (alone, "shared"),
+        FEDERATED: ([winner], "shared"),
+        PERSONALISED: ([personal], "personal") if personal else ([winner], "fitted"),
+        OUTSIDER: (without, "shared"),
+        ADAPTED: (without, "fitted"),
+    }
+    return {way: gathered(arms, part) for way, (arms, part) in sources.items() if arms}, personal
+
+
+def _rows(results: Mapping[str, Any]) -> Iterator[tuple[object, ...]]:
+    """The lines of comparison.csv: each arm at each lab, and then each way of `benefit`."""
+    for title, arm in results["arms"].items():
+        for lab, score in {"all": arm["accuracy"], **arm["labs"]}.items():
+            balanced = arm["balanced"]["labs"].get(lab, arm[BALANCED])
+            yield (title, lab, *score.values(), *balanced.values(), *[None] * len(GAIN_COLUMNS))
+    for lab, own in groups(results["benefit"]):
+        for name, way in own["ways"].items():
+            gain = way["against"][ALONE].values() if ALONE in way["against"] else [None] * 3
+            verdict = own["verdict"] if name == FEDERATED else None
+            yield (name, lab, *way["accuracy"].values(), *way[BALANCED].values(), *gain, verdict)
 
 
 def _validation_loss(run: Mapping[str, Any]) -> float:
@@ -102,12 +138,12 @@ def _validation_loss(run: Mapping[str, Any]) -> float:
 
 
 def publish_comparison(
-    out: Path, runs: Mapping[Arm, list[Any]], marks: Mapping[Arm, Sequence[Marks | None]], seeds: list[int]
+    out: Path, runs: Mapping[Arm, list[Any]], marks: Mapping[Arm, Sequence[RunMarks | None]], seeds: list[int]
 ) -> dict[str, Any]:
     """Writes comparison.json, its table and its page. Scores are the runs' own, and `marks` give the intervals."""
     reference = next(iter(runs))
     first = runs[reference][0]
-    everyone = 1 + max(own.patients.max(initial=0) for own in marks[reference] if own)
+    everyone = 1 + max(own.shared.patients.max(initial=0) for own in marks[reference] if own)
 
     def scored(metric: str, arm: Arm, lab: str | None, against: Arm | None = None) -> Estimate:
         values, table = _by_seed(runs[arm], lab, metric), _left_out(marks[arm], lab, everyone, metric)
@@ -115,7 +151,7 @@ def publish_comparison(
             values -= _by_seed(runs[against], lab, metric)
             other = _left_out(marks[against], lab, everyone, metric)
             table = None if table is None or other is None else table - other
-        squares = np.nan if table is None else float(variance(_mean_over_seeds(table)))
+        squares = np.nan if table is None else float(variance(mean_over_seeds(table)))
         patients = max((own["patients"] for own in _summaries(runs[arm], lab) if own), default=0)
         return estimate(float(defined_mean(values)), squares, patients, -bool(against), linear=bool(against))
 
@@ -147,6 +183,7 @@ def publish_comparison(
     # Validation scores the shared model only, so it cannot rank personal ones.
     ranked = [arm for arm in runs if arm.kind == "federated"] or [reference]
     winner = min(ranked, key=lambda arm: mean(map(_validation_loss, runs[arm])))
+    ways, personal = _ways(marks, winner)
     results = {
         "format": FORMAT,
         "seeds": seeds,
@@ -159,13 +196,9 @@ def publish_comparison(
             {name: first[name] for name in ("notes", "test", "classes", "positive")}
         ),
         "balanced_gains": gains(BALANCED, winner),
+        "benefit": benefit_of(ways, first["labs"]) | {"personal_arm": personal and personal.title},
     }
     write_json(out / "comparison.json", results)
-    rows = (
-        (title, lab, *score.values(), *arm["balanced"]["labs"].get(lab, arm[BALANCED]).values())
-        for title, arm in arms.items()
-        for lab, score in {"all": arm["accuracy"], **arm["labs"]}.items()
-    )
-    write_csv(out / "comparison.csv", COLUMNS, rows)
-    write_page(out / "report.html", "comparison.html", results)
+    write_csv(out / "comparison.csv", COLUMNS + GAIN_COLUMNS, _rows(results))
+    write_page(out / "report.html", "comparison.html", results, answers=shown(results["benefit"]))
     return results

@@ -1,7 +1,9 @@
 """`fedsmear compare`: each lab alone, federated and pooled, all scored on the same test patients."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Collection, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from fedsmear.configs import compose
@@ -10,10 +12,10 @@ from fedsmear.errors import UserError
 from fedsmear.faults import MachineFault
 from fedsmear.progress import say
 from fedsmear.protocol.rules import check_feasible
-from fedsmear.report.comparison import Arm, Marks, publish_comparison
+from fedsmear.report.comparison import Arm, RunMarks, publish_comparison
 from fedsmear.runfolder import RunFolder, default_out, repeatable
 from fedsmear.simulation.dataset import FederatedDataset, index_dataset
-from fedsmear.simulation.exact import mark_test_images
+from fedsmear.simulation.exact import MARKS_FILE, mark_test_images
 from fedsmear.simulation.run import cache_beside, check_outside_data, run_in
 
 BASELINES = ("alone", "pooled", "without", "no_augmentation")
@@ -47,26 +49,55 @@ def compare(
             settings = compose.settings(*words, f"seed={seed}", "out=null", base=base)
             check_feasible(settings, len(found.spec.labs), found.spec.secure_sums)
             _check_same(RunFolder(out / f"seed-{seed}" / arm.folder), settings)
+    seeds = list(dict.fromkeys(seeds))
+    say(_outlook(out, arms, seeds))
     results: dict[Arm, list[Any]] = {arm: [] for arm in arms}
-    marks: dict[Arm, list[Marks | None]] = {arm: [] for arm in arms}
-    for seed in dict.fromkeys(seeds):
+    marks: dict[Arm, list[RunMarks | None]] = {arm: [] for arm in arms}
+    for done, seed in enumerate(seeds):
         seeded = base.model_copy(update={"seed": seed, "out": None})
         with repeatable(out), closing(cache_beside(out, base)) as cache:
             dataset = FederatedDataset(seeded, found, cache)
-            for arm, words in arms.items():
-                say(f"Seed {seed}: {arm.title}")
+            for number, (arm, words) in enumerate(arms.items(), 1 + done * len(arms)):
+                say(f"Seed {seed}: {arm.title} (run {number} of {len(seeds) * len(arms)})")
                 folder, run = RunFolder(out / f"seed-{seed}" / arm.folder), None
                 try:
                     own = dataset.under(compose.settings(*words, base=seeded))
+                    if arm.kind == "without":
+                        _copy_twin(folder, own.settings, sorted(folder.path.parent.glob("alone-*")))
                     run = run_in(own, folder)
                 except UserError as error:
                     if arm.kind not in ("alone", "without") or isinstance(error, MachineFault):
                         raise
                     say(f"This baseline is left out. {error}")  # a small lab may be unable to train at all
                 results[arm].append(run)
-                marks[arm].append(mark_test_images(folder.path, own) if run else None)
+                marks[arm].append(mark_test_images(folder.path, own, arm) if run else None)
     with repeatable(out):
-        return publish_comparison(out, results, marks, list(dict.fromkeys(seeds)))
+        return publish_comparison(out, results, marks, seeds)
+
+
+def _outlook(out: Path, arms: Collection[Arm], seeds: Sequence[int]) -> str:
+    """What the user is in for."""
+    folders = [RunFolder(out / f"seed-{seed}" / arm.folder) for seed in seeds for arm in arms]
+    finished = sum(folder.exists() and folder.facts()["finished"] for folder in folders)
+    return (
+        f"This comparison has {len(folders)} run{'s' * (len(folders) > 1)}, {len(arms)} for each seed"
+        + f", and {finished} are finished" * bool(finished)
+        + ". Each takes about as long as one study."
+        + " For fewer, give --seeds 0 --baselines alone,without." * (len(seeds) > 1 and finished < len(folders))
+    )
+
+
+def _copy_twin(folder: RunFolder, settings: Settings, alone: Sequence[Path]) -> None:
+    """Of two labs, all but one is the other alone. That run is copied, unless its lab was spared some mishap."""
+    if folder.exists() or settings.shift.dropout or settings.shift.slow or settings.shift.poisoned:
+        return
+    wanted = compose.settings(*ON_ITS_OWN, base=settings)
+    for twin in map(RunFolder, alone):
+        if twin.exists() and twin.facts()["finished"] and compose.settings(f"config={twin.config}") == wanted:
+            say(f"It is the same study as {twin.path.name}, which is copied.")
+            ignored = shutil.ignore_patterns(MARKS_FILE, twin.config.name, "run.json")
+            with folder.creating(settings.model_dump(mode="json", exclude={"out"}), **twin.facts()) as draft:
+                shutil.copytree(twin.path, draft, ignore=ignored, dirs_exist_ok=True)
 
 
 def _arms(labs: Sequence[str], strategies: list[str], baselines: Sequence[str]) -> dict[Arm, tuple[str, ...]]:

@@ -94,6 +94,14 @@ def test_a_comparison_marks_personal_models_as_their_labs_do(smears, tmp_path, m
         return fedsmear.compare(*words, strategies=["fedavg", "finetune"], seeds=[0], baselines=[])["arms"]
 
     arms = compared()
+    benefit = json.loads((tmp_path / "comparison.json").read_text())["benefit"]
+    assert benefit["personal_arm"] == "personal finetune"
+    for lab, own in benefit["labs"].items():
+        scores = [
+            [way["accuracy"]["value"] for way in own["ways"].values()],
+            [arm["labs"][lab]["value"] for arm in arms.values()],
+        ]
+        assert list(own["ways"]) == ["federated", "personalised"] and scores[0] == pytest.approx(scores[1])
     shared, personal = (read_results(tmp_path / "seed-0" / arm["folder"])["test"] for arm in arms.values())
     through_gates = [own["overall"]["models"]["fused"]["accuracy"] for own in (shared, personal["personal"])]
     assert through_gates[0] != pytest.approx(through_gates[1], abs=0.01)
@@ -106,6 +114,8 @@ def test_a_comparison_marks_personal_models_as_their_labs_do(smears, tmp_path, m
     assert gain["low"] < gain["value"] < gain["high"]
 
     shutil.rmtree(tmp_path / "seed-0/personal-finetune/labs")
+    assert compared() == arms
+    (tmp_path / "seed-0/personal-finetune/marks.safetensors").unlink()
     assert compared()["personal finetune"]["against_reference"] == gain | {"low": None, "high": None}
 
 
@@ -113,7 +123,8 @@ def test_a_comparison_pairs_its_runs_and_goes_on_where_it_was(smears, tmp_path, 
     monkeypatch.setattr("fedsmear.report.publish._write_report", lambda *_: None)  # drawing sixteen reports is slow
     words = ["compare", *TINY, "labs=2", "train.rounds=1", f"data.root={smears}", f"out={tmp_path}", "--seeds", "0,1"]
     words += ["--strategies", "fedavg,fedprox", "strategy.mu=0", "drift=false"]
-    assert main(words) == 0 and "For lab 2, federating" in capsys.readouterr().out
+    assert main(words) == 0 and "For lab 2, federating" in (told := capsys.readouterr()).out
+    assert told.err.index("has 16 runs, 8 for each seed") < told.err.index("Training")
     results = json.loads((tmp_path / "comparison.json").read_text())
     assert len(results["arms"]) == 8 and "Lab by lab" in (tmp_path / "report.html").read_text()
     assert results["arms"]["fedprox"]["against_reference"] == {"value": 0, "low": 0, "high": 0}
@@ -141,3 +152,52 @@ def test_a_comparison_pairs_its_runs_and_goes_on_where_it_was(smears, tmp_path, 
     assert main(words) == 0 and files_in(tmp_path / "seed-0") == kept
     assert json.loads((tmp_path / "comparison.json").read_text()) == results
     assert main([*words, "train.rounds=2"]) == 1 and "other settings" in capsys.readouterr().err
+
+
+def test_two_sites_learn_whether_the_default_helps_them(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("fedsmear.report.publish._write_report", lambda *_: None)
+    sites, out = ("<b>east", "=west"), tmp_path / "out"
+    for seed, site in enumerate(sites):
+        write_smears(folder := tmp_path / "sites" / site, patients=20, cells=6, size=32, seed=seed)
+        for file in list(folder.rglob("*.png")):
+            file.rename(file.with_name(f"C{seed + 1}00{file.name[1:]}"))
+    words = ["compare", "preset=auto", "backbones=[test_resnet@4]", "pretrained=false", "train.rounds=2"]
+    words += ["train.round_images=64", "train.batch_size=16", "train.lr=0.01", "image.size=24", "drift=false"]
+    words += [f"data.root={tmp_path / 'sites'}", "partition=site", f"out={out}", "--seeds", "0"]
+    words += ["--baselines", "alone,without"]
+    assert main(words) == 0 and (told := capsys.readouterr()).err.count("The census chose") == 3
+    results = json.loads((out / "comparison.json").read_text())
+    labs, rows = results["benefit"]["labs"], read_csv(out / "comparison.csv")
+    for lab in sites:
+        ways = {way: own["balanced_accuracy"]["value"] for way, own in labs[lab]["ways"].items()}
+        assert list(ways) == ["alone", "federated", "personalised", "outsider", "adapted outsider"]
+        for way, arm in {"alone": f"{lab} alone", "federated": "fedavg", "outsider": f"all but {lab}"}.items():
+            assert ways[way] == pytest.approx(results["arms"][arm]["balanced"]["labs"][lab]["value"])
+        own = {row["arm"]: row for row in rows if row["tested_at"].lstrip("'") == lab}
+        assert {way: float(own[way]["balanced_accuracy"]) for way in ways} == ways
+        assert float(own["federated"]["balanced_gain_on_alone"]) == pytest.approx(ways["federated"] - ways["alone"])
+        assert own["federated"]["verdict"] == labs[lab]["verdict"] and labs[lab]["verdict"] in told.out
+    page = (out / "report.html").read_text()
+    listed = [row for row in read_csv(out / "seed-0/federated-fedavg/splits.csv") if row["lab"] == sites[0]]
+    for row in listed:
+        (folder := tmp_path / row["split"] / row["label"]).mkdir(parents=True, exist_ok=True)
+        shutil.copy(tmp_path / "sites" / row["path"], folder)
+    assert (
+        main(
+            [
+                "adapt",
+                str(out / "seed-0/federated-fedavg/model"),
+                str(tmp_path / "train"),
+                "--out",
+                str(tmp_path / "own"),
+            ]
+        )
+        == 0
+    )
+    by_hand = fedsmear.evaluate(tmp_path / "own", tmp_path / "test")["balanced_accuracy"]["value"]
+    assert labs[sites[0]]["ways"]["personalised"]["balanced_accuracy"]["value"] == pytest.approx(by_hand)
+    assert "<b>east" not in page and page.index("Does this help us?") < page.index("<svg") < page.index("Lab by lab")
+
+    monkeypatch.setattr("fedsmear.models.bundle.Bundle.load", None)  # so no model can be scored again
+    assert main(words) == 0 and json.loads((out / "comparison.json").read_text()) == results
+    assert "5 are finished" in capsys.readouterr().err
