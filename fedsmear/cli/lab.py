@@ -135,6 +135,17 @@ def log(arguments: Namespace) -> None:
     print(*map(_describe, entries), f"The chain of {len(entries):,} entries is intact.{head}", sep="\n")
 
 
+def compare(arguments: Namespace) -> None:
+    """Works out whether a study helped this lab, and prints the answer."""
+    from fedsmear.client.deploy.comparison import compare_at_lab
+    from fedsmear.client.results import NOTHING_TO_COMPARE
+    from fedsmear.report.benefit import lines
+
+    benefit, page = compare_at_lab(LabHome.open(arguments.home), arguments.study)
+    told = [*lines(benefit), benefit["remark"]] if benefit else [NOTHING_TO_COMPARE]
+    print(*filter(None, told), f"Nothing was sent. Report: {page}", sep="\n")
+
+
 def _show_studies(known: operations.Patient) -> None:
     studies = known.studies()
     print(f"Used by {len(studies)} {'study' if len(studies) == 1 else 'studies'}{':' if studies else '.'}")

@@ -177,6 +177,9 @@ def _lab_commands(add: Add) -> None:
     option("--receipt", help="check that the log holds this receipt")
     option("--effort", type=float, default=1, help="scales samples and training; default: 1")
 
+    option = add("compare", "see whether a study helped this lab, against training alone; sends nothing")
+    option("study", nargs="?", help="default: the latest")
+
     option = add("patient", "show which studies used a patient")
     option("id")
 

@@ -54,6 +54,11 @@ class Gate:
         self._handlers = handlers or {}
         self._context: LabContext | None = None
 
+    @property
+    def in_a_study(self) -> bool:
+        """Whether it holds the images of a study that has not been closed."""
+        return self._context is not None
+
     def handle(self, packet: Packet) -> Packet:
         """The reply to an instruction, which is in the release log by then. It never raises."""
         instruction = None

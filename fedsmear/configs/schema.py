@@ -30,6 +30,7 @@ Zoom = Annotated[float, Field(ge=0.1, le=4)]
 PARTITIONS = ("iid", "label", "quantity", "stain", "site")
 MOST_CANDIDATES = 10**8  # that either half of the fusion search scores. The paper's sizes give 10**5
 MIN_IMAGES, MIN_PATIENTS = 50, 5  # a real lab's default floor for one update. Some 100 images reach it
+MOST_PASSES = 40  # over the training images. Beyond that, a small set is only learnt by heart
 
 
 class DataSettings(Frozen):
@@ -377,6 +378,11 @@ class StudySettings(Frozen):
     def most_steps(self, labs: int = 1) -> int:
         """The most steps that the census may choose for a round at each of so many labs."""
         return max(self.train.min_steps, self.train.steps_for(-(-(self.train.round_images or 0) // labs)))
+
+    def steps_for_census(self, images: int, labs: int) -> int:
+        """The steps in a round at each of so many labs, which have so many training images in all."""
+        filled = self.train.steps_for(MOST_PASSES * images // (self.train.rounds * labs))
+        return max(self.train.min_steps, min(self.most_steps(labs), filled))
 
     def under(self, recipe: Recipe) -> Self:
         """These settings with one recipe's changes, and no choice left."""

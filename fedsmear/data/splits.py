@@ -12,7 +12,7 @@ from fedsmear.data.inventory import Inventory
 from fedsmear.data.records import Record
 from fedsmear.files import write_csv
 from fedsmear.spelling import value_key
-from fedsmear.splits import TEST
+from fedsmear.splits import SPLITS, TEST
 
 SPLITS_FILE = "splits.csv"
 COLUMNS = ("path", "label", "patient", "lab", "split", "sha256")
@@ -78,13 +78,18 @@ def _seen_list(model: Path, manifest: Path) -> Path:
     return model.resolve().parent / f"seen-{hashlib.sha256(manifest.read_bytes()).hexdigest()[:12]}.csv"
 
 
-def _used(*files: Path) -> list[dict[str, str]]:
-    """The rows of the training and validation images, in those of the lists that exist."""
+def _used(*files: Path, splits: Sequence[str] = ("train", "validation")) -> list[dict[str, str]]:
+    """The rows of the images in `splits`, in those of the lists that exist."""
     used = list[dict[str, str]]()
     for file in filter(Path.exists, files):
         with file.open(encoding="utf-8", errors="surrogateescape", newline="") as lines:
-            used += [row for row in csv.DictReader(lines) if row.get("split") in ("train", "validation")]
+            used += [row for row in csv.DictReader(lines) if row.get("split") in splits]
     return used
+
+
+def splits_by_digest(folder: Path) -> dict[str, str]:
+    """The split of each image in a folder's splits.csv, by the image's digest."""
+    return {row.get("sha256", ""): row["split"] for row in _used(folder / SPLITS_FILE, splits=SPLITS)}
 
 
 def _used_by(model: Path) -> list[dict[str, str]]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedsmear.files import read_versioned, write_csv, write_json
 from fedsmear.models.bundle import AnyBundle
+from fedsmear.report.benefit import shown
 from fedsmear.report.jackknife import estimate
 from fedsmear.report.metrics import BALANCED, balanced_accuracy
 from fedsmear.report.page import write_page
@@ -37,12 +38,21 @@ def _write_report(file: Path, results: dict[str, Any]) -> None:
         write_page(file, *report.page(results), report=report, cautions=report.cautions(results))
 
 
-def publish_scores(folder: Path, bundle: AnyBundle, groups: dict[str, Any], about: str, with_patients: bool) -> None:
+def publish_scores(
+    folder: Path,
+    bundle: AnyBundle,
+    groups: dict[str, Any],
+    about: str,
+    with_patients: bool,
+    remark: str = "",
+    benefit: dict[str, Any] | None = None,
+) -> None:
     """Writes a lab's own scores.json and report.html."""
     report = REPORTS[bundle.task]
     scores: dict[str, Any] = {"classes": bundle.classes, **report.marker, "positive": bundle.positive_name}
-    scores |= {"privacy": bundle.privacy, "groups": groups}
+    scores |= {"privacy": bundle.privacy, "groups": groups} | ({"benefit": benefit} if benefit else {})
     write_json(folder / "scores.json", {"format": FORMAT} | scores)
+    scores |= {"remark": remark, "answers": benefit and shown(benefit)}
     write_page(folder / "report.html", "scores.html", scores, report=report, about=about, with_patients=with_patients)
 
 

@@ -1,7 +1,7 @@
 """A real lab's images for a study: read afresh, under the study's class names, in splits that last."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -41,6 +41,17 @@ def load_dataset(data: DataSettings, store: Store, secret: bytes, plan: Plan) ->
     store.patients.keep_splits(dict(zip(inventory.owners().tolist(), lasting.tolist(), strict=True)))
     images = ImageSet.of(inventory, cache, plan.classes)
     return _dealt(images, fold_splits(lasting, images, data, secret, plan), inventory)
+
+
+def reload_dataset(
+    data: DataSettings, store: Store, plan: Plan, splits: Mapping[str, str], cache: PixelCache
+) -> LocalDataset:
+    """The images of a finished study that may still be used, in the `splits` that it gave their digests."""
+    records = _consenting(study_records(data, plan), store, plan.private)
+    inventory = take_inventory(records, plan.settings.image, cache.append)
+    images = ImageSet.of(inventory, cache, plan.classes)
+    numbers = [SPLITS.index(splits[digest]) if digest in splits else NO_SPLIT for digest in images.digests]
+    return _dealt(images, np.array(numbers), inventory)
 
 
 def preview_dataset(data: DataSettings, store: Store, secret: bytes, plan: Plan | None = None) -> LocalDataset:

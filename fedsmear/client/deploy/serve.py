@@ -8,6 +8,7 @@ from functools import partial
 from fedsmear.client.deploy.approval import PageApprover
 from fedsmear.client.deploy.dataset import load_dataset, preview_dataset, study_records, tie_images_to_patients
 from fedsmear.client.deploy.home import LabHome
+from fedsmear.client.deploy.idle import IdleWork
 from fedsmear.client.gate import Gate
 from fedsmear.client.lab import Lab
 from fedsmear.errors import UserError
@@ -44,12 +45,22 @@ class _Server:
     def __init__(self, home: LabHome) -> None:
         self._home, self._state = home, ""
         self._stamp, self._gate = home.stamp(), Gate(lab_of(home))
+        self._idle = IdleWork(home)
 
     def _current_gate(self) -> Gate:
         """The gate now in force, so that a withdrawal or a stricter policy holds from the very next message."""
         if (stamp := self._home.stamp()) != self._stamp:
+            self._idle.stop()
             self._gate, self._stamp = Gate(lab_of(self._home)), stamp
         return self._gate
+
+    def _gate_for_a_message(self) -> Gate:
+        self._idle.stop()
+        return self._current_gate()
+
+    def _between_messages(self) -> None:
+        """Also while no study runs, so that a purge frees the pixels then too."""
+        self._idle.go_on(self._current_gate().in_a_study)
 
     def _tell(self, state: str) -> None:
         if state != self._state:
@@ -64,10 +75,16 @@ class _Server:
         with SuperNode(federation, self._home.keys().node) as node:
             self._tell(f"Connected to {federation.address}.")
             while (federation, card) == (self._home.federation(), self._home.card()):
-                node.serve_one(self._current_gate)
-                self._current_gate()  # so that a purge frees the pixels while no study runs, too
+                node.serve_one(self._gate_for_a_message)
+                self._between_messages()
 
     def run(self) -> None:
+        try:
+            self._keep_connecting()
+        finally:
+            self._idle.stop()
+
+    def _keep_connecting(self) -> None:
         while True:
             try:
                 self._stay_connected()
@@ -75,6 +92,8 @@ class _Server:
                 self._tell(f"Not connected: {explain(error)}.")
             except Exception as error:  # a policy in mid-edit, a full disk or a garbled message must not end the lab
                 self._tell(f"Not connected: {error}")
+            with suppress(Exception):  # a coordinator may well shut down after its study
+                self._between_messages()
             time.sleep(RECONNECT_SECONDS)
 
 

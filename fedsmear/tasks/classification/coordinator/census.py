@@ -14,7 +14,6 @@ from fedsmear.tasks.classification.requests import SIDE_UNIT, Appearance, Census
 from fedsmear.tasks.classification.results import EVEN, Balance, RecipeResult
 from fedsmear.tasks.classification.task import BALANCE, CENSUS, RECIPE
 
-MOST_PASSES = 40  # over the training images. Beyond that, a small set is only learnt by heart
 RARE_RATIO = 3  # a class is rare if the commonest has more than this many times its training images
 FEWEST_TO_CHOOSE = 20  # validation images of a class. With fewer, one wrong label could pick the model
 # All of the log ratio would weigh a miss and a false alarm alike. Where disease is rare, false alarms far outnumber
@@ -40,11 +39,8 @@ def choose_recipe(federation: Federation) -> RecipeResult | None:
     sums = federation.aggregate(Appearance())
     side, contrast = (float(total / max(sums["images"], 1)) for total in (SIDE_UNIT * sums["sides"], sums["contrasts"]))
     recipe = next((each for each in settings.recipes if each.suits(side, contrast)), settings.recipes[-1])
-    train, labs = (chosen := settings.under(recipe)).train, max(int(sums["labs"]), 1)
-    images = training_size(result_of(CENSUS, federation)["overall"], Census())
-    steps = max(
-        train.min_steps, min(chosen.most_steps(labs), train.steps_for(MOST_PASSES * images // (train.rounds * labs)))
-    )
+    chosen, images = settings.under(recipe), training_size(result_of(CENSUS, federation)["overall"], Census())
+    steps = chosen.steps_for_census(images, max(int(sums["labs"]), 1))
     say(f"The census chose the recipe `{recipe.name}`: {chosen.image.size} pixels, and {steps} steps a round.")
     return RecipeResult(name=recipe.name, steps=steps, side=round(side), contrast=round(contrast, 2))
 

@@ -5,6 +5,7 @@ import numpy as np
 from fedsmear.arrays import Arrays
 from fedsmear.client.context import LabContext
 from fedsmear.client.handlers import handles
+from fedsmear.client.results import keep_start
 from fedsmear.fusion.calibration import temperature_losses
 from fedsmear.heads import bins, dense
 from fedsmear.heads.kind import HEAD_KINDS
@@ -39,6 +40,7 @@ def extract(context: LabContext, request: Extract, weights: Arrays) -> Arrays:
     """Runs the backbone over the images, and keeps their features."""
     network = context.model(Network, request.member, weights)
     if context.plan.private:
+        keep_start(context, request.member, weights)  # a private study begins here
         self_test_frozen(context, network)
     for split in _splits(context):
         context.keep_rows("features", request.member, context.splits[split].map(network.embed, network.features), split)

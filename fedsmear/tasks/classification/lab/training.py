@@ -13,6 +13,7 @@ from torch.nn import functional
 from fedsmear.arrays import Arrays
 from fedsmear.client.context import LabContext
 from fedsmear.client.handlers import handles
+from fedsmear.client.results import keep_start
 from fedsmear.client.training import (
     Batches,
     local_round,
@@ -26,8 +27,10 @@ from fedsmear.models.augment import augment
 from fedsmear.models.compute import low_precision
 from fedsmear.models.network import Network
 from fedsmear.models.small_maps import SmallMaps
+from fedsmear.progress import progress_bar
 from fedsmear.protocol.training import Train
 from fedsmear.seeds import stream
+from fedsmear.tasks.classification.bundle import network_of
 from fedsmear.tasks.classification.requests import Validate
 
 FULL_CLASS = 10  # images. A smaller class is drawn less, so that no one image makes up much of an update
@@ -38,6 +41,8 @@ PERSONAL_ROUNDS, PERSONAL_RATE = 2, 0.2  # of local fine-tuning; the rate is a s
 @handles(Train, task="classify")
 def train(context: LabContext, request: Train, start: Arrays) -> Arrays:
     """One round on augmented batches of the training images."""
+    if request.round == 1:
+        keep_start(context, request.member, start)
     network, personal = context.model(Network, request.member, start), context.plan.settings.personal
     losses = partial(_losses, context, network, request.prior)
     return local_round(context, request, start, network, losses, network.personal_part(personal) if personal else {})
@@ -56,6 +61,20 @@ def personalised(context: LabContext, member: int, weights: Arrays, prior: tuple
         losses = partial(_losses, context, network, prior)
         take_steps(context, member, network, resume_optimiser(network, settings.train, state), losses, 0, rates)
     return network.weights()
+
+
+def trained_alone(context: LabContext, member: int, start: Arrays) -> Network:
+    """A network after all of the study's rounds on this lab's images alone."""
+    train, network = context.plan.settings.train, network_of(context.plan, member).to(context.lab.device)
+    network.load_weights(start)
+    optimiser, losses = resume_optimiser(network, train, None), partial(_losses, context, network, ())
+    steps = steps_a_round(len(context.splits["train"]), train)
+    with progress_bar("Training alone", train.rounds, "rounds") as bar:
+        for first in range(0, train.rounds * steps, steps):
+            rates = [train.schedule((first + step + 0.5) / (train.rounds * steps)) for step in range(steps)]
+            take_steps(context, member, network, optimiser, losses, first, rates)
+            bar.update()
+    return network.eval()
 
 
 def _losses(
