@@ -84,13 +84,15 @@ def test_labels_are_found_in_folders_and_manifests_and_mixed_with_the_rest(model
     with pytest.raises(UserError, match=r"not sick.*data\.class_map"):
         fedsmear.adapt(model, root, out=tmp_path / "a")
     done = fedsmear.adapt(model, root, "data.class_map.sick=Parasitized", out=tmp_path / "a")
-    assert (done.labelled, done.unlabelled) == (12, 4)
+    assert (done.labelled, done.unlabelled, done.found) == (12, 0, 22)  # too few others to trust
     done = fedsmear.adapt(model, root / "sick", lab / "Uninfected", out=tmp_path / "b")
     assert (done.unlabelled, done.unread_folders) == (6, ["slide 1"]) and done.labelled > 6
+    done = fedsmear.adapt(model, sick[0], copied(some_of(lab, "Parasitized", 5), tmp_path / "flat"), out=tmp_path / "e")
+    assert (done.labelled, done.unlabelled) == (1, 4)  # the copy counts once
     rows = [f"{file},parasitized" for file in sick] + [f"{file},{'' if file in well[:2] else 'ok'}" for file in well]
     (listed := tmp_path / "list.csv").write_text("\n".join(["path,label", *rows]))
     done = fedsmear.adapt(model, listed, "data.class_map.ok=Uninfected", out=tmp_path / "c")
-    assert (done.labelled, done.unlabelled) == (10, 2)
+    assert (done.labelled, done.found) == (10, 12)
     assert fedsmear.adapt(model, listed, out=tmp_path / "d", unlabelled=True).unlabelled == 12
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from fedsmear.data.imageset import ImageSet
-from fedsmear.fusion.histograms import FLOOR
-from fedsmear.heads.correction import UNLABELLED, Declined, fit_corrections, sample
+from fedsmear.heads.correction import UNLABELLED, Declined, fit_corrections, labels_suffice, sample
+from fedsmear.heads.fitted import LEAST
 from fedsmear.inference.predictor import Adapted
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.members import Backbone, Ensemble, Head, Shared
@@ -25,18 +25,22 @@ def adapt_bundle(bundle: Bundle, images: ImageSet, labelled: bool | np.ndarray) 
     images, labels = images.subset(chosen), labels[chosen]
     weights = np.array(bundle.model.weights)
     members = [member for member, weight in zip(bundle.model.members, weights, strict=True) if weight]
+    outputs, known = _outputs(bundle, members, images), labels != UNLABELLED
     try:
-        fitted = fit_corrections(*_outputs(bundle, members, images), weights[weights > 0], labels, bundle.classes)
+        fitted = fit_corrections(*outputs, weights[weights > 0], labels, bundle.classes)
     except Declined as reason:
-        return Adapted(bundle, images, labels, str(reason))
+        if not labels_suffice(labels, len(bundle.classes)):
+            return Adapted(bundle, images, labels, str(reason))
+        images, labels = images.subset(known), labels[known]
+        features, logits = ([each[known] for each in part] for part in outputs)
+        fitted = fit_corrections(features, logits, weights[weights > 0], labels, bundle.classes)
     model = _corrected(bundle.model, {member.name: each for member, each in zip(members, fitted, strict=True)})
     privacy = {
         "differential_privacy": False,
         "statement": "This model was fitted to one lab's own images without differential privacy, so nothing bounds "
         f"what it may reveal about those. The model that it was made from says: {bundle.privacy['statement']}",
     }
-    known = int((labels != UNLABELLED).sum())
-    counts = {"labelled": known, "unlabelled": len(labels) - known}
+    counts = {"labelled": int(known.sum()), "unlabelled": int((labels == UNLABELLED).sum())}
     counts = {name: count + (bundle.adapted or {}).get(name, 0) for name, count in counts.items()}
     return Adapted(replace(bundle, model=model, privacy=privacy, adapted=counts, folder=None), images, labels)
 
@@ -50,7 +54,7 @@ def _outputs(
     def side_by_side(pixels: np.ndarray) -> np.ndarray:
         bundle.predict(pixels, shared := Shared())
         features = [torch.stack(each.features(pixels, shared)).mean(0).cpu().numpy() for each in backbones]
-        return np.hstack([*features, *(np.log(each.predict(pixels, shared).clip(FLOOR)) for each in members)])
+        return np.hstack([*features, *(np.log(each.predict(pixels, shared).clip(LEAST)) for each in members)])
 
     widths = [each.network.features for each in backbones] + [len(bundle.classes)] * len(members)
     parts = np.split(images.map(side_by_side, sum(widths)), np.cumsum(widths)[:-1], axis=1)
