@@ -1,24 +1,29 @@
-"""WOA>GA against the sweep, counts against rows, and the time `--help` takes. Needs no data."""
+"""WOA>GA against the sweep, counts against rows, one member against a blend, and `--help`'s time. Needs no data."""
 
 import subprocess
 import time
+from itertools import product
 from statistics import median
 
 import numpy as np
 from common import COMMAND, Targets
 from scipy.special import softmax
 
-from fedsmear.configs.schema import SearchSettings
-from fedsmear.fusion.choose import SIMPLEX_THINNING
+from fedsmear.configs.schema import FusionSettings, SearchSettings
+from fedsmear.fusion.calibration import with_temperature
+from fedsmear.fusion.choose import SIMPLEX_THINNING, choose_fusion
 from fedsmear.fusion.counts import Rows, folds_by_position
 from fedsmear.fusion.landscapes import Landscape, TableLandscape, landscape, sweep
 from fedsmear.fusion.woa_ga import woa_ga
 
 
-def problem(rng: np.random.Generator, rows: int, members: int, classes: int) -> Rows:
+def problem(
+    rng: np.random.Generator, rows: int, members: int, classes: int, shared: float = 1, own: tuple[float, ...] = ()
+) -> Rows:
+    """Members whose errors are partly `shared`, and partly their `own`, which are drawn unless they are given."""
     labels = rng.integers(classes, size=rows)
-    noise = rng.normal(size=(rows, 1, classes)) + rng.normal(size=(rows, members, classes)) * rng.uniform(
-        0.4, 1.5, (members, 1)
+    noise = shared * rng.normal(size=(rows, 1, classes)) + rng.normal(size=(rows, members, classes)) * (
+        np.array(own)[:members, None] if own else rng.uniform(0.4, 1.5, (members, 1))
     )
     logits = (rng.uniform(2, 4) * np.eye(classes)[labels, None] + noise) * rng.uniform(0.5, 2, (members, 1))
     return Rows(softmax(logits, axis=2), labels, folds_by_position(rows), 1 if classes == 2 else None)
@@ -79,6 +84,34 @@ def counts_against_rows(targets: Targets) -> None:
         )
 
 
+def single_against_blend(targets: Targets) -> None:
+    """What `fusion.prefer_single` changes on unseen rows. The search is small, since it is not what is measured."""
+    search = SearchSettings(whales=48, population=48, generations=3, woa_iterations=3)
+    kinds = {
+        "mixed": (1, ()),
+        "independent": (0, (1.3,) * 3),
+        "alike": (1.2, (0.15,) * 3),
+        "one best": (1, (0.2, 2, 2)),
+    }
+    everywhere = []
+    for (kind, noise), size in product(kinds.items(), (100, 300, 3000)):
+        changes, alone = [], 0
+        for seed in range(100, 120):
+            rows = problem(np.random.default_rng(seed), size + 10_000, 2 + seed % 2, (2, 4)[seed // 2 % 2], *noise)
+            seen, right = np.arange(len(rows.labels)) < size, []
+            for prefer in (False, True):
+                fusion = choose_fusion(rows.subset(seen), FusionSettings(prefer_single=prefer, search=search), seed)
+                each = with_temperature(rows.probabilities[~seen], np.array(fusion.temperatures)[:, None])
+                right.append(((fusion.weights @ each).argmax(axis=1) == rows.labels[~seen]).mean())
+            changes.append(100 * (right[1] - right[0]))
+            alone += fusion.choice == "single"
+        print(f"{kind} members, {size} rows: one ships in {alone} of 20, for {np.mean(changes):+.2f} points")
+        everywhere += changes
+        if kind == "independent":
+            targets.at_most(f"independent members, {size} rows: times that one ships alone", alone, 0)
+    targets.at_least("mean change from preferring one member, points", float(np.mean(everywhere)), 0)
+
+
 def help_time(targets: Targets) -> None:
     seconds = []
     for _ in range(5):
@@ -90,6 +123,6 @@ def help_time(targets: Targets) -> None:
 
 if __name__ == "__main__":
     all_targets = Targets()
-    for measure in (search_against_sweep, counts_against_rows, help_time):
+    for measure in (search_against_sweep, counts_against_rows, single_against_blend, help_time):
         measure(all_targets)
     all_targets.exit()

@@ -8,3 +8,5 @@ drift: true
 unfamiliar: true
 train:
   rare_classes: true
+fusion:
+  prefer_single: true

@@ -260,6 +260,8 @@ class FusionSettings(Frozen):
     tta: bool = False
     """Averages over 8 turns and flips, in the bundle too."""
     search: SearchSettings = SearchSettings()
+    prefer_single: Annotated[bool, ADDED] = False
+    """Ships the best member alone where validation shows that no blend gains. It needs `fusion.guard`."""
 
 
 class PrivacySettings(Frozen):

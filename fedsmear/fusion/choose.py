@@ -22,6 +22,7 @@ MOST_TIES = 16
 MOST_COUNTS = 6 + 1 + FOLDS + 1
 # Off a line every evaluation costs a pass over the rows or a tree search, so the populations are smaller.
 SIMPLEX_THINNING = 8
+WORTH_A_BLEND = 0.005  # validation must rule out a gain of this much, before one member ships alone
 
 
 def largest_counts(members: int, classes: int, scored: int, settings: FusionSettings) -> list[tuple[int, int]]:
@@ -57,7 +58,7 @@ def choose_fusion(
 
 
 class _Chooser:
-    """Compares equal weights, the best pair and a search over all members, by cross-fitting."""
+    """Compares equal weights, the best pair, a search over all members and the best one alone, by cross-fitting."""
 
     def __init__(self, evidence: Evidence, members: int, settings: FusionSettings, seed: int) -> None:
         self.evidence, self.members, self.settings, self.seed = evidence, members, settings, seed
@@ -66,7 +67,7 @@ class _Chooser:
     def decide(self, scarce: bool) -> dict[str, object]:
         """The fields of `Fusion` that the comparison settles."""
         alone = np.eye(self.members)
-        singles = self._ranked(alone, self.evidence.counts(alone, BINS).pooled())
+        singles = self._ranked(alone, (single_counts := self.evidence.counts(alone, BINS)).pooled())
         if self.members == 1:
             return {"singles": singles}
         pairs = list(combinations(range(self.members), 2))
@@ -86,8 +87,7 @@ class _Chooser:
 
         searched = [name for name in candidates if name != "equal"]
         better = max(searched, key=lambda name: (candidates[name].cross_fitted, candidates[name].score))
-        gain = candidates[better].cross_fitted - candidates["equal"].cross_fitted
-        error = np.subtract(candidates[better].by_fold, candidates["equal"].by_fold).std(ddof=1) / np.sqrt(FOLDS)
+        gain, error = _gain(candidates[better], candidates["equal"])
         if not self.settings.guard:
             better = max(searched, key=lambda name: candidates[name].score)
         # One lucky image gives a gain that equals its standard error, so it must not decide.
@@ -95,6 +95,14 @@ class _Chooser:
         held = support[support > 0]
         one_image = 1 / (len(held) * held.min() if self.settings.fitness == "balanced_accuracy" else held.sum())
         choice: Choice = "equal" if self.settings.guard and (scarce or gain <= error + one_image) else better
+        if self.settings.prefer_single and self.settings.guard and not scarce:
+            best_blend = max(candidates.values(), key=lambda candidate: candidate.cross_fitted)
+            best = [self._order(single_counts.pooled(fold))[0] for fold in left_out]
+            candidates["single"] = self._judged(alone[best], single_counts.of_blends(best))
+            lead, doubt = _gain(best_blend, candidates["single"])
+            # No clear gain is not enough: with few images even a large one is unclear, and a blend is the safer guess.
+            if lead <= doubt + one_image and lead + doubt + one_image <= WORTH_A_BLEND:
+                choice = "single"
         return {
             "weights": candidates[choice].weights,
             "choice": choice,
@@ -103,7 +111,7 @@ class _Chooser:
             "candidates": candidates,
             "pair_search": _describe(self.landscape(best_pairs[-1]), searches[-1][1]),
             "cross_fitted_gain": gain,
-            "gain_error": float(error),
+            "gain_error": error,
         }
 
     def _search(self, chosen: tuple[int, ...], without_fold: int | None) -> tuple[np.ndarray, SearchResult]:
@@ -117,9 +125,12 @@ class _Chooser:
         return surface.among_all(result.best[spread]), result
 
     def _candidate(self, tied_by_fold: list[np.ndarray]) -> Candidate:
-        """Scores each fold with the weights chosen without it, and breaks the last ties by ROC-AUC."""
+        """A candidate from the weights that tie without each fold, and last with all."""
         weights = np.vstack([*(tied[:1] for tied in tied_by_fold[:FOLDS]), tied_by_fold[FOLDS]])
-        counts = self.evidence.counts(weights, BINS)
+        return self._judged(weights, self.evidence.counts(weights, BINS))
+
+    def _judged(self, weights: np.ndarray, counts: Counts) -> Candidate:
+        """Scores each fold with the weights chosen without it, and breaks the last ties by ROC-AUC."""
         folds = np.arange(FOLDS)
         held_out = Counts(
             counts.hits[folds, folds], counts.calls[folds, folds], counts.support[:, 0], counts.histogram[folds, folds]
@@ -147,6 +158,12 @@ class _Chooser:
     def _ranked(self, weights: np.ndarray, counts: Counts) -> list[Scored]:
         scored = self._scored(weights, counts)
         return [scored[index] for index in self._order(counts)]
+
+
+def _gain(candidate: Candidate, rival: Candidate) -> tuple[float, float]:
+    """The cross-fitted gain, and its standard error over the folds."""
+    error = np.subtract(candidate.by_fold, rival.by_fold).std(ddof=1) / np.sqrt(FOLDS)
+    return candidate.cross_fitted - rival.cross_fitted, float(error)
 
 
 def _describe(surface: Landscape, result: SearchResult) -> PairSearch:

@@ -28,6 +28,10 @@ class Counts:
         folds = np.arange(len(self.hits)) != without
         return Counts(**{name: value[folds].sum(axis=0) for name, value in vars(self).items()})
 
+    def of_blends(self, blends: list[int]) -> "Counts":
+        """The counts of some of the blends, in every fold."""
+        return replace(self, **{name: value[:, blends] for name, value in vars(self).items() if name != "support"})
+
     def accuracy(self) -> np.ndarray:
         """The share of images classified rightly."""
         return np.nan_to_num(ratio(self.hits.sum(axis=-1), self.support.sum(axis=-1)))

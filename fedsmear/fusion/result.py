@@ -5,7 +5,7 @@ from typing import Literal
 from fedsmear.configs.base import Frozen
 from fedsmear.configs.schema import Fitness
 
-Choice = Literal["equal", "pair", "simplex"]
+Choice = Literal["equal", "pair", "simplex", "single"]
 
 
 class Scored(Frozen):

@@ -136,7 +136,7 @@ def _doubt(called: np.ndarray, groups: np.ndarray, logits: np.ndarray, classes: 
     """
     sizes, calls = groups.sum(0), np.bincount(called.argmax(1))
     if calls.max() > LARGEST_SHARE * len(called) or (len(classes) == 2 and sizes.max() > LARGEST_OF_TWO * len(called)):
-        return f"most of them seem to be {classes[calls.argmax()]}"
+        return f"most of them seem to be {classes[int(calls.argmax())]}"
     largest = sizes.argmax()
     leads = logits - logits[:, [largest]]
     means = groups.T @ leads / sizes.clip(1)[:, None]

@@ -88,6 +88,8 @@ def choice(results: Mapping[str, Any]) -> str:
     parts = [(weight, name) for weight, name in parts if weight >= 0.0005]
     if len(results["members"]) == 1:
         return ""
+    if fusion["choice"] == "single":
+        return f"Validation showed no gain from fusing, so the model is {parts[0][1]} alone, which predicts faster."
     if len(parts) == 1:
         return f"Validation chose {parts[0][1]} alone."
     if fusion["choice"] == "equal" and results.get("balance", {}).get("scarce"):

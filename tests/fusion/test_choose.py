@@ -93,3 +93,48 @@ def test_threshold_just_meets_the_target(target):
     probabilities, labels = noisy_models(1)
     fusion = choose_fusion(rows_of(probabilities, labels), FusionSettings(target_sensitivity=target, search=QUICK), 0)
     assert target <= recall_score(labels, decide(blend(probabilities, fusion), 1, fusion.threshold)) < target + 0.005
+
+
+SINGLE = FusionSettings(prefer_single=True, search=SearchSettings(whales=48, population=48, generations=3))
+
+
+def members_with_noise(seed, rows, shared, own):
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(2, size=rows)
+    noise = shared * rng.normal(size=(rows, 1, 2)) + np.array(own)[:, None] * rng.normal(size=(rows, len(own), 2))
+    return rows_of(softmax(2.5 * np.eye(2)[labels, None] + noise, axis=2), labels)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("rows", [60, 2000])
+def test_equal_members_that_err_independently_ship_together(seed, rows):
+    fusion = choose_fusion(members_with_noise(seed, rows, 0, [1.3] * 3), SINGLE, seed)
+    assert fusion.choice != "single" and np.count_nonzero(fusion.weights) > 1
+
+
+def test_a_member_to_which_the_others_add_nothing_ships_alone_and_nothing_more_is_asked():
+    asked = {True: [], False: []}
+
+    class Noting(OnlyCounts):
+        def counts(self, weights, bins=0):
+            asked[settings.prefer_single].append((weights.tolist(), bins))
+            return self.rows.counts(weights, bins)
+
+        def calibrated(self, temperatures):
+            return Noting(self.rows.calibrated(temperatures))
+
+    rows = members_with_noise(0, 3000, 1, [2, 0, 2])
+    for wanted in (False, True):
+        settings = SINGLE.model_copy(update={"prefer_single": wanted})
+        fusion = choose_fusion(Noting(rows), settings, 0)
+        assert (fusion.choice == "single") == ("single" in fusion.candidates) == wanted
+    assert fusion.weights == [0, 1, 0] and asked[True] == asked[False]
+    alone = accuracy_score(rows.labels, rows.probabilities[:, 1].argmax(axis=1))
+    assert fusion.candidates["single"].cross_fitted == pytest.approx(alone)
+
+
+@pytest.mark.parametrize(
+    ("rows", "scarce", "choice"), [(1000, False, "single"), (1000, True, "equal"), (90, False, "equal")]
+)
+def test_twins_keep_equal_weights_only_where_validation_is_too_small_to_tell(rows, scarce, choice):
+    assert choose_fusion(members_with_noise(0, rows, 1, [0, 0]), SINGLE, 0, scarce=scarce).choice == choice

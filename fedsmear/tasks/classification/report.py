@@ -47,7 +47,7 @@ class ClassificationReport(TaskReport):
         lines = [
             *self.headline("The fused model", test["overall"], results),
             choice(results),
-            gain_verdict(test["gain"]),
+            gain_verdict(test["gain"]) if results["fusion"]["choice"] != "single" else "",
         ]
         if len(results["labs"]) > 1:
             lines.append(worst_lab(test["labs"]))
