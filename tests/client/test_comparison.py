@@ -11,8 +11,11 @@ import pytest
 import fedsmear
 from fedsmear.client.admission import admit
 from fedsmear.client.deploy import idle, serve
+from fedsmear.client.deploy.comparison import compare_at_lab
 from fedsmear.client.results import waiting_comparisons
 from fedsmear.models.bundle import Bundle
+from fedsmear.models.network import Network
+from fedsmear.server.planning import StudySpec, open_from_bundle
 from fedsmear.tasks.classification.lab import comparison, training
 from tests.helpers import files_in, opened_study, read_csv
 from tests.hospitals import STUDY, Hospitals
@@ -93,18 +96,40 @@ def test_without_the_starting_weights_it_says_so(group, capsys):
     assert list(benefit_at(group)["labs"]["A"]["ways"]) == ["federated", "personalised"]
 
 
+def test_an_evaluation_has_no_alone_and_its_two_models_share_one_pass(group, monkeypatch):
+    bundle, plan = Bundle.load(results_of(group) / "model", "cpu"), group.initial(labs="ABC").plan
+    spec = StudySpec(plan.labs, plan.classes, plan.positive, {}, secure_sums=True)
+    with group.federation(initial := open_from_bundle(plan.settings, spec, bundle, evaluate_only=True)) as opened:
+        group.carry_on(*opened[1:])
+    passes, views, marked = [], Network.views, comparison.right_answers
+
+    def counted(models, images):
+        assert models["personalised"] is not models["federated"]
+        with monkeypatch.context() as patch:
+            patch.setattr(Network, "views", lambda *given: passes.append(len(given[1])) or views(*given))
+            return marked(models, images)
+
+    monkeypatch.setattr(comparison, "right_answers", counted)
+    benefit, page = compare_at_lab(group.home("A"))
+    assert page.parent.name == initial.plan.study and "this study trained no network" in page.read_text()
+    assert list(benefit["labs"]["A"]["ways"]) == ["federated", "personalised"]
+    assert sum(passes) == benefit["labs"]["A"]["test_images"]
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [
         (("privacy.epsilon=8", "privacy.head_rounds=2"), "without noise"),
+        (("personal=head",), "personal=head"),
         (("preset=auto", "pretrained=false", "train.round_images=300", "train.min_steps=4"), "study began with"),
     ],
 )
-def test_private_and_default_studies_are_compared(tmp_path, words, said):
+def test_private_personal_and_default_studies_are_compared(tmp_path, words, said):
     group = Hospitals(tmp_path, patients=20, cells=8)
     assert group.type("A", "compare") == 1
     group.run("drift=false", *words)
-    assert group.type("A", "compare") == 0 and said in benefit_at(group)["meanings"]["alone"]
+    assert group.type("A", "compare") == 0 and said in str(meanings := benefit_at(group)["meanings"])
+    assert len(meanings) == 3
 
 
 def test_an_idle_lab_compares_but_gives_way_at_once(group, monkeypatch):

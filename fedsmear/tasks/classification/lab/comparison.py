@@ -29,7 +29,7 @@ def compare(context: LabContext, bundle: Bundle, start: Sequence[Arrays]) -> Com
         meanings[PERSONALISED] = (
             f"the study's model as it is. It could not be fitted to this lab's training images: {adapted.declined}."
             if adapted.declined
-            else "the study's model, fitted to this lab's own labelled training images, as `fedsmear adapt` does."
+            else "the study's model, fitted to this lab's own labelled training images."
         )
     if not (obstacle := _obstacle(plan, len(training), start)):
         models[ALONE], meanings[ALONE] = _alone(context, bundle, start), _meaning_of_alone(plan, len(training))
