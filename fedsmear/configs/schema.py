@@ -30,7 +30,7 @@ Zoom = Annotated[float, Field(ge=0.1, le=4)]
 PARTITIONS = ("iid", "label", "quantity", "stain", "site")
 MOST_CANDIDATES = 10**8  # that either half of the fusion search scores. The paper's sizes give 10**5
 MIN_IMAGES, MIN_PATIENTS = 50, 5  # a real lab's default floor for one update. Some 100 images reach it
-MOST_PASSES = 40  # over the training images. Beyond that, a small set is only learnt by heart
+MOST_PASSES = 100  # over the training images. Beyond that, a small set is only learnt by heart
 
 
 class DataSettings(Frozen):
@@ -157,7 +157,7 @@ class AugmentSettings(Frozen):
     erasing: float = Field(0.1, ge=0, le=1)
     """The chance of erasing a small patch."""
     zoom: Annotated[tuple[Zoom, Zoom], ADDED] = (1, 1)
-    """The least and the most of the side that is in view."""
+    """The least and the most of the side that is in view, in place of the zoom of `augment.affine`."""
     blur: Annotated[float, Field(ge=0, le=4), ADDED] = 0
     """The strength of blur, sharpening and JPEG's loss of colour detail. 0 is off."""
 

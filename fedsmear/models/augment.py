@@ -99,7 +99,7 @@ def _warp(images: torch.Tensor, settings: AugmentSettings, rng: np.random.Genera
     count = len(images)
     angle = np.radians(rng.uniform(-settings.rotation, settings.rotation, count))
     rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]).transpose(2, 0, 1)
-    zoom = 1 + settings.affine * rng.uniform(-1, 1, (count, 1, 1))
+    zoom = 1 + settings.affine * (settings.zoom == (1, 1)) * rng.uniform(-1, 1, (count, 1, 1))
     shear = np.eye(2) + settings.affine / 4 * rng.uniform(-1, 1, (count, 2, 2))
     flips = rng.choice([-1, 1], (count, 1, 2)) if settings.flips else 1
     shift = settings.affine / 2 * rng.uniform(-1, 1, (count, 2, 1))

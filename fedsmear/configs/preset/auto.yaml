@@ -19,7 +19,7 @@ train:
   equal_labs: true
   equal_classes: true
   validation_images: 600
-augment: {colour: 0.25, zoom: [0.6, 1.25], blur: 1, noise: 0, erasing: 0}
+augment: {affine: 0.2, colour: 0.25, zoom: [0.6, 1.25], blur: 1, noise: 0, erasing: 0}
 recipes:
   # Small and pale, as red cells are: what matters is a faint speck.
   - name: faint
