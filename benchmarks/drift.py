@@ -76,7 +76,7 @@ def main(cells: Path, iml: Path, out: Path) -> None:
 
     def features(paths: Sequence[Path]) -> np.ndarray:
         pixels = np.stack([image.pixels for image in decode_all(paths, bundle.image)])
-        return folded(bundle.model.backbones[0].network.eval().embed(pixels))
+        return bundle.drift_features(pixels, {})
 
     with (run / "splits.csv").open() as file:
         for row in csv.DictReader(file):

@@ -15,18 +15,19 @@ USABLE_NOISE = 0.02
 
 
 def releases(plan: Plan) -> dict[str, Release]:
-    """Every release with its noise, by name. Those on one split share its budget equally."""
+    """Every release with its noise, by name. Those on one split share equally what fixed shares leave of its budget."""
     privacy = plan.settings.privacy
     assert privacy.epsilon is not None
     planned = {kind: times for kind, times in planned_releases(plan).items() if issubclass(kind, Noised)}
-    sharing = Counter(kind.splits for kind in planned)
-    left = 1 - CENSUS_SHARE * sum(count for splits, count in sharing.items() if len(splits) > 1)
+    fixed = {kind: kind.share or CENSUS_SHARE for kind in planned if kind.share or len(kind.splits) > 1}
+    sharing = Counter(kind.splits for kind in planned if kind not in fixed)
+    left = {split: 1 - sum(share for kind, share in fixed.items() if split in kind.splits) for split in SPLITS}
     wanted = [
         Release(
             kind.release,
             kind.splits,
             planned[kind],
-            CENSUS_SHARE if len(kind.splits) > 1 else left / sharing[kind.splits],
+            fixed.get(kind) or left[kind.splits[0]] / sharing[kind.splits],
             kind.sample_rate(plan),
             meaning=kind.meaning(plan),
         )

@@ -148,6 +148,7 @@ class Noised(Request):
 
     release: ClassVar[str]  # its name in the budget, the ledger and the release log
     splits: ClassVar[tuple[str, ...]]  # whose patients pay for it
+    share: ClassVar[float] = 0  # of their budget, for one that needs less than an equal part
     bits: ClassVar[int] = 64
 
     @classmethod

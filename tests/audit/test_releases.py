@@ -90,9 +90,9 @@ def noise_alone(release, size):
 def test_sound_code_passes_with_every_release_measured(full_run, tmp_path):
     status, results = audit(full_run, tmp_path)
     rows = {each["name"]: each for each in results["releases"]["releases"]}
-    assert status == 0 and rows.keys() == ALL | {"test"}
+    assert status == 0 and rows.keys() == ALL | {"test", "centre", "axes", "distance"}
     assert results["releases"]["epsilon"] == pytest.approx(4, abs=0.03)
-    for name in rows.keys() - {"blends"}:  # members may agree on every made-up image
+    for name in rows.keys() - {"blends", "distance"}:  # no made-up image need reach their bounds
         own, planned = rows[name]["sensitivity"], rows[name]["planned"]
         assert own == pytest.approx({split: int(split in planned["splits"]) for split in own}, abs=0.1)
         assert rows[name]["count"] == planned["count"]

@@ -95,7 +95,7 @@ def rehearse(bench: Bench, labs: int) -> Script:
     """Records a shortened study of a run with `labs` labs, on at most one more than secure aggregation needs."""
     sections = TASK_AUDITS[bench.settings.task].shortened(bench.settings)
     sections["privacy"] = capped(sections["privacy"], clip=LONGEST_CLIP)
-    bench = bench.changed("augment=false", **sections)
+    bench = bench.changed("augment=false", f"drift={bench.settings.drift}", **sections)
     initial = bench.initial(min(labs, bench.settings.lab.min_cohort + 1))
     nobody = Probes(initial.plan).holding([])
     with bench.gates(initial, [nobody] * len(initial.plan.labs)) as (gates, folder):

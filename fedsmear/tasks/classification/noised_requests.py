@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from fedsmear.arrays import Arrays, Shapes, under
 from fedsmear.fusion.histograms import scored_classes
@@ -12,8 +12,10 @@ from fedsmear.fusion.landscapes import grid
 from fedsmear.heads.fitted import model_from
 from fedsmear.heads.forest import boosted_classes
 from fedsmear.heads.kind import HEAD_KINDS, PRIVATE_DEPTH
+from fedsmear.models.drift import WIDTH
+from fedsmear.models.drift_private import RADII
 from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.request import ByRound, Noised
+from fedsmear.protocol.request import Broadcast, ByRound, Noised, WithWeights
 from fedsmear.protocol.task import Releases
 from fedsmear.protocol.training import GradientRequest, NoisedCensusRequest
 from fedsmear.splits import SPLITS
@@ -200,6 +202,61 @@ class LeafSums(ByRound):
 
     def shape(self, plan: Plan) -> tuple[int, ...]:
         return (2**PRIVATE_DEPTH, 2, len(boosted_classes(len(plan.classes))))
+
+
+class ExtractEarly(WithWeights, Broadcast):
+    """The lab runs the weights attached on its training images and keeps their early features."""
+
+    kind: Literal["extract_early"] = "extract_early"
+
+    def is_planned(self, plan: Plan) -> bool:
+        return plan.private and plan.settings.drift and plan.settings.unfamiliar
+
+
+class InFrame(Noised):
+    """A request about where the kept early features lie in the frame attached."""
+
+    splits = ("train",)
+
+    def attachment(self, plan: Plan) -> Shapes:
+        return {"centre": (WIDTH,), "whitening": (WIDTH, WIDTH)}
+
+
+class NoisedCentre(InFrame):
+    """A unit adds its images' mean offset from the centre attached, which is clipped more tightly in each step."""
+
+    kind: Literal["noised_centre"] = "noised_centre"
+    release, share, discloses = "centre", 0.06, "mean features, to mark unfamiliar images"
+    step: int = Field(ge=0, lt=len(RADII))
+
+    def question(self) -> str:
+        return f"{self.release} {self.step}"
+
+    def number(self, plan: Plan) -> int:
+        return self.step
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (WIDTH,)
+
+
+class NoisedAxes(InFrame):
+    """A unit adds the mean outer product of its images' offsets from the centre attached, each at unit length."""
+
+    kind: Literal["noised_axes"] = "noised_axes"
+    release, share, discloses = "axes", 0.03, "the directions in which those features vary"
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (WIDTH, WIDTH)
+
+
+class NoisedDistance(InFrame):
+    """A unit adds the mean logarithm of its images' squared distances from the centre attached."""
+
+    kind: Literal["noised_distance"] = "noised_distance"
+    release, share, discloses = "distance", 0.03, "the usual distance from that mean"
+
+    def shape(self, plan: Plan) -> tuple[int, ...]:
+        return (1,)
 
 
 def noised_head_releases(plan: Plan) -> Releases:

@@ -1,6 +1,7 @@
 """A classification study, stage by stage, with the most that each stage may ask of a lab."""
 
 from fedsmear.fusion.choose import MOST_COUNTS
+from fedsmear.models.drift_private import RADII
 from fedsmear.models.network import Network
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.results import CensusResult, NoisedCensusResult, TestResult, TrainingResult
@@ -8,11 +9,15 @@ from fedsmear.protocol.task import RECIPE_STAGE, Releases, Stage, Task
 from fedsmear.protocol.training import Train, training_rounds
 from fedsmear.tasks.classification.head_requests import Bin, FourierFeatures, Prepare, head_releases
 from fedsmear.tasks.classification.noised_requests import (
+    ExtractEarly,
     HeadGradient,
     NetworkGradient,
     NoisedAccuracy,
+    NoisedAxes,
     NoisedBlends,
     NoisedCensus,
+    NoisedCentre,
+    NoisedDistance,
     NoisedPositives,
     NoisedReliability,
     NoisedTestCounts,
@@ -51,7 +56,7 @@ TEST = Stage(
     evaluates=True,
     position=2,
 )
-DRIFT = Stage("drift", DriftResult, lambda plan: _drift(plan), unreported=("usual",))
+DRIFT = Stage("drift", DriftResult, lambda plan: _drift(plan), (ExtractEarly,), unreported=("usual",))
 DELIVERY = Stage("delivery", type(None), broadcasts=(Deliver,), evaluates=True)
 
 PRIVATE_CENSUS = Stage("census", NoisedCensusResult, lambda plan: {NoisedCensus: 1})
@@ -77,7 +82,10 @@ def _tests(plan: Plan) -> int:
 
 
 def _drift(plan: Plan) -> Releases:
-    return {DriftMoments: plan.settings.drift, DriftCounts: plan.settings.drift and plan.settings.unfamiliar}
+    marks = plan.settings.drift and plan.settings.unfamiliar
+    if plan.private:
+        return {NoisedCentre: marks * len(RADII), NoisedAxes: marks, NoisedDistance: marks}
+    return {DriftMoments: plan.settings.drift, DriftCounts: marks}
 
 
 def _private_rounds(plan: Plan) -> Releases:

@@ -30,7 +30,7 @@ from fedsmear.tasks.classification.noised_requests import (
     NoisedCensus,
 )
 from fedsmear.tasks.classification.requests import Census, Extract, ValidationRows
-from fedsmear.tasks.classification.task import PRIVATE_TEST
+from fedsmear.tasks.classification.task import DRIFT
 from tests.helpers import TINY, opened_study, put, read_csv, write_images
 
 PRIVATE = ("privacy.epsilon=4", "privacy.head_rounds=6")
@@ -175,8 +175,8 @@ def test_labs_remember_across_runs_and_a_resumed_run_pays_once(smears, tmp_path,
         "lab.exact_scores=false",
     )
     with monkeypatch.context() as patch:
-        honest = private.run_noised_test
-        patch.setitem(RUNNERS.entries, PRIVATE_TEST, lambda *arguments: (honest(*arguments), 1 / 0))
+        honest = RUNNERS[DRIFT]
+        patch.setitem(RUNNERS.entries, DRIFT, lambda *arguments: (honest(*arguments), 1 / 0))
         with pytest.raises(ZeroDivisionError):
             simulate(root, tmp_path / "first", *words)
     with monkeypatch.context() as patch:

@@ -7,21 +7,27 @@ import numpy as np
 from fedsmear.arrays import shapes_of
 from fedsmear.fusion.result import Fusion
 from fedsmear.models.drift import FEWEST_PATIENTS, DriftReference, lab_against_rest
+from fedsmear.models.drift_private import RADII, REACH, Frame, made_up_features
+from fedsmear.protocol.budget import summed_noise
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.task import planned_releases
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import Parcel, deliver, is_synthetic
 from fedsmear.server.federation import Federation
 from fedsmear.server.study import result_of, runs
-from fedsmear.tasks.classification.bundle import attach, bundle_of
+from fedsmear.tasks.classification.bundle import attach, bundle_of, network_of
+from fedsmear.tasks.classification.noised_requests import ExtractEarly, NoisedAxes, NoisedCentre, NoisedDistance
 from fedsmear.tasks.classification.requests import Deliver, DriftCounts, DriftMoments
 from fedsmear.tasks.classification.results import DriftResult
-from fedsmear.tasks.classification.task import DELIVERY, DRIFT, FUSION, PRIVATE_FUSION
+from fedsmear.tasks.classification.task import DELIVERY, DRIFT, FUSION, PRIVATE_CENSUS, PRIVATE_FUSION
 
 
 @runs(DRIFT)
 def measure_drift(federation: Federation) -> DriftResult:
     """What is usual among the training patients, and which lab is unlike the others."""
+    if NoisedCentre in planned_releases(federation.plan):
+        noised = _noised_reference(federation)
+        return DriftResult(usual=noised.model_dump(mode="json") if noised else None, labs={})
     if DriftMoments not in planned_releases(federation.plan):
         return DriftResult(usual=None, labs={})
     plan = federation.plan
@@ -36,6 +42,24 @@ def measure_drift(federation: Federation) -> DriftResult:
     if plan.settings.unfamiliar:
         usual = usual.limited_by(federation.aggregate(DriftCounts(member=member, usual=usual), weights)["counts"])
     return DriftResult(usual=usual.model_dump(mode="json"), labs=labs)
+
+
+def _noised_reference(federation: Federation) -> DriftReference | None:
+    """The reference of a private study, or None where its noise hides how much the images vary."""
+    plan, census = federation.plan, result_of(PRIVATE_CENSUS, federation)
+    member, units = _heaviest(plan, _fusion(federation)), max(census["units"]["train"], 2 * census["noise"])
+    network, weights = network_of(plan, member), federation.checkpoint.state(member).best
+    network.load_weights(weights)
+    federation.broadcast(ExtractEarly(member=member), weights)
+    frame = Frame.of(made_up_features(network))
+    for step, radius in enumerate(RADII):
+        offset = federation.aggregate(NoisedCentre(step=step), frame.arrays())["sums"]
+        frame = frame.moved(radius * offset / units, radius * summed_noise(plan, "centre") / units)
+    squares = federation.aggregate(NoisedAxes(), frame.arrays())["sums"]
+    frame = frame.flattened(squares / units, summed_noise(plan, "axes") / units)
+    spread = REACH * federation.aggregate(NoisedDistance(), frame.arrays())["sums"].item() / units
+    deviation = np.hypot(REACH * summed_noise(plan, "distance"), spread * census["noise"]) / units
+    return frame.reference(spread, deviation, plan.backbones[member].name)
 
 
 def _fusion(federation: Federation) -> Fusion:

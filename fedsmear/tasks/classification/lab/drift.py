@@ -1,15 +1,20 @@
 """A lab's part of the drift reference."""
 
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 
 from fedsmear.arrays import Arrays
 from fedsmear.client.context import LabContext
 from fedsmear.client.handlers import handles
+from fedsmear.client.queries import unit_means
 from fedsmear.models.drift import folded
+from fedsmear.models.drift_private import RADII, REACH, offsets
 from fedsmear.models.drift_release import noised_count, noised_moments
 from fedsmear.models.network import Network
+from fedsmear.privacy.mechanism import Query, Vectors
+from fedsmear.tasks.classification.noised_requests import ExtractEarly, NoisedAxes, NoisedCentre, NoisedDistance
 from fedsmear.tasks.classification.requests import DriftCounts, DriftMoments
 
 IMAGES_A_PATIENT = 16
@@ -41,6 +46,40 @@ def drift_counts(context: LabContext, request: DriftCounts, weights: Arrays) -> 
     images, network = context.splits["validation"], context.model(Network, request.member, weights)
     sample = images.subset(context.secret_stream("drift counts").permutation(len(images))[:MOST_COUNTED])
     return {"counts": request.usual.counts(folded(sample.map(network.early, 1)))}
+
+
+@handles(ExtractEarly)
+def extract_early(context: LabContext, request: ExtractEarly, weights: Arrays) -> Arrays:
+    """Keeps the training images' early features. A study has one reference, so they all go by member 0's name."""
+    network = context.model(Network, request.member, weights)
+    context.keep_rows("early", 0, folded(context.splits["train"].map(network.early, 1)))
+    return {}
+
+
+@handles(NoisedCentre)
+def centre(context: LabContext, request: NoisedCentre, frame: Arrays) -> Query:
+    """Each unit's mean offset."""
+    return unit_means(context.units("train"), offsets(context.rows("early", 0), frame), RADII[request.step])
+
+
+@handles(NoisedAxes)
+def axes(context: LabContext, request: NoisedAxes, frame: Arrays) -> Query:
+    """Each unit's mean outer product. All images' at once would not fit in memory."""
+    away, units = offsets(context.rows("early", 0), frame), context.units("train")
+    away = away / (np.linalg.norm(away, axis=1, keepdims=True) + 1e-9)
+    each = np.split(away[np.argsort(units)], np.bincount(units).cumsum())[:-1]
+
+    def per_unit(sampled: np.ndarray) -> Iterator[Vectors]:
+        return (Vectors((each[unit].T @ each[unit]).reshape(1, -1) / len(each[unit])) for unit in sampled)
+
+    return Query(len(each), per_unit)
+
+
+@handles(NoisedDistance)
+def distance(context: LabContext, request: NoisedDistance, frame: Arrays) -> Query:
+    """Each unit's mean log squared distance."""
+    squared = np.square(offsets(context.rows("early", 0), frame)).sum(axis=1, keepdims=True)
+    return unit_means(context.units("train"), np.log(squared + 1e-9), REACH)
 
 
 def _noise_for(context: LabContext, purpose: str, exact: np.ndarray) -> np.random.Generator:

@@ -153,7 +153,10 @@ def deliver(context: LabContext, request: Deliver, attached: Arrays) -> Arrays:
     plan = context.plan
     if context.store.has("personal-0"):
         own = attach([context.store.recall(f"personal-{member}") for member in range(len(plan.backbones))])
-        bundle_of(plan, request.model_copy(update={"usual": None}), own).save(context.lab.store.personal / plan.study)
+        # The reference holds for a personal model only if that has the shared one's first stage.
+        frozen = plan.settings.personal == "finetune" and all(each.frozen for each in plan.settings.backbones)
+        usual = request.usual if plan.settings.unfamiliar and (frozen or plan.settings.personal == "head") else None
+        bundle_of(plan, request.model_copy(update={"usual": usual}), own).save(context.lab.store.personal / plan.study)
     return keep_result(context, partial(bundle_of, plan, request, attached))
 
 
