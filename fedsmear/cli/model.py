@@ -50,7 +50,7 @@ def adapt(arguments: Namespace) -> None:
     used = " and ".join(f"{count:,} {kind}" for count, kind in counts if count)
     used += f" images{f' of the {done.found:,} found' * (done.found > done.labelled + done.unlabelled)}"
     if done.changed:
-        print(f"Wrote {done.out}, fitted to {used}. No privacy bound covers those, so share it as you would them.")
+        print(f"Wrote {done.out}, fitted to {used}. No privacy bound covers those, so take care in sharing it.")
     else:
         print(f"Wrote {done.out}, which predicts as {arguments.model} does.")
         print(f"It was not fitted to the {used}: {done.declined}.")

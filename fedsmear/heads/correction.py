@@ -4,7 +4,7 @@ At another lab the classes still form groups, but the groups have moved. So each
 k-means that starts from the model's answers and keeps hearing them, and nearness to those means is added to the logits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,6 +25,8 @@ ROUNDS = 8
 PULL = 25.0  # of the means, against a model whose answers lead by `USUAL_LEAD` in logits
 USUAL_LEAD = 3.0
 RIDGE = 0.05  # directions with more than this share of the variance are damped
+VIEW_RIDGE = 0.001  # likewise, of the variance between views
+MOST_VIEWS = 2000  # that this variance is taken from
 SHRINKAGE = 5  # a class's mean counts so many more images, at the lab's mean
 UNSEEN_BONUS = 2.0  # for a class without a group, which would otherwise lose its images to the nearest one
 
@@ -59,12 +61,13 @@ class _Member:
     scale: float  # how much surer than usual the member is
 
     @classmethod
-    def of(cls, features: np.ndarray, logits: np.ndarray, ridge: float) -> Self:
-        centre = features.mean(0, dtype=float)
-        _, spread, directions = np.linalg.svd(features - centre, full_matrices=False)
+    def of(cls, views: np.ndarray, logits: np.ndarray, ridge: float) -> Self:
+        features = views.mean(1, dtype=float)
+        centre, steady = features.mean(0), _steadying(views - features[:, None])
+        _, spread, directions = np.linalg.svd(steady(features - centre), full_matrices=False)
         variances = spread**2 / len(features)
         gains = (variances + ridge * variances.sum() + 1e-12) ** -0.5
-        axes = directions * (gains / np.sqrt(variances @ gains**2 + 1e-3))[:, None]
+        axes = steady(directions) * (gains / np.sqrt(variances @ gains**2 + 1e-3))[:, None]
         lead = (logits.max(1) - logits.mean(1)).mean() * logits.shape[1] / (logits.shape[1] - 1)
         points = (features - centre) @ axes.T
         return cls(logits, points, np.column_stack([axes, -axes @ centre]), max(1, lead / USUAL_LEAD))
@@ -90,6 +93,14 @@ class _Member:
         return np.asarray(self.scale * matrix)
 
 
+def _steadying(changes: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """A symmetric map of rows, which damps what changes between views of one image, and so is not its class."""
+    some = changes[:: 1 + len(changes) * changes.shape[1] // MOST_VIEWS]
+    _, spread, directions = np.linalg.svd(some.reshape(-1, some.shape[2]), full_matrices=False)
+    damping = 1 - (1 + spread**2 / (VIEW_RIDGE * spread @ spread + 1e-9)) ** -0.5
+    return lambda rows: rows - (rows @ directions.T * damping) @ directions
+
+
 def fit_corrections(
     features: Sequence[np.ndarray],
     logits: Sequence[np.ndarray],
@@ -99,6 +110,7 @@ def fit_corrections(
 ) -> list[np.ndarray]:
     """For each member of a blend, a matrix (classes, features + 1) whose product is to be added to its logits.
 
+    Each member's features are (images, views, features), and its logits (images, classes).
     Raises `Declined` where the groups cannot be trusted to be the classes.
     """
     known, each_class = labels != UNLABELLED, np.eye(len(classes))
@@ -123,7 +135,7 @@ def fit_corrections(
             belief = believed([member.scores(*member.pull(belief)) for member in members])
     groups = each_class[belief.argmax(1)]  # whole images, so that no mean is mostly one of them
     if not known.all() and (doubt := _doubt(first, groups, np.tensordot(weights, logits, 1), classes)):
-        raise Declined(f"{doubt}. That takes {wanted}")
+        raise Declined(f"{doubt}, and such a lab needs {wanted}")
     # A stray image is left out of the centre too, or the other groups' means would add up to it.
     kept = groups @ groups.sum(0) >= FEWEST_IN_A_GROUP
     return [member.correction(groups[kept], known[kept] & suffice) for member in members_on(kept)]

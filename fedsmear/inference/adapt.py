@@ -112,17 +112,19 @@ def _by_folder(source: Path, records: list[Record], names: set[str]) -> list[Rec
     A folder beside those is taken for a class too, so that one that the model lacks is asked about.
     """
     top = (source if source.is_dir() else source.parent).absolute()
-    above = [
-        [top / part for part in record.path.absolute().relative_to(top).parents] for record in records
-    ]  # innermost first
-    named = {folder for folder in set().union(*above) if value_key(folder.name) in names}
+    above = {  # innermost first, from an image's own folder
+        own: [top / part for part in (own.absolute().relative_to(top) / "image").parents]
+        for own in {record.path.parent for record in records}
+    }
+    named = {folder for folder in set().union(*above.values()) if value_key(folder.name) in names}
     beside = {folder.parent for folder in named}
 
     def label(folders: list[Path]) -> str:
         found = [each for each in folders if each in named] or [each for each in folders if each.parent in beside]
         return found[0].name if found and value_key(found[0].name) not in NO_CLASS else ""
 
-    return [replace(record, label=label(folders)) for record, folders in zip(records, above, strict=True)]
+    labels = {own: label(folders) for own, folders in above.items()}
+    return [replace(record, label=labels[record.path.parent]) for record in records]
 
 
 def _sampled(records: list[Record], classes: Sequence[str]) -> list[Record]:

@@ -24,7 +24,7 @@ class Lab:
 
     def fit(self, features, logits, labels=None):
         labels = np.full(len(features), UNLABELLED) if labels is None else labels
-        return fit_corrections([features], [logits], np.ones(1), labels, self.names)[0]
+        return fit_corrections([features[:, None]], [logits], np.ones(1), labels, self.names)[0]
 
     def accuracies(self, correction):
         features, logits, labels = self.draw([300] * len(self.names))
@@ -73,9 +73,21 @@ def test_an_image_alone_in_its_class_leaves_no_trace():
     assert correction[:3].all() and np.array_equal(correction, lab.fit(features, logits, labels))
 
 
+def test_what_changes_between_views_of_an_image_gets_little_weight():
+    lab = Lab(0, 3, 0)
+    features, logits, labels = lab.draw([4, 4, 4])
+    views = np.repeat(features[:, None], 4, axis=1)
+    views[..., 0] += lab.rng.normal(size=(12, 4))
+    with_views, without = (
+        fit_corrections([each], [logits], np.ones(1), labels, lab.names)[0] for each in (views, views.mean(1)[:, None])
+    )
+    assert np.linalg.norm(with_views[:, 0]) < np.linalg.norm(without[:, 0]) / 10
+    assert np.linalg.norm(with_views[:, 1:-1]) > np.linalg.norm(without[:, 1:-1]) / 2
+
+
 def test_identical_features_give_a_finite_correction():
     labels = np.repeat([0, 1], 5)
-    (correction,) = fit_corrections([np.ones((10, 4))], [np.log(np.full((10, 2), 0.5))], np.ones(1), labels, "ab")
+    (correction,) = fit_corrections([np.ones((10, 2, 4))], [np.log(np.full((10, 2), 0.5))], np.ones(1), labels, "ab")
     assert correction == pytest.approx(0)
 
 

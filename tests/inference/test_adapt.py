@@ -128,7 +128,7 @@ def test_every_member_of_an_old_bundle_gets_its_correction(old, lab, tmp_path, m
     bundle, rng, given = Bundle.load(FORMATS / old, CPU), np.random.default_rng(0), []
 
     def planted(features, logits, weights, labels, classes):
-        given.extend(rng.normal(0, 0.1, (len(classes), each.shape[1] + 1)) for each in features)
+        given.extend(rng.normal(0, 0.1, (len(classes), each.shape[2] + 1)) for each in features)
         given.extend([features, logits, weights])
         return given[:-3]
 
@@ -140,7 +140,9 @@ def test_every_member_of_an_old_bundle_gets_its_correction(old, lab, tmp_path, m
     fedsmear.adapt(tmp_path / "old", lab, out=tmp_path / "new", unlabelled=True)
     *changes, features, logits, weights = given
     parts = zip(changes, features, logits, strict=True)
-    each = [torch.tensor(own + rows @ change[:, :-1].T + change[:, -1]).softmax(1) for change, rows, own in parts]
+    each = [
+        torch.tensor(own + rows.mean(1) @ change[:, :-1].T + change[:, -1]).softmax(1) for change, rows, own in parts
+    ]
     expected = np.tensordot(weights, np.array(each), 1)
     assert fedsmear.predict(tmp_path / "new", lab).probabilities == pytest.approx(expected, abs=0.01)
 

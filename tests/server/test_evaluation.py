@@ -1,13 +1,14 @@
 import pytest
 import torch
 
+import fedsmear
 from fedsmear.models.bundle import Bundle
 from fedsmear.report.publish import read_results
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.planning import StudySpec, open_from_bundle, salvage
 from fedsmear.server.study import coordinate
 from fedsmear.transport.embedded import EmbeddedGrid
-from tests.helpers import opened_study
+from tests.helpers import TINY, opened_study, read_csv
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,19 @@ def test_evaluating_a_bundle_at_its_own_labs_repeats_its_scores(run, smears, tmp
     assert overall["models"]["fused"] == read_results(run)["test"]["overall"]["models"]["fused"]
     assert released == {"test_tally", "test_spread"}
     assert "All labs together" in (tmp_path / "check/report.html").read_text()
+
+
+def test_an_adapted_head_keeps_its_correction_at_the_labs(smears, tmp_path):
+    heads = ("heads=[knn]", "heads.only=true")
+    fedsmear.simulate(*TINY, *heads, f"data.root={smears}", f"out={tmp_path / 'run'}")
+    new = fedsmear.adapt(tmp_path / "run/model", smears, out=tmp_path / "new/model").out
+    tested = [row for row in read_csv(tmp_path / "run/splits.csv") if row["split"] == "test"]
+    overall, _ = evaluate(new.parent, smears, tmp_path / "labs")
+    paths = [smears / row["path"] for row in tested]
+    delivered, adapted, old = (
+        fedsmear.predict(tmp_path / each / "model", *paths).probabilities for each in ("labs/check", "new", "run")
+    )
+    assert overall["images"] == len(tested) and delivered == pytest.approx(adapted) and old != pytest.approx(adapted)
 
 
 def test_a_private_evaluation_releases_one_noised_sum(run, smears, tmp_path):

@@ -23,6 +23,8 @@ def adapt_bundle(bundle: Bundle, images: ImageSet, labelled: bool | np.ndarray) 
     labels = np.where(labelled, images.labels, UNLABELLED)
     chosen = sample(labels, len(bundle.classes))
     images, labels = images.subset(chosen), labels[chosen]
+    if not len(images):
+        return Adapted(bundle, images, labels, "there are none")
     weights = np.array(bundle.model.weights)
     members = [member for member, weight in zip(bundle.model.members, weights, strict=True) if weight]
     outputs, known = _outputs(bundle, members, images), labels != UNLABELLED
@@ -48,17 +50,15 @@ def adapt_bundle(bundle: Bundle, images: ImageSet, labelled: bool | np.ndarray) 
 def _outputs(
     bundle: Bundle, members: Sequence[Backbone | Head], images: ImageSet
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """For each member, its features as the mean over views, and its log probabilities."""
+    """For each member, its features (images, views, features) and its log probabilities."""
     backbones = [member.backbone if isinstance(member, Head) else member for member in members]
-
-    def side_by_side(pixels: np.ndarray) -> np.ndarray:
-        bundle.predict(pixels, shared := Shared())
-        features = [torch.stack(each.features(pixels, shared)).mean(0).cpu().numpy() for each in backbones]
-        return np.hstack([*features, *(np.log(each.predict(pixels, shared).clip(LEAST)) for each in members)])
-
-    widths = [each.network.features for each in backbones] + [len(bundle.classes)] * len(members)
-    parts = np.split(images.map(side_by_side, sum(widths)), np.cumsum(widths)[:-1], axis=1)
-    return parts[: len(members)], parts[len(members) :]
+    features, logits = [list[np.ndarray]() for _ in members], [list[np.ndarray]() for _ in members]
+    for pixels in images.batches():
+        bundle.predict(pixels, shared := Shared())  # which refuses a damaged model
+        for place, (member, backbone) in enumerate(zip(members, backbones, strict=True)):
+            features[place].append(torch.stack(backbone.features(pixels, shared), dim=1).cpu().numpy())
+            logits[place].append(np.log(member.predict(pixels, shared).clip(LEAST)))
+    return list(map(np.concatenate, features)), list(map(np.concatenate, logits))
 
 
 def _corrected(model: Ensemble, corrections: dict[str, np.ndarray]) -> Ensemble:
