@@ -68,12 +68,13 @@ def test_a_file_that_asks_for_privacy_needs_a_budget(tmp_path):
 @pytest.mark.parametrize(
     ("words", "name"),
     [
-        ((), "scaffold"),
-        (("strategy.faulty=2",), "scaffold"),
-        (("strategy=FedAvg",), "fedavg"),
+        ((), "fedavg"),
+        (("preset=malaria",), "scaffold"),
+        (("preset=malaria", "strategy.faulty=2"), "scaffold"),
+        (("preset=malaria", "strategy=FedAvg"), "fedavg"),
         (("strategy.name=krum",), "krum"),
         (("privacy.epsilon=8",), "fedavg"),
-        (("compression=4",), "fedavg"),
+        (("preset=malaria", "compression=4"), "fedavg"),
         (("compression=4", "strategy=scaffold"), "scaffold"),
         (("preset=leukemia",), "fedavg"),
     ],
@@ -84,8 +85,9 @@ def test_the_presets_strategy_gives_way_but_the_users_never_does(words, name):
 
 def test_a_file_keeps_the_strategy_that_it_names_and_a_stored_run_the_one_it_had(tmp_path):
     (tmp_path / "study.yaml").write_text("strategy: fedavg")
-    assert settings(f"config={tmp_path / 'study.yaml'}").strategy.name == "fedavg"
+    words = ("preset=malaria", f"config={tmp_path / 'study.yaml'}")
+    assert settings(*words).strategy.name == "fedavg"
     (tmp_path / "study.yaml").write_text("seed: 1")
-    assert settings(f"config={tmp_path / 'study.yaml'}").strategy.name == "scaffold"
+    assert settings(*words).strategy.name == "scaffold"
     (tmp_path / "run.json").touch()
     assert settings(f"config={tmp_path / 'study.yaml'}").strategy.name == "fedavg"
