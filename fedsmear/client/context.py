@@ -115,7 +115,14 @@ class LabContext:
     @property
     def full_size(self) -> float:
         """The training images beyond which this lab counts for no more. If it were known, sums would show sizes."""
-        return FULL_LAB * (self.secret_stream("full size").uniform(0.7, 1) if self.lab.policy.blur else 1)
+        return self.secret_cap("full size", FULL_LAB)
+
+    def secret_cap(self, purpose: str, most: int) -> float:
+        """A secret number a little below `most`. It changes with the audience, or it would cancel between two sums."""
+        if not self.lab.policy.blur:
+            return most
+        anew = self.secret_stream(f"{purpose} {self._blur.audience}").uniform(0.85, 1) if self._blur else 1
+        return most * self.secret_stream(purpose).uniform(0.7, 1) * anew
 
     def unblurred(self, split: str) -> ImageSet:
         """All of a split's images, for an answer that brings its own noise."""

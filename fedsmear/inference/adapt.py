@@ -63,8 +63,9 @@ def adapt(model: str | Path, *images: str | Path, out: str | Path, unlabelled: b
     if not sources:
         raise UserError("Name at least one image or folder.")
     check_unused(out)
-    if out.resolve().is_relative_to(model.resolve()):
-        raise UserError(f"{out} would lie inside the model. Name a folder elsewhere.")
+    for folder, what in [(model, "model"), *((source, "images' folder") for source in sources)]:
+        if out.resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"{out} would lie inside the {what}. Name a folder elsewhere.")
     chosen = settings(*words)
     if unlabelled and chosen.data.class_map:
         raise UserError("data.class_map is for labels, which --unlabelled ignores. Drop one of the two.")

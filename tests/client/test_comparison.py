@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -144,7 +145,12 @@ def test_an_idle_lab_compares_but_gives_way_at_once(group, monkeypatch):
     def running_after(seconds):
         clock.now += seconds
         server._between_messages()
-        return sum(process.poll() is None for process in started)
+        return sum(is_running(process) for process in started)
+
+    def is_running(process):
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(0.3)  # a killed one takes a moment to go
+        return process.returncode is None
 
     def stopped():
         raise KeyboardInterrupt
@@ -171,3 +177,17 @@ def test_an_idle_lab_compares_but_gives_way_at_once(group, monkeypatch):
     running_after(10)
     started[-1].wait()
     assert [running_after(10), running_after(10), len(started)] == [0, 0, 5]
+
+
+def test_a_private_study_cannot_order_long_training_alone(tmp_path, monkeypatch):
+    group, steps, take = Hospitals(tmp_path, patients=20, cells=8), [], training.take_steps
+    endless = ("train.rounds=100000", "train.min_steps=100000", "train.batch_size=4096", "train.local_epochs=9000")
+    group.run("privacy.epsilon=8", "privacy.head_rounds=2", "drift=false", *endless)
+
+    def counted(context, *given):
+        steps.extend(given[-1])
+        assert len(steps) * context.plan.settings.train.batch_size <= 16 * 8 * 32
+        return take(context, *given)
+
+    monkeypatch.setattr(training, "take_steps", counted)
+    assert group.type("A", "compare") == 0 and steps

@@ -20,12 +20,14 @@ from fedsmear.errors import Refusal
 from fedsmear.heads.forest import Forest
 from fedsmear.heads.knn import NearestNeighbours
 from fedsmear.heads.scaler import Scaler
+from fedsmear.models.drift import WIDTH, DriftReference
 from fedsmear.protocol.messages import Ask, Join
 from fedsmear.protocol.request import REQUESTS, Broadcast, Noised
 from fedsmear.protocol.task import planned_releases
 from fedsmear.protocol.training import Train
 from fedsmear.server.client_manager import StudyFailed
 from fedsmear.server.study import coordinate
+from fedsmear.simulation.synthetic import write_smears
 from fedsmear.tasks.classification.bundle import network_of
 from fedsmear.tasks.classification.head_requests import (
     Bin,
@@ -36,10 +38,12 @@ from fedsmear.tasks.classification.head_requests import (
     Histograms,
     Prepare,
 )
+from fedsmear.tasks.classification.lab import drift
 from fedsmear.tasks.classification.noised_requests import HeadGradient, NoisedCensus, NoisedTestCounts
 from fedsmear.tasks.classification.requests import (
     BlendCounts,
     Census,
+    DriftCounts,
     Extract,
     Predict,
     TestedModel,
@@ -487,3 +491,23 @@ def test_a_failure_in_building_a_noised_query_cannot_be_had_twice(three):
         with pytest.raises(Refusal, match=message):
             study.sum(NoisedCensus())
     assert calls == [1]
+
+
+def test_a_small_labs_weight_in_two_sums_does_not_give_its_size(tmp_path):
+    """Were its full size the same in both, their ratio would be that of two whole numbers near its size."""
+    sizes = iter([(11, 8), (15, 12), (15, 12), (15, 12)])
+    group = Hospitals(tmp_path, "ABCD", write=lambda folder, seed: write_smears(folder, *next(sizes), 24, seed))
+    study = group.joined("train.equal_labs=true")
+    first = 4 * study.sum(train(1), study.weights)["share"] - 3
+    second = 4 * study.sum(train(2), study.weights, labs="ABC")["share"] - 2
+    size = len(study.held("A", "train"))
+    assert first < 1 and np.abs(np.arange(size) / size - second / first).min() > 1e-4
+
+
+def test_the_drift_histograms_total_does_not_give_a_large_labs_size(three, monkeypatch):
+    monkeypatch.setattr(drift, "MOST_COUNTED", 10)
+    study = three.joined("unfamiliar=true")
+    usual = DriftReference(mean=[0] * WIDTH, precision=np.eye(WIDTH).tolist(), between=1, within=0)
+    assert all(len(study.held(name, "validation")) >= 10 for name in "ABC")
+    assert 3 * 7 <= study.sum(DriftCounts(member=0, usual=usual), study.weights)["counts"].sum() < 3 * 10
+    assert "confirm that it is among" in next(three.home("A").approvals.folder.glob("*.html")).read_text()

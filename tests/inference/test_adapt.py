@@ -179,3 +179,9 @@ def test_a_mistake_writes_nothing(model, lab, tmp_path, capsys, words, message):
 def test_a_detector_is_refused(lab, tmp_path):
     with pytest.raises(UserError, match="Only classifiers can be adapted"):
         fedsmear.adapt(FORMATS / "2/detector", lab, out=tmp_path / "new")
+
+
+def test_nothing_is_written_among_the_images(model, lab):
+    with pytest.raises(fedsmear.UserError, match="inside the images' folder"):
+        fedsmear.adapt(model, lab, out=lab / "new")
+    assert not (lab / "new").exists()

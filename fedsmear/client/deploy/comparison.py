@@ -55,7 +55,7 @@ def _compare(home: LabHome, plan: Plan, folder: Path) -> dict[str, Any]:
     with closing(PixelCache(plan.settings.image.size, home.folder)) as cache:
         dataset = reload_dataset(home.settings().data, lab.store, plan, splits_by_digest(folder), cache)
         if not len(test := dataset.splits["test"]):
-            raise UserError("None of the study's test images is still in this lab's data, so nothing can be compared.")
+            raise UserError("This lab has no test images of that study, so nothing can be compared.")
         context = LabContext(lab, plan, dataset.splits, dataset.has_patient_ids)
         found = COMPARERS[plan.settings.task](context, bundle, kept_start(plan, folder))
         labs = np.full(len(test), lab.name)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -17,8 +18,8 @@ QUIET_SECONDS_IN_A_STUDY = 600  # which may only be waiting for a slower lab
 class IdleWork:
     """Runs `fedsmear lab compare` for each study that waits for it, while the coordinator is silent.
 
-    It runs in a process of its own, at the lowest priority. So it ends at once when a message comes, and neither its
-    time nor its failure can show in a reply. It writes nothing before its last moment, and simply starts again.
+    It runs in a process of its own, at the lowest priority, which is killed when a message comes. So no reply waits
+    for it or shows its failure. It writes nothing before its last moment, and simply starts again.
     """
 
     def __init__(self, home: LabHome) -> None:
@@ -49,5 +50,5 @@ class IdleWork:
         self._quiet_since = time.monotonic()
         if self._running:
             self._running[0].kill()
-            self._running[0].wait()
+            threading.Thread(target=self._running[0].wait).start()  # not here, where it would delay the reply
             self._running = None

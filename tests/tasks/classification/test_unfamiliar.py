@@ -174,3 +174,10 @@ def test_no_lab_is_blamed_where_all_differ():
     assert "at A are unlike" in _unlike_labs({"A": odd, "B": usual, "C": None})[0]
     assert "differ from each other" in _unlike_labs({"A": odd, "B": odd, "C": usual})[0]
     assert not _unlike_labs({"A": usual}) and not _unlike_labs({})
+
+
+def test_a_backbone_that_mixes_images_gives_no_private_reference(smears, tmp_path, monkeypatch):
+    early = Network.early
+    monkeypatch.setattr(Network, "early", lambda self, pixels: np.cumsum(early(self, pixels)[::-1] - 0.5, axis=0) ** 2)
+    with pytest.raises(fedsmear.UserError, match="self-test failed"):
+        fedsmear.simulate(*TINY, *KINDS["private"], f"data.root={smears}", f"out={tmp_path / 'run'}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from fedsmear.arrays import Arrays
 from fedsmear.client.context import LabContext
 from fedsmear.client.results import COMPARERS, Compared
+from fedsmear.configs.schema import TrainSettings
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.members import Backbone, Ensemble
 from fedsmear.protocol.plan import Plan
@@ -52,6 +53,11 @@ def _alone(context: LabContext, bundle: Bundle, start: Sequence[Arrays]) -> Bund
         "min_steps": plan.settings.steps_for_census(len(context.splits["train"]), labs=1),
         "balance": train.balance or train.rare_classes,
     }
+    if plan.private:  # which trains by other settings, so the lab approved none of these
+        asked, usual = train.model_dump() | changes, TrainSettings().model_dump()
+        changes |= {
+            name: min(asked[name], usual[name]) for name in ("rounds", "local_epochs", "min_steps", "batch_size")
+        }
     settings = plan.settings.model_copy(update={"train": train.model_copy(update=changes)})
     own = replace(context, approved=plan.model_copy(update={"settings": settings}))
     members = [

@@ -14,6 +14,7 @@ from fedsmear.models.drift_private import RADII, REACH, offsets
 from fedsmear.models.drift_release import noised_count, noised_moments
 from fedsmear.models.network import Network
 from fedsmear.privacy.mechanism import Query, Vectors
+from fedsmear.tasks.classification.lab.noised_gradients import self_test_early
 from fedsmear.tasks.classification.noised_requests import ExtractEarly, NoisedAxes, NoisedCentre, NoisedDistance
 from fedsmear.tasks.classification.requests import DriftCounts, DriftMoments
 
@@ -44,7 +45,8 @@ def drift_moments(context: LabContext, request: DriftMoments, weights: Arrays) -
 def drift_counts(context: LabContext, request: DriftCounts, weights: Arrays) -> Arrays:
     """A secret sample of the validation images, by score."""
     images, network = context.splits["validation"], context.model(Network, request.member, weights)
-    sample = images.subset(context.secret_stream("drift counts").permutation(len(images))[:MOST_COUNTED])
+    most = int(context.secret_cap("most counted", MOST_COUNTED))  # a known one would show a large lab's size
+    sample = images.subset(context.secret_stream("drift counts").permutation(len(images))[:most])
     return {"counts": request.usual.counts(folded(sample.map(network.early, 1)))}
 
 
@@ -52,6 +54,7 @@ def drift_counts(context: LabContext, request: DriftCounts, weights: Arrays) -> 
 def extract_early(context: LabContext, request: ExtractEarly, weights: Arrays) -> Arrays:
     """Keeps the training images' early features. A study has one reference, so they all go by member 0's name."""
     network = context.model(Network, request.member, weights)
+    self_test_early(context, network)
     context.keep_rows("early", 0, folded(context.splits["train"].map(network.early, 1)))
     return {}
 

@@ -122,6 +122,13 @@ def self_test_frozen(context: LabContext, network: Network) -> None:
     self_test(query.per_unit, [flatten([torch.column_stack(pair)]) for pair in gradients])
 
 
+def self_test_early(context: LabContext, network: Network) -> None:
+    """Raises unless made-up images have the same early features in a batch as alone."""
+    pixels = _made_up(context, network)[0]
+    together, alone = network.early(pixels), [network.early(each[None])[0] for each in pixels]
+    self_test(unit_means(np.arange(len(pixels)), together).per_unit, alone)
+
+
 def _test_finetuning(context: LabContext, network: Network) -> None:
     pixels, labels, units = _made_up(context, network)
     per_unit = _per_unit(
