@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import fedsmear
 from fedsmear.client.deploy.home import LabHome
@@ -80,3 +81,9 @@ def test_a_stored_detector_finds_the_same():
 def test_a_stored_bundle_with_checksums_predicts_the_same():
     found = fedsmear.predict(STORED.with_name("3") / "model", STORED / "synthetic-cell.png")
     assert found.labels == ["Parasitized"] and found.probabilities[0, 0] == pytest.approx(0.91305, abs=1e-3)
+
+
+def test_a_stored_adapted_bundle_predicts_and_marks_the_same(tmp_path):
+    Image.new("RGB", (48, 48), "navy").save(tmp_path / "blank.png")
+    found = fedsmear.predict(STORED.with_name("4") / "adapted", STORED / "synthetic-cell.png", tmp_path / "blank.png")
+    assert found.probabilities[0, 0] == pytest.approx(0.95131, abs=1e-3) and found.unfamiliar.tolist() == [False, True]
