@@ -43,7 +43,7 @@ def poison(targets: Targets, data: str, out: Path) -> None:
 
 
 def thin(targets: Targets, data: str, out: Path) -> None:
-    """On the default preset. A tiny model's updates would be outweighed by the study's other answers."""
+    """On the malaria preset. A tiny model's updates would be outweighed by the study's other answers."""
     words = (data, "preset=malaria", "labs=5", "partition=stain", "strategy=fedavg")
     whole, _ = simulate(out / "whole-updates", *words)
     squeezed, _ = simulate(out / "thin-updates", *words, "compression=8", "privacy.secure_sums=true")
