@@ -60,7 +60,7 @@ class Seed:
     def without(self, lab: str, adapt: bool) -> float:
         _, run = self.white(f"without-{lab}", [other for other in self.labs if other != lab])
         if adapt and not (run / "adapted").exists():
-            fedsmear.adapt(run / "model", *sorted((self.given.white / lab).glob("*/*")), out=run / "adapted")
+            fedsmear.adapt(run / "model", self.given.white / lab, out=run / "adapted", unlabelled=True)
         return self.outside(run / ("adapted" if adapt else "model"), self.given.white / lab)
 
     def figures(self) -> dict[str, Callable[[], dict[str, float]]]:
