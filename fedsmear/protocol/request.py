@@ -30,6 +30,7 @@ class Request(Growing):
 
     kind: str
     discloses: ClassVar[str]  # in plain words, for the approval page
+    risk: ClassVar[str] = ""  # a sentence for that page, on what a dishonest coordinator could do with it
     topic: ClassVar[str] = ""  # shared by requests that show the same rows in other ways: see `question`
     summable: ClassVar[bool] = True
     may_stand_alone: ClassVar[bool] = False  # where the lab consents

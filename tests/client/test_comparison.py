@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -139,18 +138,14 @@ def test_an_idle_lab_compares_but_gives_way_at_once(group, monkeypatch):
 
     def start(command, **options):
         assert command[-5:] == ["lab", "compare", results_of(group).name, "--home", str(home.folder)]
-        started.append(popen([sys.executable, "-c", program[0]], **options))
-        return started[-1]
+        started.append(process := popen([sys.executable, "-c", program[0]], **options))
+        process.kill = lambda: (popen.kill(process), process.wait())  # else it takes a moment to go
+        return process
 
     def running_after(seconds):
         clock.now += seconds
         server._between_messages()
-        return sum(is_running(process) for process in started)
-
-    def is_running(process):
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(0.3)  # a killed one takes a moment to go
-        return process.returncode is None
+        return sum(process.poll() is None for process in started)
 
     def stopped():
         raise KeyboardInterrupt

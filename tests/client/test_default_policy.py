@@ -83,7 +83,7 @@ def test_three_small_labs_run_the_demo_and_get_exact_scores(three):
     assert (results["test"]["overall"]["images"], results["test"]["overall"]["patients"]) == (60, 6)
     page = next(three.home("A").approvals.folder.glob("*.html")).read_text()
     sent = [entry["kind"] for entry in three.home("A").store().releases.verified() if entry["data"]]
-    assert len(set(sent)) == page.count("only as a sum over at least 3 labs") == 8
+    assert len(set(sent)) == page.count("only as a sum over at least 3 labs") == 9
 
 
 def test_labs_told_another_total_open_nothing(three):
@@ -406,7 +406,8 @@ def test_every_exact_request_has_a_row_on_some_page(three):
     plan = three.initial(*every).plan
     detecting = plan.model_copy(update={"settings": plan.settings.model_copy(update={"task": "detect"})})
     exact = {request for request in REQUESTS.values() if not issubclass(request, Broadcast | Noised)}
-    assert exact == planned_releases(plan).keys() | planned_releases(detecting).keys()
+    choosing = three.initial("preset=auto", "pretrained=false").plan
+    assert exact == {request for each in (plan, detecting, choosing) for request in planned_releases(each)}
 
 
 @pytest.mark.parametrize(("blends", "bins"), [(10**6, 0), (1, 4096), (500, 64)])

@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -69,7 +70,8 @@ NOTHING = {"flips": False, "rotation": 0, "affine": 0, "colour": 0, "noise": 0, 
 
 
 def augmented(images, **settings):
-    return augment(images.clone(), AugmentSettings(**settings), np.random.default_rng(0))
+    unchanged = SimpleNamespace(standardise=torch.clone, architecture=SimpleNamespace(image=ImageSettings()))
+    return augment(unchanged, images, AugmentSettings(**settings), np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("part", NOTHING)

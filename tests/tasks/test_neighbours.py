@@ -108,7 +108,7 @@ def test_neighbouring_folders(unit, smears, tmp_path, sums):
         assert any(
             moved <= group
             for group in (
-                {"head", "finetune", "moments", "logistic", "leaves"},
+                {"head", "finetune", "moments", "logistic", "leaves", "centre", "axes", "distance"},
                 {"test"},
                 {"accuracy", "reliability", "blends", "positives"},
             )

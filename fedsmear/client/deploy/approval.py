@@ -171,6 +171,7 @@ class PageApprover:
 
     def _present(self, request: ApprovalRequest, plan: Plan, losing_bounds: int) -> None:
         shown = {"plan": plan, "guarantee": guarantee(plan), "releases": _rows(plan, self.policy), "lab": self.lab}
+        shown["risks"] = [each.risk for each in planned_releases(plan) if each.risk]
         text = TEMPLATES.get_template("approval.html").render(
             shown, code=request.code, recipient=self.recipient, policy=self.policy, losing_bounds=losing_bounds
         )

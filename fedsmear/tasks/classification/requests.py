@@ -101,6 +101,10 @@ class DriftCounts(WithWeights):
 
     kind: Literal["drift_counts"] = "drift_counts"
     discloses = "a coarse histogram of validation images' drift scores, to set the limit for unfamiliar images"
+    risk = (
+        "A dishonest coordinator who already has an image can aim the histogram of drift scores at it, "
+        "and so confirm that it is among the labs' validation images."
+    )
     topic = "drift counts"
     usual: DriftReference
 
