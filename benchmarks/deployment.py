@@ -25,7 +25,8 @@ from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.simulation.dataset import FederatedDataset, index_dataset
 from fedsmear.simulation.synthetic import write_smears
 from fedsmear.transport.channel import Channel
-from fedsmear.transport.superlink.control import LinkDown, SuperLinkGrid, link_status
+from fedsmear.transport.superlink.control import SuperLinkGrid
+from fedsmear.transport.superlink.control_socket import LinkDown, link_status
 from fedsmear.transport.superlink.home import CoordinatorHome, CoordinatorSettings
 
 

@@ -74,3 +74,8 @@ DISEASED = frozenset(
 HEALTHY = frozenset(
     {"uninfected", "non-infected", "not infected", "negative", "neg", "healthy", "normal", "benign", "hem"}
 )
+
+
+def heading(cell: str) -> str:
+    """A title without its case and spacing."""
+    return re.sub(r"[\s_.-]", "", fold(cell).replace("#", "no"))

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from fedsmear.cli.confirm import ask
-from fedsmear.configs import compose
+from fedsmear.configs.validation import validated
 from fedsmear.protocol.cards import LabCard
 from fedsmear.transport.superlink.certificates import expiry
 from fedsmear.transport.superlink.home import CoordinatorHome, CoordinatorSettings
@@ -14,7 +14,7 @@ def init(arguments: Namespace) -> None:
     classes = [name.strip() for name in arguments.classes.split(",")]
     given = {"address": arguments.address, "listen": arguments.listen, "classes": classes}
     home = CoordinatorHome(arguments.home)
-    home.create(compose.validated(CoordinatorSettings, given))
+    home.create(validated(CoordinatorSettings, given))
     print(f"Made the certificate authority and {home.settings_file}.")
     print("Next, add each lab's card with `fedsmear coordinator add-lab CARD`.")
 

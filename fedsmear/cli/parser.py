@@ -243,12 +243,14 @@ def _lab_study_commands(add: Add) -> None:
 
 
 def _lab_commands(add: Add) -> None:
-    option = add("init", "check the data, and make keys and a policy", "data.class_map.sick=Parasitized")
+    example = "data.class_map.sick=Parasitized"
+    option = add("init", "check the data, and make keys and a policy", example, handler="lab_setup.init")
     option("--name", required=True)
     option("--data", required=True, type=Path, help=LABELLED)
     option("--dp", choices=("required", "optional"), help="must studies use differential privacy?")
 
-    option = add("join", "pin the coordinator and the other labs", file="the coordinator's federation.json")
+    file = "the coordinator's federation.json"
+    option = add("join", "pin the coordinator and the other labs", handler="lab_setup.join", file=file)
     option("--fingerprint", help="as the coordinator reads it to you")
 
     add("start", "connect and answer, until stopped")
@@ -283,7 +285,7 @@ def _lab_commands(add: Add) -> None:
     _lab_model_commands(add)
     _lab_label_commands(add)
     add("purge", "empty the cache")
-    option = add("renew", "make new keys")
+    option = add("renew", "make new keys", handler="lab_setup.renew")
     option("--yes", action="store_true", help="do not ask first")
 
 

@@ -14,16 +14,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedsmear.client.floor import MOST_SHARE, most_left_out
 from fedsmear.data.imageset import ImageSet
 from fedsmear.fusion.boxes import box_classes
 from fedsmear.privacy.randomness import KeyStream
-
-MOST_SHARE = 0.06
-
-
-def most_left_out(images: int) -> int:
-    """The most images that blurring leaves out of a split of this size."""
-    return min(images // 2, 2 + math.ceil(MOST_SHARE * images))
 
 
 def _most_left_out_of_group(images: int) -> int:

@@ -1,14 +1,19 @@
 """The fewest images and patients that may stand behind an answer without differential privacy."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fedsmear.errors import Refusal
-from fedsmear.protocol.plan import Plan
 
+if TYPE_CHECKING:
+    from fedsmear.protocol.plan import Plan
+
+
+MOST_SHARE = 0.06  # of a split, that blurring leaves out
 GROUP_PATIENTS = 2
 LEAST_BATCH = 8
 # Beyond these, one step can undo or drown all others, and the update is then that step's images alone.
@@ -32,7 +37,7 @@ class Floor:
         """Whether there are enough of both. `patients` has an entry for each distinct image."""
         return len(patients) >= self.images and len(np.unique(patients)) >= self.patients
 
-    def check_training(self, plan: Plan) -> None:
+    def check_training(self, plan: "Plan") -> None:
         """Refuses training settings that would put too few images behind an update.
 
         It reads the plan alone: a refusal that turned on the lab's size would let the coordinator measure that.
@@ -81,3 +86,8 @@ class Floor:
         span = patients.max(initial=0) + 1
         people = np.bincount(np.unique(group * span + patients) // span, minlength=len(sizes))
         return ((sizes >= self.patients) & (people >= min(self.patients, GROUP_PATIENTS)))[group]
+
+
+def most_left_out(images: int) -> int:
+    """The most images that blurring leaves out of a split of this size."""
+    return min(images // 2, 2 + math.ceil(MOST_SHARE * images))

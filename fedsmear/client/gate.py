@@ -12,7 +12,7 @@ from fedsmear.client.admission import admit
 from fedsmear.client.context import LabContext
 from fedsmear.client.handlers import Handler, handler_for
 from fedsmear.client.lab import Lab
-from fedsmear.client.release_log import entry_for
+from fedsmear.client.log_entries import entry_for
 from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.errors import NotYet, Refusal, UserError
 from fedsmear.faults import DiskFull, as_fault

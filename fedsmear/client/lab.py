@@ -3,15 +3,18 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
-
-import torch
+from typing import TYPE_CHECKING, Protocol
 
 from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store
 from fedsmear.data.imageset import ImageSet
 from fedsmear.privacy.secure_aggregation import Masker
-from fedsmear.protocol.plan import Plan
+
+if TYPE_CHECKING:
+    import torch
+
+    from fedsmear.protocol.plan import Plan
+
 
 Splits = Mapping[str, ImageSet]
 
@@ -27,10 +30,10 @@ class LocalDataset:
 class Approver(Protocol):
     """Whatever stands for the person who approves studies at a lab."""
 
-    def check(self, plan: Plan, vet: Callable[[LocalDataset], int]) -> None:
+    def check(self, plan: "Plan", vet: Callable[[LocalDataset], int]) -> None:
         """Raises a Refusal unless the lab may load its images. `vet` says how many patients would lose their bound."""
 
-    def confirm(self, plan: Plan, losing_bounds: int, splits: Splits) -> None:
+    def confirm(self, plan: "Plan", losing_bounds: int, splits: Splits) -> None:
         """Raises a Refusal unless so many patients may lose their bound."""
 
     def shelve(self, study: str) -> None:
@@ -39,7 +42,7 @@ class Approver(Protocol):
     def remind(self, study: str) -> None:
         """Raises `NotYet` while the study still needs a person."""
 
-    def retire(self, plan: Plan) -> None:
+    def retire(self, plan: "Plan") -> None:
         """Ends a closed study's approval."""
 
 
@@ -50,9 +53,9 @@ class Lab:
     policy: Policy
     store: Store
     masker: Masker
-    load: Callable[[Plan], LocalDataset]
+    load: Callable[["Plan"], LocalDataset]
     secret: bytes  # behind batches, shuffles and blurring, which the coordinator must not know
-    device: torch.device
+    device: "torch.device"
     approver: Approver | None = None
     results: Path | None = None  # where it keeps final models and its own reports
     pace: Callable[[int], float] = lambda _: 1.0  # the share of a round's steps that a simulated lab manages

@@ -2,20 +2,21 @@
 
 import re
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, PositiveFloat
 
-from fedsmear.client.blur import most_left_out
-from fedsmear.client.floor import Floor
+from fedsmear.client.floor import Floor, most_left_out
 from fedsmear.configs.base import Frozen
 from fedsmear.configs.heads import KINDS
 from fedsmear.configs.privacy import MIN_IMAGES, MIN_PATIENTS
-from fedsmear.data.imageset import ImageSet
-from fedsmear.data.tables import heading
 from fedsmear.errors import Refusal
 from fedsmear.privacy.filter import DEFAULT_CAP, Budget
-from fedsmear.protocol.plan import Plan
+from fedsmear.spelling import heading
+
+if TYPE_CHECKING:
+    from fedsmear.data.imageset import ImageSet
+    from fedsmear.protocol.plan import Plan
 
 
 def _is_among(column: str, patterns: tuple[str, ...]) -> bool:
@@ -64,11 +65,11 @@ class Policy(Frozen):
         """Whether scores by this column need a person's approval, even where studies do not."""
         return not (self.bars(column) or _is_among(column, self.group_by))
 
-    def can_sum(self, plan: Plan) -> bool:
+    def can_sum(self, plan: "Plan") -> bool:
         """Whether the study has enough labs for this one to add to a sum."""
         return not plan.secure_sums or len(plan.labs) >= self.min_cohort
 
-    def shortfall(self, training: ImageSet) -> str | None:
+    def shortfall(self, training: "ImageSet") -> str | None:
         """Why these training images are too few for a study without DP, in words for the lab's own staff."""
         spare = most_left_out(len(training)) * self.blur
         if self.floor.is_met(training.patients) and len(training) - spare >= self.min_images:
@@ -79,7 +80,7 @@ class Policy(Frozen):
             "Add data, keep to private studies, or lower min_images and min_patients."
         )
 
-    def check(self, plan: Plan) -> None:
+    def check(self, plan: "Plan") -> None:
         """Refuses a plan that the policy does not allow. It looks at no data."""
         if plan.task not in self.tasks:
             raise Refusal(f"its policy does not accept the task {plan.task}")

@@ -11,15 +11,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from fedsmear.arrays import Arrays
 from fedsmear.configs.base import Frozen
 from fedsmear.configs.description import Description
 from fedsmear.database import Database
 from fedsmear.errors import UserError
-from fedsmear.protocol.budget import releases
-from fedsmear.protocol.messages import Ask, Instruction, Reply
-from fedsmear.protocol.plan import Plan
-from fedsmear.protocol.request import Noised
 
 FORMAT = 2
 TABLES = {"entries": "number INTEGER PRIMARY KEY, entry TEXT NOT NULL, receipt TEXT NOT NULL"}
@@ -30,6 +25,7 @@ INDEXES = {"by_study": f"entries ({STUDY})", "decisions": f"entries ({STUDY}) WH
 DECISIONS = f"SELECT number, entry, receipt FROM entries INDEXED BY decisions WHERE {KIND} = '{DECISION}'"
 LAST_DECISION = f"{DECISIONS} AND {STUDY} = ? ORDER BY number DESC LIMIT 1"
 Entry = dict[str, Any]
+NOTHING_SENT: Entry = dict(outcome="done", reason="", bytes=0, sha256=None, data=False, masked=False, epsilon=None)
 
 
 class Decision(Frozen):
@@ -81,7 +77,7 @@ class ReleaseLog:
         """Appends a decision. With `after`, only if that is the number of the study's last one, or 0 for none."""
         # The receipt leaves. Without the salt, the coordinator could try names and reasons until one gave it.
         own = {DECISION: decision.model_dump(), "salt": secrets.token_hex(16)}
-        facts = entry_for(None, Reply(), {}, None) | {"study": study, "kind": DECISION, "bytes": 0, "sha256": None}
+        facts = {"study": study, "kind": DECISION} | NOTHING_SENT
         with self._database.transaction() as sql:
             if after not in (None, (sql.execute(LAST_DECISION, (study,)).fetchone() or [0])[0]):
                 raise Overtaken
@@ -135,33 +131,3 @@ def _append(sql: sqlite3.Connection, facts: Entry) -> str:
 def _record(number: int, text: str, receipt: str) -> Record:
     entry = json.loads(text)
     return Record(**entry[DECISION], study=entry["study"], at=entry["at"], number=number, receipt=receipt)
-
-
-def entry_for(instruction: Instruction | None, reply: Reply, answer: Arrays, plan: Plan | None) -> dict[str, Any]:
-    """The log's facts about one reply: its kind, size, digest and privacy cost, but not its content."""
-    arrays = (answer[name].reshape(-1).view("u1").data for name in sorted(answer))
-    parts: list[Any] = [reply.model_dump_json().encode(), *arrays]
-    step = instruction.step if instruction else "unread"
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    entry: dict[str, Any] = {
-        "study": instruction.study if instruction else None,
-        "kind": instruction.request.kind if isinstance(instruction, Ask) else step,
-        "outcome": reply.outcome,
-        "reason": reply.reason,
-        "bytes": sum(len(part) for part in parts),
-        "sha256": digest.hexdigest(),
-        "data": bool(answer),
-        "masked": bool(reply.envelopes),
-        "epsilon": None,
-    }
-    if answer and plan and isinstance(instruction, Ask) and isinstance(instruction.request, Noised):
-        request = instruction.request
-        entry |= plan.settings.privacy.model_dump(include={"epsilon", "delta", "unit"})
-        release = releases(plan)[request.release]
-        entry["draw"] = {"release": release.name, "number": request.number(plan), "splits": list(release.splits)}
-        entry["draw"] |= {"noise": release.noise_multiplier, "sample_rate": release.sample_rate}
-        if release.shared_among:  # then `noise` is only this lab's part
-            entry["draw"]["shared_among"] = release.shared_among
-    return entry

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors import safe_open
@@ -21,11 +22,14 @@ from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.database import Database
 from fedsmear.errors import Refusal, UserError
 from fedsmear.files import make_folder, read_versioned, write_atomically, write_json
-from fedsmear.models.part import Part
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.secure_aggregation import SecAggRounds
-from fedsmear.protocol.plan import Plan
 from fedsmear.sealed import read_arrays, reading, write_arrays
+
+if TYPE_CHECKING:
+    from fedsmear.models.part import Part
+    from fedsmear.protocol.plan import Plan
+
 
 FORMAT = 1
 GROUPINGS_FORMAT = 1
@@ -99,13 +103,15 @@ class StudyStore:
     def __init__(self, folder: Path, provenance: Provenance) -> None:
         self._folder, self._provenance = folder, provenance
 
-    def plan(self) -> Plan | None:
+    def plan(self) -> "Plan | None":
         """The study's kept plan, if it has one."""
+        from fedsmear.protocol.plan import Plan  # it needs torch, and the lab's other records do not
+
         file = self._folder / "plan.json"
         with reading(file):
             return Plan.model_validate_json(file.read_bytes()) if file.exists() else None
 
-    def keep_plan(self, plan: Plan, choice: RecipeChoice | None = None) -> None:
+    def keep_plan(self, plan: "Plan", choice: RecipeChoice | None = None) -> None:
         """Stores the plan."""
         write_atomically(self._folder / "plan.json", plan.model_dump_json().encode())
         if choice:
@@ -142,7 +148,7 @@ class StudyStore:
         """The arrays without their stamp, for what is the lab's own affair and differs from lab to lab."""
         return read_arrays(self._folder / f"{name}.safetensors", required=False)[0]
 
-    def frozen(self, part: Part) -> np.ndarray:
+    def frozen(self, part: "Part") -> np.ndarray:
         """A model's frozen weights. They need no stamp, since the plan holds their digest."""
         return self.load(part.file)["frozen"]
 

@@ -17,17 +17,16 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, ListConfig, OmegaConf
-from pydantic import BaseModel, ValidationError
 
 from fedsmear.configs.description import Description
 from fedsmear.configs.lora import LoraSettings
 from fedsmear.configs.privacy import MIN_IMAGES
 from fedsmear.configs.schema import DeployedSettings, Settings, StudySettings
 from fedsmear.configs.task_rules import TASK_RULES
-from fedsmear.documents import MOST_DIGITS, parse_yaml
-from fedsmear.errors import UserError, brief, did_you_mean
+from fedsmear.configs.validation import known_keys, read_tree, validated
+from fedsmear.documents import MOST_DIGITS
+from fedsmear.errors import UserError, brief
 from fedsmear.faults import WRONG_SHAPE
-from fedsmear.files import check_format
 
 FOLDER = Path(__file__).parent
 PRESETS = sorted(path.stem for path in (FOLDER / "preset").glob("*.yaml"))
@@ -54,7 +53,6 @@ MOST_RUNS = 10_000  # of a sweep
 MOST_BRACKETS = 10  # open at once in one word. Hydra's parser recurses on them
 _HYDRA = threading.Lock()  # it has one state for the whole process
 Words = str | Mapping[str, Any] | StudySettings  # `key=value`, a nested or dotted dict, or what `settings` returned
-Model = TypeVar("Model", bound=BaseModel)
 Study = TypeVar("Study", bound=StudySettings)
 
 
@@ -90,28 +88,12 @@ def listed(texts: Sequence[str]) -> str:
     return f"[{','.join(QuotedString(text, Quote.single).with_quotes() for text in texts)}]"
 
 
-def validated(schema: type[Model], tree: dict[str, Any], file: Path | None = None) -> Model:
-    """`tree` as a `schema`, or a UserError that names the first wrong key."""
-    try:
-        return schema.model_validate(tree)
-    except ValidationError as error:
-        raise UserError((f"{file}: " if file else "") + _explain(error, schema)) from error
-
-
-def read_settings(schema: type[Model], file: Path, newest: int) -> Model:
-    """Reads a YAML file that people edit. Its format is checked first, since a later one may have other keys."""
-    tree = _read_file(file)
-    if isinstance(tree.get("format"), int):
-        check_format(file, tree["format"], newest)
-    return validated(schema, tree, file)
-
-
 def _compose(schema: type[Study], overrides: Sequence[Words], base: Study | None = None) -> Study:
     base = next((each for each in overrides if isinstance(each, schema)), base)
     changes = changes_in(overrides)
     defaults = _defaults_in(overrides, base, has_preset=bool(changes.keys() & {"preset", "config"}))
     file = changes.pop("config", None)
-    written = _read_file(Path(file)) if file else {}
+    written = read_tree(Path(file)) if file else {}
     given = dict(_dotted(written)) | dict(_dotted(changes))
     rules = TASK_RULES.get(str(changes.get("task", written.get("task"))), StudySettings().rules)
     preset = changes.pop("preset", rules.preset_for(given))
@@ -320,16 +302,6 @@ def _preset(name: Any) -> dict[str, Any]:
     return dict(tree)
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        tree = parse_yaml(path.read_bytes(), path)
-    except OSError as error:
-        raise UserError(f"Cannot read the settings in {path}: {error.strerror}.") from error
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold `key: value` lines, like a run's config.yaml.")
-    return tree
-
-
 def _merge(tree: dict[str, Any], changes: dict[str, Any]) -> None:
     for key, value in changes.items():
         if key == "heads" and not isinstance(value, dict):  # so that it leaves the other `heads.*` settings alone
@@ -342,28 +314,3 @@ def _merge(tree: dict[str, Any], changes: dict[str, Any]) -> None:
             _merge(tree[key], value)
         else:
             tree[key] = value
-
-
-def known_keys(model: type[BaseModel] = Settings) -> Iterator[str]:
-    """Every dotted key of a schema."""
-    for name, field in model.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from (f"{name}.{key}" for key in known_keys(field.annotation))
-        else:
-            yield name
-
-
-def _explain(error: ValidationError, schema: type[BaseModel]) -> str:
-    first = error.errors()[0]
-    key, value = ".".join(str(part) for part in first["loc"]), first["input"]
-    if first["type"] == "extra_forbidden":
-        while isinstance(value, dict) and value:
-            part, value = next(iter(value.items()))
-            key = f"{key}.{part}"
-        return f"There is no setting {brief(key)}.{did_you_mean(brief(key), known_keys(schema))}"
-    reason = first["msg"].removeprefix("Value error, ")
-    setting = key if isinstance(value, dict | list) or key in Description.model_fields else f"{key}={brief(value)}"
-    if first["type"] == "less_than_equal":
-        most = f"{first['ctx']['le']:,}".removesuffix(".0")
-        reason = f"it can be at most {most}. Lower it"
-    return f"{setting}: {reason}." if key else f"{reason}."

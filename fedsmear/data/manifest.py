@@ -10,9 +10,9 @@ from fedsmear.configs.data import DataSettings
 from fedsmear.configs.detect import PIXEL_SIZES
 from fedsmear.data.own_split import is_a_split, split_named
 from fedsmear.data.records import Record
-from fedsmear.data.tables import HEADER_WITHIN, Table, heading, read_table
+from fedsmear.data.tables import HEADER_WITHIN, Table, read_table
 from fedsmear.errors import UserError, brief, some
-from fedsmear.spelling import NO, YES, bare, fold, tidy, value_key
+from fedsmear.spelling import NO, YES, bare, fold, heading, tidy, value_key
 from fedsmear.splits import TEST, TRAIN
 
 HEADINGS = {

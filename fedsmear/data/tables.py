@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -13,7 +12,7 @@ from pathlib import Path
 from bs4.dammit import UnicodeDammit
 
 from fedsmear.errors import UserError, some
-from fedsmear.spelling import fold
+from fedsmear.spelling import heading
 
 HEADER_WITHIN = 50
 WORKBOOKS, OTHER_WORKBOOKS = (".xlsx", ".xlsm"), (".xls", ".xlsb", ".ods", ".numbers")
@@ -30,11 +29,6 @@ class Table:
     titles: list[str]  # as written
     header: list[str]  # as headings
     rows: list[tuple[int, list[str]]]  # each with its number in the file, and no blank or repeated header among them
-
-
-def heading(cell: str) -> str:
-    """A title without its case and spacing."""
-    return re.sub(r"[\s_.-]", "", fold(cell).replace("#", "no"))
 
 
 def read_table(file: Path, is_header: IsHeader) -> Table | None:

@@ -4,7 +4,7 @@ A histogram has the shape (..., 2, bins): images of other classes, then of the c
 """
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 FLOOR = 1e-12  # no probability counts as nearer than this to 0 or 1
 # Bins are even in asinh(logit): fine around one half, and still apart near 0 and 1, where most scores lie.
@@ -20,7 +20,7 @@ def bin_of(probabilities: np.ndarray, bins: int) -> np.ndarray:
 
 def lower_edges(bins: int) -> np.ndarray:
     """The probability at which each bin begins."""
-    edges = expit(np.sinh(np.linspace(-REACH, REACH, bins + 1)[:-1]))
+    edges = scipy.special.expit(np.sinh(np.linspace(-REACH, REACH, bins + 1)[:-1]))
     edges[0] = 0
     return edges
 

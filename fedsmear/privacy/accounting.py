@@ -12,8 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from scipy.optimize import brentq
-from scipy.special import log_ndtr, ndtr
+import scipy
 
 
 @dataclass(frozen=True)
@@ -45,13 +44,17 @@ class Release:
 
 def gaussian_delta(mu: float, epsilon: float) -> float:
     """The exact delta of a Gaussian mechanism with sensitivity over noise `mu` (Balle and Wang 2018, Theorem 8)."""
-    return float(ndtr(mu / 2 - epsilon / mu) - math.exp(epsilon + log_ndtr(-mu / 2 - epsilon / mu)))
+    return float(
+        scipy.special.ndtr(mu / 2 - epsilon / mu) - math.exp(epsilon + scipy.special.log_ndtr(-mu / 2 - epsilon / mu))
+    )
 
 
 def gaussian_mu(epsilon: float, delta: float) -> float:
     """The largest sensitivity over noise at which a Gaussian mechanism has this epsilon and delta."""
     # Shaved, so that rounding in the root finder can only err towards more noise.
-    return float(brentq(lambda mu: gaussian_delta(mu, epsilon) - delta, 1e-9, 1e3, xtol=1e-14)) * (1 - 1e-9)
+    return float(scipy.optimize.brentq(lambda mu: gaussian_delta(mu, epsilon) - delta, 1e-9, 1e3, xtol=1e-14)) * (
+        1 - 1e-9
+    )
 
 
 def epsilon_of(releases: Sequence[Release], delta: float) -> float:
@@ -67,7 +70,9 @@ def _composed(releases: Sequence[Release], delta: float) -> float:
     if not sampled:
         if not mu or gaussian_delta(mu, 0) <= delta:
             return 0.0
-        return float(brentq(lambda epsilon: gaussian_delta(mu, epsilon) - delta, 0, mu * (mu + 20), xtol=1e-12))
+        return float(
+            scipy.optimize.brentq(lambda epsilon: gaussian_delta(mu, epsilon) - delta, 0, mu * (mu + 20), xtol=1e-12)
+        )
     from opacus.accountants import PRVAccountant
 
     accountant = PRVAccountant()

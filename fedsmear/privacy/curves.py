@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import log_ndtr, ndtr, ndtri
+import scipy
 
 from fedsmear.privacy.accounting import Release, gaussian_delta
 
@@ -34,7 +33,10 @@ class Curve:
         """
         if size == 1 or self.mu == math.inf:
             return self
-        return Curve(size * self.mu, sum(float(ndtr(ndtri(self.slack) + step * self.mu)) for step in range(size)))
+        return Curve(
+            size * self.mu,
+            sum(float(scipy.special.ndtr(scipy.special.ndtri(self.slack) + step * self.mu)) for step in range(size)),
+        )
 
     def epsilon(self, delta: float) -> float:
         """The least epsilon at this delta."""
@@ -45,7 +47,9 @@ class Curve:
             return math.inf
         if gaussian_delta(mu, 0) <= rest:
             return 0.0
-        return float(brentq(lambda epsilon: gaussian_delta(mu, epsilon) - rest, 0, mu * (mu + 40), xtol=1e-12))
+        return float(
+            scipy.optimize.brentq(lambda epsilon: gaussian_delta(mu, epsilon) - rest, 0, mu * (mu + 40), xtol=1e-12)
+        )
 
 
 @cache
@@ -81,10 +85,10 @@ def from_renyi(divergences: np.ndarray, slack: float) -> Curve:
     and its least power, which covers the tests in between. Those with over half false alarms mirror the others.
     """
     orders, most = ORDERS[:, None], ((ORDERS - 1) * divergences)[:, None]
-    alarms = np.stack([log_ndtr(QUANTILES), log_ndtr(-QUANTILES)])[:, None]
+    alarms = np.stack([scipy.special.log_ndtr(QUANTILES), scipy.special.log_ndtr(-QUANTILES)])[:, None]
 
     def suffices(mu: float) -> bool:
-        power = slack + np.append(0, ndtr(QUANTILES[:-1] + mu))
+        power = slack + np.append(0, scipy.special.ndtr(QUANTILES[:-1] + mu))
         possible = power < 1
         one, other = np.stack([np.log(power[possible]), np.log1p(-power[possible])])[:, None], alarms[..., possible]
         forth, back = (np.logaddexp(*(orders * p + (1 - orders) * q)) for p, q in ((one, other), (other, one)))

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 KEY_BYTES = 32
@@ -38,6 +37,8 @@ class KeyStream:
 
     def add_gaussian(self, values: np.ndarray, deviation: float) -> None:
         """Adds Gaussian noise in place and in float64, by the inverse of the distribution function."""
+        import torch  # its erfinv is the quickest, and masks need none
+
         for piece, random in self.alongside(values, np.dtype("<u8")):
             centred = torch.from_numpy(2 * _open_unit_interval(random) - 1)
             piece += centred.erfinv_().numpy() * (deviation * math.sqrt(2))

@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
+from fedsmear.protocol.estimates import Expense, StageWork, total_seconds
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import Broadcast, Request, WithWeights
 from fedsmear.protocol.task import planned_releases, stages_of
@@ -21,24 +21,6 @@ ACTIVATION_BYTES = 0.5  # for each pixel of a batch and square root of the param
 STEP_SECONDS, GROWTH = 1.5e-11, 0.75  # to train on one pixel, for each parameter to the power GROWTH
 FORWARD, PER_IMAGE_GRADIENT = 0.3, 3  # as multiples of that
 READ_SECONDS, MESSAGE_SECONDS, BYTES_A_SECOND = 0.001, 0.7, 12.5e6
-
-
-@dataclass(frozen=True)
-class Expense:
-    """The most bytes that a lab should send and receive, and its peak memory in bytes."""
-
-    sent: int
-    received: int
-    memory: int
-
-
-@dataclass(frozen=True)
-class StageWork:
-    """A stage that asks a lab something: the messages of each kind, and their seconds in all."""
-
-    name: str
-    messages: dict[str, int]
-    seconds: float
 
 
 def expense(plan: Plan) -> Expense:
@@ -63,11 +45,6 @@ def _expense(plan: Plan) -> tuple[float, float, float]:
 def work(plan: Plan, images: Mapping[str, int]) -> list[StageWork]:
     """The stages at a lab with so many images in each split, under the slowest recipe."""
     return max((list(_work(each, images)) for each in plan.candidates()), key=total_seconds)
-
-
-def total_seconds(stages: list[StageWork]) -> float:
-    """The time of all stages."""
-    return sum(stage.seconds for stage in stages)
 
 
 def _work(plan: Plan, images: Mapping[str, int]) -> Iterator[StageWork]:

@@ -8,29 +8,13 @@ from fedsmear.privacy.accounting import epsilon_of
 from fedsmear.protocol.budget import cost_of_folds, releases, trust, units_needed_to_choose, validation_noise
 from fedsmear.protocol.plan import Plan
 from fedsmear.report.rounding import percent
+from fedsmear.report.wording import meaning_of
 
 NO_GUARANTEE = {
     "differential_privacy": False,
     "statement": "No image left a lab. The model was trained without differential privacy, "
     "so nothing bounds what it may reveal about a patient.",
 }
-
-
-def best_guess(epsilon: float, delta: float) -> float:
-    """How often a test can tell two equally likely neighbours apart: (e^epsilon + delta) / (e^epsilon + 1)."""
-    return 1 - (1 - delta) / (1 + math.exp(epsilon))
-
-
-def meaning_of(epsilon: float, delta: float, unit: str) -> str:
-    """What the guarantee means for one patient or image. The figure is rounded up, so that it stays a bound."""
-    guesser = f"someone who knows all the other data, and guesses at even odds whether that {unit} took part,"
-    bound = math.ceil(10_000 * best_guess(epsilon, delta)) / 10_000
-    if bound >= 1:
-        return f"So large an epsilon promises little: {guesser} may be right nearly always."
-    return (
-        f"By this bound, {guesser} is right at most {percent(bound, 2)} of the time. "
-        "A coin is right 50% of the time, and a smaller epsilon comes nearer to that."
-    )
 
 
 def guarantee(plan: Plan) -> dict[str, Any]:

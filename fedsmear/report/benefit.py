@@ -5,10 +5,9 @@ A comparison and a real lab's own page both show it. All ways score the same ima
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
 
 from fedsmear.fusion.histograms import defined_mean, ratio
 from fedsmear.report.charts import as_shares, svg
@@ -16,6 +15,10 @@ from fedsmear.report.jackknife import ByPatient, Estimate, estimate, left_out, v
 from fedsmear.report.metrics import BALANCED, mean_recall, widened
 from fedsmear.report.rounding import rounded
 from fedsmear.report.wording import figure, interval, points, worth_it
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 ALONE, FEDERATED, PERSONALISED, OUTSIDER, ADAPTED = "alone", "federated", "personalised", "outsider", "adapted outsider"
 # Each way's colour and marker. The two that follow from another are its paler diamond.
@@ -168,7 +171,7 @@ def shown(benefit: Mapping[str, Any]) -> dict[str, Any]:
     return {"groups": rows, "ways": list(rows[0][1]["ways"]), "chart": chart, "direction": direction}
 
 
-def _draw(panels: Sequence[Axes], rows: Sequence[tuple[str, Any]]) -> None:
+def _draw(panels: Sequence["Axes"], rows: Sequence[tuple[str, Any]]) -> None:
     (panel,), ways, few = panels, list(rows[0][1]["ways"]), len(rows) <= MOST_LABELLED
     for place, way in enumerate(ways):
         value, low, high = np.array([list(own["ways"][way][BALANCED].values()) for _, own in rows], float).T

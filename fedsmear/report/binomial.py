@@ -1,6 +1,6 @@
 """The exact interval of a share of independent counts."""
 
-from scipy.stats import binomtest
+import scipy
 
 from fedsmear.report.jackknife import Estimate
 
@@ -9,5 +9,5 @@ def exact(count: int, among: int) -> Estimate:
     """A share with its 95% interval, by Clopper and Pearson."""
     if not among:
         return {"value": None, "low": None, "high": None}
-    low, high = binomtest(int(count), int(among)).proportion_ci()
+    low, high = scipy.stats.binomtest(int(count), int(among)).proportion_ci()
     return {"value": count / among, "low": float(low), "high": float(high)}

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from math import prod
 
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.special import expit, logit, stdtrit
+import scipy
 
 FEWEST_PATIENTS = 3  # below this, an interval would show a certainty that is not there
 SPREAD_BINS = 128  # a variance needs fewer score bins than a value does
@@ -25,7 +24,7 @@ class ByPatient:
     """An array of counts for each patient, stored as sparse rows (patients, cells)."""
 
     shape: tuple[int, ...]
-    rows: csr_array
+    rows: "scipy.sparse.csr_array"
 
     @classmethod
     def of(
@@ -33,12 +32,14 @@ class ByPatient:
     ) -> "ByPatient":
         """Adds each value to its patient's flat cell. The three arrays are broadcast together."""
         patient, cell, entries = (part.ravel() for part in np.broadcast_arrays(patient, cell, values))
-        return cls(shape, csr_array((entries.astype(np.float64), (patient, cell)), shape=(patients, prod(shape))))
+        return cls(
+            shape, scipy.sparse.csr_array((entries.astype(np.float64), (patient, cell)), shape=(patients, prod(shape)))
+        )
 
     @classmethod
     def dense(cls, arrays: np.ndarray) -> "ByPatient":
         """Stores dense arrays (patients, ...)."""
-        return cls(arrays.shape[1:], csr_array(arrays.reshape(len(arrays), prod(arrays.shape[1:]))))
+        return cls(arrays.shape[1:], scipy.sparse.csr_array(arrays.reshape(len(arrays), prod(arrays.shape[1:]))))
 
     def __len__(self) -> int:
         return int(self.rows.shape[0])
@@ -126,11 +127,13 @@ def estimate(value: float, squares: float, patients: float, lowest: float = 0, l
     """
     if np.isnan(value) or not squares >= 0 or patients < FEWEST_PATIENTS:
         return {"value": None if np.isnan(value) else float(value), "low": None, "high": None}
-    reach = stdtrit(patients - 1, 0.975) * np.sqrt(squares) * np.array([-1, 1])
+    reach = scipy.special.stdtrit(patients - 1, 0.975) * np.sqrt(squares) * np.array([-1, 1])
     width = 1 - lowest
     share = (value - lowest) / width
     if linear or not squares or not 1e-9 < share < 1 - 1e-9:
         low, high = np.clip(value + reach, lowest, 1)
     else:
-        low, high = lowest + width * expit(logit(share) + reach / (width * share * (1 - share)))
+        low, high = lowest + width * scipy.special.expit(
+            scipy.special.logit(share) + reach / (width * share * (1 - share))
+        )
     return {"value": float(value), "low": float(min(low, value)), "high": float(max(high, value))}

@@ -5,7 +5,7 @@ from itertools import combinations
 from statistics import mean, stdev
 from typing import Any
 
-from scipy import stats
+import scipy
 
 from fedsmear.report.table import Table
 
@@ -29,7 +29,7 @@ def t_interval(values: Sequence[float]) -> dict[str, Any]:
     found = dict.fromkeys(("mean", "sd", "low", "high", "p")) | {"seeds": len(values)}
     if len(values) < 2:
         return found | {"mean": values[0] if values else None}
-    middle, deviation, student = mean(values), stdev(values), stats.t(len(values) - 1)
+    middle, deviation, student = mean(values), stdev(values), scipy.stats.t(len(values) - 1)
     error = deviation / len(values) ** 0.5
     margin = float(student.ppf(0.975)) * error
     # Equal differences, which a few test images easily give, would pass for certainty.

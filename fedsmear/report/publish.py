@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fedsmear.files import read_versioned, write_csv, write_json
-from fedsmear.models.bundle import AnyBundle
 from fedsmear.report.benefit import shown
 from fedsmear.report.exports import export, tables_of
 from fedsmear.report.jackknife import estimate
@@ -15,6 +14,10 @@ from fedsmear.report.metrics import BALANCED, FUSED, OWN_METRICS, balanced_accur
 from fedsmear.report.page import write_page
 from fedsmear.report.patients import TITLES as PATIENT_TITLES
 from fedsmear.report.task_report import REPORTS, report_for
+
+if TYPE_CHECKING:
+    from fedsmear.models.bundle import AnyBundle
+
 
 FORMAT = 1
 OUTSIDE = "exact, outside the guarantee"
@@ -46,7 +49,7 @@ def _write_report(file: Path, results: dict[str, Any]) -> dict[str, str]:
 
 def publish_scores(
     folder: Path,
-    bundle: AnyBundle,
+    bundle: "AnyBundle",
     groups: dict[str, Any],
     about: str,
     with_patients: bool,

@@ -2,21 +2,20 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
-from torch import nn
 
 from fedsmear.errors import UserError
-from fedsmear.models.bundle import load_bundle
-from fedsmear.models.compute import choose_device
-from fedsmear.models.recall import recalled, remember
 from fedsmear.report.metrics import BALANCED, FUSED, OWN_METRICS
 from fedsmear.report.predictions import PREDICTIONS, has_predictions, read_predictions
 from fedsmear.report.publish import COLUMNS, read_results, tidy
 from fedsmear.report.table import Table
 from fedsmear.report.task_report import report_for
 from fedsmear.runfolder import RunFolder
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class Result(dict[str, Any]):
@@ -39,12 +38,12 @@ class Result(dict[str, Any]):
         return self.folder / "model"
 
     @property
-    def modules(self) -> dict[str, nn.Module]:
+    def modules(self) -> dict[str, "nn.Module"]:
         """Each trained network by name, on the CPU. One from `model=` is a new instance of your own module."""
-        return load_bundle(self.model, choose_device("cpu")).modules()
+        return _modules(self.model)
 
     @property
-    def module(self) -> nn.Module:
+    def module(self) -> "nn.Module":
         """The trained network of a study that has one."""
         if len(modules := self.modules) > 1:
             raise UserError(f"This run trained several networks. Take one of result.modules: {', '.join(modules)}.")
@@ -129,6 +128,13 @@ class Result(dict[str, Any]):
 yaml.SafeDumper.add_representer(Result, yaml.SafeDumper.represent_dict)  # it takes no subclass of dict by itself
 
 
+def _modules(model: Path) -> dict[str, "nn.Module"]:
+    from fedsmear.models.bundle import load_bundle  # torch takes seconds to load, and scores need none
+    from fedsmear.models.compute import choose_device
+
+    return load_bundle(model, choose_device("cpu")).modules()
+
+
 def results(run: str | Path, model: Any = None) -> Result:
     """The result of a finished run, of this release or an earlier one.
 
@@ -140,7 +146,9 @@ def results(run: str | Path, model: Any = None) -> Result:
     if not folder.facts()["finished"]:
         raise UserError(f"{folder.path} is not finished. Run {folder.resume_command} first.")
     if model is not None:
+        from fedsmear.models.recall import recalled, remember
+
         with recalled(folder.path / "model", model):
-            load_bundle(folder.path / "model", choose_device("cpu"))  # refuses another module
+            _modules(folder.path / "model")  # refuses another module
             remember(folder.path / "model")
     return Result(read_results(folder.path), folder.path)

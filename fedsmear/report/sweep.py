@@ -7,9 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import fill
-from typing import Any
-
-from matplotlib.axes import Axes
+from typing import TYPE_CHECKING, Any
 
 from fedsmear.documents import parse_yaml
 from fedsmear.errors import UserError
@@ -24,6 +22,10 @@ from fedsmear.report.result import Result, results
 from fedsmear.report.table import Table
 from fedsmear.report.task_report import report_for
 from fedsmear.runfolder import RunFolder
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 FORMAT = 1
 INDEX, SUMMARY, PAGE = "sweep.json", "summary.csv", "report.html"
@@ -243,7 +245,7 @@ def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value
 
 
-def _draw_scores(axes: Sequence[Axes], drawn: tuple[over_seeds.Methods, Table, list[str]]) -> None:
+def _draw_scores(axes: Sequence["Axes"], drawn: tuple[over_seeds.Methods, Table, list[str]]) -> None:
     methods, intervals, scores = drawn
     names = list(methods)[:MOST_DRAWN]
     for panel, score in zip(axes, scores, strict=True):

@@ -1,5 +1,6 @@
 """Figures and verdicts in words, for the page and the terminal alike."""
 
+import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -198,3 +199,20 @@ def noised_verdict(accuracy: Estimate) -> str:
     if accuracy["value"] == 1:  # noise took it past the end
         return f"By noised counts its balanced accuracy was {figure(accuracy['low'])} or more."
     return f"By noised counts its balanced accuracy was about {figure(accuracy['value'])}."
+
+
+def best_guess(epsilon: float, delta: float) -> float:
+    """How often a test can tell two equally likely neighbours apart: (e^epsilon + delta) / (e^epsilon + 1)."""
+    return 1 - (1 - delta) / (1 + math.exp(epsilon))
+
+
+def meaning_of(epsilon: float, delta: float, unit: str) -> str:
+    """What the guarantee means for one patient or image. The figure is rounded up, so that it stays a bound."""
+    guesser = f"someone who knows all the other data, and guesses at even odds whether that {unit} took part,"
+    bound = math.ceil(10_000 * best_guess(epsilon, delta)) / 10_000
+    if bound >= 1:
+        return f"So large an epsilon promises little: {guesser} may be right nearly always."
+    return (
+        f"By this bound, {guesser} is right at most {percent(bound, 2)} of the time. "
+        "A coin is right 50% of the time, and a smaller epsilon comes nearer to that."
+    )

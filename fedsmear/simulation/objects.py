@@ -10,6 +10,7 @@ from fedsmear.configs import compose
 from fedsmear.configs.compose import Defaults, DefaultsWithoutPreset, Words
 from fedsmear.configs.federation import StrategySettings
 from fedsmear.configs.hooks import KINDS, HookSettings
+from fedsmear.configs.validation import known_keys, validated
 from fedsmear.data.arrays import NAME, Data, is_path, lent_data
 from fedsmear.errors import UserError, brief, did_you_mean
 from fedsmear.hooks.given import lend_hooks
@@ -69,7 +70,7 @@ def given(*overrides: Words, settings: Words | None = None, **objects: Any) -> I
 
 def settings_apart(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords that are settings, such as `out` and `seed`, and the rest."""
-    names = {key.partition(".")[0] for key in compose.known_keys()} - LENDERS.keys()
+    names = {key.partition(".")[0] for key in known_keys()} - LENDERS.keys()
     settings = {name: value for name, value in keywords.items() if name in names}
     return settings, {name: value for name, value in keywords.items() if name not in names}
 
@@ -105,7 +106,7 @@ def _check_same_hooks(folder: RunFolder, words: list[Words]) -> None:
     stored = compose.settings(f"config={folder.config}").hooks
     changes = compose.changes_in(words).items()
     named = {key.removeprefix("hooks."): value for key, value in changes if key.startswith("hooks.")}
-    again = compose.validated(HookSettings, named)
+    again = validated(HookSettings, named)
     for kind in sorted(again.model_fields_set):
         if getattr(again, kind) != getattr(stored, kind):
             raise UserError(

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from fedsmear.configs.compose import validated
 from fedsmear.configs.data import DataSettings
+from fedsmear.configs.validation import validated
 from fedsmear.data.arrays import HeldImages
 from fedsmear.data.listing import KNOWN_NAMES, describe_joined, join_spellings, patient_in
 from fedsmear.data.manifest import Manifest, read_manifest

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from fedsmear.arrays import Arrays
-from fedsmear.configs.compose import validated
 from fedsmear.configs.federation import StrategySettings
+from fedsmear.configs.validation import validated
 from fedsmear.models.weights import Weights
 
 

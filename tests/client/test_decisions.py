@@ -18,7 +18,7 @@ from fedsmear.client.handlers import handler_for
 from fedsmear.client.release_log import Decision, Overtaken, ReleaseLog
 from fedsmear.configs.description import Description
 from fedsmear.errors import Refusal, UserError
-from fedsmear.protocol.expense import StageWork
+from fedsmear.protocol.estimates import StageWork
 from fedsmear.protocol.messages import Ask, Close, Join, Shelve
 from fedsmear.tasks.classification.noised_requests import NoisedCensus
 from fedsmear.tasks.classification.requests import Census, Validate

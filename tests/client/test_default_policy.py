@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import fedsmear
 from fedsmear.arrays import shapes_of
 from fedsmear.client.admission import admit
-from fedsmear.client.blur import Blur, most_left_out
-from fedsmear.client.floor import Floor
+from fedsmear.client.blur import Blur
+from fedsmear.client.floor import Floor, most_left_out
 from fedsmear.client.gate import Gate
 from fedsmear.client.handlers import HANDLERS
 from fedsmear.data.imageset import ImageSet

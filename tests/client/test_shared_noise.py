@@ -11,7 +11,8 @@ import pytest
 
 import fedsmear
 from fedsmear import UserError
-from fedsmear.client.deploy.approval import ApprovalRequest, PageApprover
+from fedsmear.client.deploy.approval import ApprovalRequest
+from fedsmear.client.deploy.approver import PageApprover
 from fedsmear.client.gate import Gate
 from fedsmear.client.policy import Policy
 from fedsmear.configs import compose

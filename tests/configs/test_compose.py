@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from fedsmear import UserError
-from fedsmear.configs.compose import PRESETS, deployed_settings, known_keys, settings, sweep
+from fedsmear.configs.compose import PRESETS, deployed_settings, settings, sweep
+from fedsmear.configs.validation import known_keys
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -11,7 +11,7 @@ from bs4 import BeautifulSoup
 from PIL import Image
 
 from fedsmear.cli.main import main
-from fedsmear.client.deploy import indexing, operations
+from fedsmear.client.deploy import indexing, joining, operations
 from fedsmear.client.deploy.holdings import holdings
 from fedsmear.client.deploy.home import LabHome
 from fedsmear.client.deploy.indexing import refresh_index
@@ -33,7 +33,7 @@ def draw(path, seed):
 
 
 def lab_on(data, folder):
-    operations.create_lab(home := LabHome(folder / "home"), "Oslo", data, [], require_dp=True)
+    joining.create_lab(home := LabHome(folder / "home"), "Oslo", data, [], require_dp=True)
     return home
 
 
@@ -106,7 +106,7 @@ def test_a_folder_that_has_gone_is_named_and_holds_up_no_withdrawal(home, data):
 
 
 def test_a_small_lab_without_ids_is_told_of_both(data, tmp_path):
-    operations.create_lab(home := LabHome(tmp_path / "home"), "Oslo", data, ["data.patient_pattern=none"], False)
+    joining.create_lab(home := LabHome(tmp_path / "home"), "Oslo", data, ["data.patient_pattern=none"], False)
     said = Browser("lab", home).read("/data")
     assert "no patient ids" in said and "Too small for its floor" in said
 

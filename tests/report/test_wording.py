@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from fedsmear.protocol.guarantee import best_guess, meaning_of
 from fedsmear.report.charts import as_shares, svg
 from fedsmear.report.metrics import BALANCED, own_sums, summarise
 from fedsmear.report.noised import summarise_noised
@@ -12,7 +11,7 @@ from fedsmear.report.page import TEMPLATES
 from fedsmear.report.publish import upgraded
 from fedsmear.report.tally import count_images
 from fedsmear.report.task_report import REPORTS
-from fedsmear.report.wording import HEADLINE, figure, mostly_noise, score_lines, worst_lab
+from fedsmear.report.wording import HEADLINE, best_guess, figure, meaning_of, mostly_noise, score_lines, worst_lab
 
 
 def labs_with(*accuracies):

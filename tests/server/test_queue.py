@@ -24,7 +24,7 @@ from fedsmear.server.deploy.tracking import StoodAside, tracked
 from fedsmear.server.deploy.turn import take_turn
 from fedsmear.stopping import stop_if_cancelled
 from fedsmear.transport.embedded import EmbeddedGrid
-from fedsmear.transport.superlink.control import LinkDown
+from fedsmear.transport.superlink.control_socket import LinkDown
 from fedsmear.transport.superlink.home import CoordinatorHome
 from tests.console.browsing import Browser
 from tests.coordinator import LABS, PLAN, add_study, new_register

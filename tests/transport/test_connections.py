@@ -11,7 +11,7 @@ from flwr.proto.node_pb2 import Node
 from fedsmear.protocol.messages import Reply, pack
 from fedsmear.transport.codec import MESSAGE_TYPE, object_ids, to_records
 from fedsmear.transport.grid import BaseGrid
-from fedsmear.transport.superlink import control
+from fedsmear.transport.superlink import control, control_socket
 from fedsmear.transport.superlink.home import CoordinatorHome
 from fedsmear.transport.supernode import LinkError, SuperNode, explain
 
@@ -21,9 +21,9 @@ def test_the_socket_works_in_a_home_with_a_long_path(has_proc, tmp_path, monkeyp
     home = CoordinatorHome(tmp_path / ("é" * 100) / ("long" * 50))
     home.folder.mkdir(parents=True)
     if not has_proc:
-        monkeypatch.setattr(control, "OPEN_FILES", tmp_path / "none")
+        monkeypatch.setattr(control_socket, "OPEN_FILES", tmp_path / "none")
     threading.Thread(target=control.ControlServer(home, SimpleNamespace(labs=dict)).serve, daemon=True).start()
-    assert control.link_status(home) == {"labs": {}, "busy": False} and home.control_socket.is_socket()
+    assert control_socket.link_status(home) == {"labs": {}, "busy": False} and home.control_socket.is_socket()
 
 
 class Fleet:

@@ -4,9 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedsmear.client.deploy.home import LabHome
+from fedsmear.client.deploy.home import LabHome, settings_digest
 from fedsmear.client.deploy.index import Reading
-from fedsmear.client.deploy.indexing import settings_digest
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A lab's folder: its policy, keys and pinned federation. Only its owner can enter it."""
 
+import hashlib
 import json
 import secrets
 from collections.abc import Callable
@@ -18,8 +19,8 @@ from fedsmear.client.deploy.kept_pages import KeptPages
 from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store
 from fedsmear.configs.base import Device, Frozen
-from fedsmear.configs.compose import read_settings
 from fedsmear.configs.data import DataSettings
+from fedsmear.configs.validation import read_settings
 from fedsmear.errors import UserError
 from fedsmear.faults import WRONG_SHAPE, Damaged
 from fedsmear.files import read_versioned, write_atomically, write_json
@@ -156,3 +157,9 @@ class LabHome:
     def report_status(self, **status: str) -> None:
         """Writes status.json, which `fedsmear lab status` shows."""
         write_json(self.status_file, status)
+
+
+def settings_digest(settings: LabSettings) -> str:
+    """A digest of the settings that bear on a reading."""
+    policy = settings.policy
+    return hashlib.sha256(ascii((settings.data, policy.require_dp, policy.floor, policy.blur)).encode()).hexdigest()

@@ -11,7 +11,7 @@ import numpy as np
 from filelock import FileLock
 
 from fedsmear.client.deploy.dataset import THUMBNAILS, preview_dataset, withdrawn_owners
-from fedsmear.client.deploy.home import LabHome, LabSettings
+from fedsmear.client.deploy.home import LabHome, LabSettings, settings_digest
 from fedsmear.client.deploy.index import Finding, IndexedImage, OpenedFile, Reading, storable
 from fedsmear.client.deploy.thumbnails import file_stamp, lies_in
 from fedsmear.data.boxes.placing import place
@@ -68,12 +68,6 @@ def open_data(listing: Listing, known: Mapping[bytes, OpenedFile]) -> OpenedData
         else:
             files[path] = OpenedFile(stamps[path], image.digest.hex(), *image.size)
     return OpenedData(listing, [(each, files[each.path]) for each in listing.records if each.path in files], unreadable)
-
-
-def settings_digest(settings: LabSettings) -> str:
-    """A digest of the settings that bear on a reading."""
-    policy = settings.policy
-    return hashlib.sha256(ascii((settings.data, policy.require_dp, policy.floor, policy.blur)).encode()).hexdigest()
 
 
 def refresh_index(home: LabHome, opened: OpenedData | None = None) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from fedsmear.client.corrections import Decision, sources_of
-from fedsmear.client.deploy.home import LabHome
+from fedsmear.client.deploy.home import LabHome, settings_digest
 from fedsmear.client.deploy.index import IndexedImage
-from fedsmear.client.deploy.indexing import refresh_index, settings_digest
+from fedsmear.client.deploy.indexing import refresh_index
 from fedsmear.configs.base import Frozen
 from fedsmear.data.images import file_digest
 from fedsmear.data.npz import array_image_at

@@ -14,7 +14,7 @@ from fedsmear.data.sources import list_either
 from fedsmear.errors import UserError
 from fedsmear.privacy.filter import Account
 from fedsmear.privacy.ledger import Owners
-from fedsmear.protocol.guarantee import meaning_of
+from fedsmear.report.wording import meaning_of
 from fedsmear.spelling import fold, value_key
 
 AFTER_WITHDRAWAL = (

@@ -12,7 +12,8 @@ import yaml
 from filelock import FileLock
 
 from fedsmear.client.deploy.home import POLICY_TEMPLATE, LabHome, LabSettings
-from fedsmear.configs.compose import parse_class_map, validated
+from fedsmear.configs.compose import parse_class_map
+from fedsmear.configs.validation import validated
 from fedsmear.documents import parse_yaml
 from fedsmear.errors import UserError, brief, did_you_mean
 from fedsmear.faults import WRONG_SHAPE

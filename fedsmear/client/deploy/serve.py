@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
-from fedsmear.client.deploy.approval import PageApprover
+from fedsmear.client.deploy.approver import PageApprover
 from fedsmear.client.deploy.dataset import load_dataset, preview_dataset, study_records, tie_images_to_patients
 from fedsmear.client.deploy.home import LabHome
 from fedsmear.client.deploy.idle import IdleWork

@@ -15,7 +15,7 @@ from fedsmear.client.release_log import DECISION, Entry, Record, ReleaseLog
 from fedsmear.errors import UserError, brief
 from fedsmear.files import read_versioned
 from fedsmear.privacy.filter import Budget
-from fedsmear.protocol.expense import StageWork, total_seconds
+from fedsmear.protocol.estimates import StageWork, total_seconds
 from fedsmear.report import publish, wording
 
 STATES = {

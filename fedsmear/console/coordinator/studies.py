@@ -9,9 +9,9 @@ from fedsmear.console.coordinator.curves import chart
 from fedsmear.console.section import Section
 from fedsmear.console.visit import NotFound, Visit, document
 from fedsmear.errors import UserError
-from fedsmear.protocol.guarantee import meaning_of
 from fedsmear.report.publish import read_results
 from fedsmear.report.task_report import REPORTS, report_for
+from fedsmear.report.wording import meaning_of
 from fedsmear.server.deploy import studies
 from fedsmear.server.deploy.progress import Progress
 from fedsmear.server.deploy.register import Register, Study

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from starlette.responses import Response
 
-from fedsmear.client.deploy import operations
+from fedsmear.client.deploy import joining
 from fedsmear.client.deploy.home import LabHome
 from fedsmear.client.deploy.policy_changes import PLACES, Unconfirmed, by_heading, change_policy, policy_settings
 from fedsmear.console.lab.data import start_reading
@@ -70,5 +70,5 @@ def join(visit: Visit[LabHome]) -> Response:
     if not (files := visit.files("file")):
         raise UserError("Choose the federation.json that the coordinator sent.")
     sent = FederationFile.parse(files[0].file.read(), Path("That file"))
-    operations.join(visit.home, sent, visit.text("fingerprint"))
+    joining.join(visit.home, sent, visit.text("fingerprint"))
     return visit.done(f"{section.path}/federation", "Joined. Now phone the other labs, and compare the fingerprint.")

@@ -8,7 +8,8 @@ from fedsmear.protocol.messages import Instruction, Remind, Reply, Shelve, pack
 from fedsmear.server.deploy.progress import Progress, Tracker
 from fedsmear.server.deploy.register import Register, Study, now
 from fedsmear.transport.channel import Channel
-from fedsmear.transport.superlink.control import SuperLinkGrid, link_status
+from fedsmear.transport.superlink.control import SuperLinkGrid
+from fedsmear.transport.superlink.control_socket import link_status
 
 AGAIN_SECONDS = 15
 REPLY_SECONDS = 600  # a lab first finishes the running study's question

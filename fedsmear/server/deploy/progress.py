@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from fedsmear.configs.compose import validated
+from fedsmear.configs.validation import validated
 from fedsmear.errors import UserError
 from fedsmear.files import read_versioned, write_json
 from fedsmear.server.deploy.register import Register, now

@@ -6,7 +6,8 @@ from typing import Any
 from fedsmear.configs.base import Frozen
 from fedsmear.errors import UserError
 from fedsmear.protocol.budget import cost_of_folds, releases
-from fedsmear.protocol.expense import Expense, expense
+from fedsmear.protocol.estimates import Expense
+from fedsmear.protocol.expense import expense
 from fedsmear.protocol.forecast import declared_forecast
 from fedsmear.protocol.guarantee import guarantee
 from fedsmear.protocol.plan import Plan

@@ -12,7 +12,7 @@ from fedsmear.progress import say
 from fedsmear.server.deploy.notices import Messenger
 from fedsmear.server.deploy.register import Register, Study
 from fedsmear.transport.superlink import serve as superlink
-from fedsmear.transport.superlink.control import link_status
+from fedsmear.transport.superlink.control_socket import link_status
 from fedsmear.transport.superlink.home import CoordinatorHome
 
 TURN = (sys.executable, "-P", "-m", "fedsmear.server.deploy.turn")

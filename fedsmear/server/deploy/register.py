@@ -12,7 +12,7 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 
 from fedsmear.configs.base import Frozen
-from fedsmear.configs.compose import validated
+from fedsmear.configs.validation import validated
 from fedsmear.errors import UserError, brief
 from fedsmear.files import make_folder, parse_versioned, write_json
 from fedsmear.folders import remove

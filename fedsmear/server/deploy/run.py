@@ -8,6 +8,7 @@ from fedsmear.configs import compose
 from fedsmear.configs.description import Description
 from fedsmear.configs.schema import DeployedSettings, StudySettings
 from fedsmear.configs.task_rules import TASK_RULES
+from fedsmear.configs.validation import validated
 from fedsmear.errors import UserError, some
 from fedsmear.models.bundle import Bundle, load_bundle
 from fedsmear.models.compute import choose_device
@@ -28,7 +29,8 @@ from fedsmear.server.folds import cross_validate, wants_all_folds
 from fedsmear.server.planning import InitialState, StudySpec, open_from_bundle, open_study, salvage
 from fedsmear.server.study import coordinate
 from fedsmear.spelling import fold
-from fedsmear.transport.superlink.control import LinkDown, SuperLinkGrid, link_status
+from fedsmear.transport.superlink.control import SuperLinkGrid
+from fedsmear.transport.superlink.control_socket import LinkDown, link_status
 from fedsmear.transport.superlink.home import CoordinatorHome, Unavailable
 
 FIXED_BY_A_MODEL = (
@@ -138,7 +140,7 @@ def go_on(home: CoordinatorHome, study: Study, tracker: Tracker) -> None:
     elif tracker.progress.study:  # begun anew, it would be approved and charged a second time
         raise UserError(f"Its folder is no longer at {study.run}. If it was moved, use `fedsmear resume` there.")
     else:
-        settings = compose.validated(DeployedSettings, study.settings)
+        settings = validated(DeployedSettings, study.settings)
         _start(home, RunFolder(study.run), settings, study.positive, _bundle_of(settings), tracker, key=study.key)
 
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fedsmear.transport.superlink.certificates import expiry
-from fedsmear.transport.superlink.control import LinkDown, link_status
+from fedsmear.transport.superlink.control_socket import LinkDown, link_status
 from fedsmear.transport.superlink.home import CoordinatorHome
 
 RENEW_WITHIN_DAYS = 30

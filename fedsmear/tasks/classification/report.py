@@ -1,15 +1,13 @@
 """A classifier's report: its page and charts, its cautions and its lines for the terminal."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
 
 from fedsmear.errors import some
 from fedsmear.models.drift import LIMIT, are_many
-from fedsmear.report.charts import as_shares, draw_rounds, svg
+from fedsmear.report.charts import as_gains, as_shares, draw_rounds, svg
 from fedsmear.report.metrics import BALANCED, FUSED, SHOWN, TITLES
 from fedsmear.report.table import Table
 from fedsmear.report.task_report import Results, TaskReport
@@ -23,6 +21,10 @@ from fedsmear.report.wording import (
     score_lines,
     worst_lab,
 )
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 MOST_CURVES = 5
 
@@ -182,14 +184,14 @@ def _most_important(heads: Results) -> dict[str, Any]:
     return {name: heads[name]["importance"] for name in sorted(first.values())[:3]}
 
 
-def _importance(axes: Sequence[Axes], ranked: Results) -> None:
+def _importance(axes: Sequence["Axes"], ranked: Results) -> None:
     for panel, (name, shares) in zip(axes, ranked.items(), strict=True):
         panel.barh([str(index) for index, _ in shares[::-1]], [share for _, share in shares[::-1]])
         panel.set(title=name, xlabel="Share of importance", ylabel="Input")
         as_shares(panel.xaxis)
 
 
-def _learning(axes: Sequence[Axes], results: Results) -> None:
+def _learning(axes: Sequence["Axes"], results: Results) -> None:
     loss, accuracy = axes
     draw_rounds(loss, results["training"], "validation_loss", "train_loss")
     draw_rounds(accuracy, results["training"], "validation_accuracy")
@@ -198,7 +200,7 @@ def _learning(axes: Sequence[Axes], results: Results) -> None:
     as_shares(accuracy.yaxis)
 
 
-def _search(axes: Sequence[Axes], results: Results) -> None:
+def _search(axes: Sequence["Axes"], results: Results) -> None:
     landscape, steps = axes
     search = results["fusion"]["pair_search"]
     title = TITLES.get(results["fusion"]["fitness"], "Mean of F1 and ROC-AUC")
@@ -217,13 +219,13 @@ def _search(axes: Sequence[Axes], results: Results) -> None:
     landscape.set(xlabel=weight, title=f"{title} on validation")
     if "noised_search" in results["fusion"]:  # a gain can be below 0
         landscape.set_title("Cautious gain in accuracy on validation")
-        landscape.yaxis.set_major_formatter(PercentFormatter(1))
+        as_gains(landscape.yaxis)
     else:
         as_shares(landscape.yaxis)
     steps.set(xlabel="Iteration", ylabel=weight, ylim=(-0.04, 1.04), title="The search's path (dashed: the optimum)")
 
 
-def _curves(axes: Sequence[Axes], summary: Results) -> None:
+def _curves(axes: Sequence["Axes"], summary: Results) -> None:
     reliability = axes[2]
     for name, scores in summary["models"].items():
         style: dict[str, Any] = {"color": "black", "linewidth": 1.8} if name == FUSED else {"linewidth": 1}
@@ -236,14 +238,14 @@ def _curves(axes: Sequence[Axes], summary: Results) -> None:
     _label_curves(axes)
 
 
-def _fold_curves(axes: Sequence[Axes], folds: list[Results]) -> None:
+def _fold_curves(axes: Sequence["Axes"], folds: list[Results]) -> None:
     for number, curves in enumerate(folds, 1):
         for panel, curve in zip(axes, ("roc", "pr"), strict=True):
             panel.plot(*np.reshape(curves[curve], (-1, 2)).T, linewidth=1, label=f"Fold {number}")
     _label_curves(axes)
 
 
-def _label_curves(axes: Sequence[Axes]) -> None:
+def _label_curves(axes: Sequence["Axes"]) -> None:
     axes[0].set(title="ROC", xlabel="False-positive rate", ylabel="Sensitivity")
     axes[1].set(title="Precision and recall", xlabel="Sensitivity (recall)", ylabel="Precision")
     for panel in axes:

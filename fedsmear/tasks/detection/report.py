@@ -1,10 +1,9 @@
 """A detector's report: its page and charts, and its lines for the terminal."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from matplotlib.axes import Axes
 
 from fedsmear.fusion.histograms import defined_mean
 from fedsmear.report.charts import draw_rounds, svg
@@ -13,6 +12,10 @@ from fedsmear.report.metrics import FUSED
 from fedsmear.report.stages import stage_lines
 from fedsmear.report.task_report import Results, TaskReport
 from fedsmear.report.wording import figure, score_lines
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 METHODS = {
     "best": "the best checkpoint",
@@ -97,13 +100,13 @@ def mark_lines(counts: Results, fields: int) -> list[str]:
     return [f"{text}: {counts[key]:,} of {fields:,}." for key, text in told.items() if counts.get(key)]
 
 
-def _draw_precision(axes: Sequence[Axes], curves: Results) -> None:
+def _draw_precision(axes: Sequence["Axes"], curves: Results) -> None:
     for name, points in curves.items():
         axes[0].plot(*np.reshape(points, (-1, 2)).T, label=name)
     axes[0].set(title="At an overlap of 0.5", xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.03))
 
 
-def _draw_curves(axes: Sequence[Axes], scores: Results) -> None:
+def _draw_curves(axes: Sequence["Axes"], scores: Results) -> None:
     """Precision, recall and F1 against confidence, and precision against recall: each labelled class, and the mean."""
     *panels, last = axes
     labelled = [name for name in scores["thresholds"] if scores["per_class"][name]["labelled"]]
@@ -127,7 +130,7 @@ def _draw_curves(axes: Sequence[Axes], scores: Results) -> None:
         panel.set(title=title, xlabel="Recall" if panel is last else "Confidence", xlim=(0, 1.02), ylim=(0, 1.03))
 
 
-def _draw_choices(axes: Sequence[Axes], results: Results) -> None:
+def _draw_choices(axes: Sequence["Axes"], results: Results) -> None:
     learning, search = axes
     draw_rounds(learning, results["training"], "validation_map50", "validation_map")
     learning.set(title="Validation mAP@0.5 (solid) and mAP@0.5:0.95 (dotted)")

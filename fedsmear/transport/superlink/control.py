@@ -1,19 +1,14 @@
-"""How `coordinator run` and `status` reach the running SuperLink: a socket inside the coordinator's private folder.
+"""How a study talks to the running SuperLink, over its control socket.
 
 A call is one JSON frame, followed by raw frames for a message's parts. Nothing is pickled.
 """
 
-import json
-import os
 import socket
-import tempfile
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Client, Connection
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from multiprocessing.connection import Connection
 
 from flwr.app import Message
 from flwr.proto.message_pb2 import Message as MessageHeader
@@ -23,37 +18,11 @@ from fedsmear.errors import Refusal, UserError
 from fedsmear.faults import WRONG_SHAPE
 from fedsmear.transport.codec import MEGABYTE, TooLarge, deserialize, serialize
 from fedsmear.transport.grid import BaseGrid, failure
+from fedsmear.transport.superlink.control_socket import connect, link_errors, receive_json, send_json, short_address
 from fedsmear.transport.superlink.home import CoordinatorHome, Unavailable
 from fedsmear.transport.superlink.registry import NodeRegistry
 
 HOLD_SECONDS = 0.2
-LONGEST_ADDRESS = 100  # bytes. A Unix socket's has room for 104 to 108
-OPEN_FILES = Path("/proc/self/fd")
-
-
-@contextmanager
-def _address(control_socket: Path) -> Iterator[str]:
-    """A name for the socket that is short enough, however long its folder's is. The folder still guards it."""
-    if len(os.fsencode(control_socket)) <= LONGEST_ADDRESS:
-        yield str(control_socket)
-    elif OPEN_FILES.is_dir():
-        folder = os.open(control_socket.parent, os.O_RDONLY)
-        try:
-            yield f"{OPEN_FILES}/{folder}/{control_socket.name}"
-        finally:
-            os.close(folder)
-    else:
-        with tempfile.TemporaryDirectory(dir="/tmp") as short:  # TMPDIR may be long too
-            Path(short, "home").symlink_to(control_socket.parent)
-            yield f"{short}/home/{control_socket.name}"
-
-
-def _send_json(connection: Connection, content: Any) -> None:
-    connection.send_bytes(json.dumps(content).encode())
-
-
-def _receive_json(connection: Connection) -> Any:
-    return json.loads(connection.recv_bytes())
 
 
 class ControlServer:
@@ -62,7 +31,7 @@ class ControlServer:
     def __init__(self, home: CoordinatorHome, registry: NodeRegistry) -> None:
         home.control_socket.unlink(missing_ok=True)
         self._listener, self._registry, self._one_study = socket.socket(socket.AF_UNIX), registry, threading.Lock()
-        with _address(home.control_socket) as address:
+        with short_address(home.control_socket) as address:
             self._listener.bind(address)
         self._listener.listen()
 
@@ -74,12 +43,12 @@ class ControlServer:
 
     def _serve_connection(self, connection: Connection) -> None:
         with connection, suppress(EOFError, OSError):
-            if (purpose := _receive_json(connection)) == "status":
-                _send_json(connection, {"labs": self._registry.labs(), "busy": self._one_study.locked()})
+            if (purpose := receive_json(connection)) == "status":
+                send_json(connection, {"labs": self._registry.labs(), "busy": self._one_study.locked()})
             elif purpose == "notices":
                 self._serve_run(connection)
             elif not self._one_study.acquire(timeout=2):
-                _send_json(connection, None)
+                send_json(connection, None)
             else:
                 try:
                     self._serve_run(connection)
@@ -89,7 +58,7 @@ class ControlServer:
     def _serve_run(self, connection: Connection) -> None:
         run = self._registry.begin_run()
         try:
-            _send_json(connection, {"run": run, "labs": self._registry.labs()})
+            send_json(connection, {"run": run, "labs": self._registry.labs()})
             self._relay(connection, run)
         finally:
             self._registry.end_run(run)
@@ -99,13 +68,13 @@ class ControlServer:
         while registry.heartbeat(run):
             if not connection.poll(5):
                 continue
-            keys = _receive_json(connection)
+            keys = receive_json(connection)
             if keys == "push":
                 header, tree = (
                     MessageHeader.FromString(connection.recv_bytes()),
                     ObjectTree.FromString(connection.recv_bytes()),
                 )
-                _send_json(connection, wanted := registry.wanted_objects(run, tree))
+                send_json(connection, wanted := registry.wanted_objects(run, tree))
                 for name in wanted:
                     registry.objects.put(name, connection.recv_bytes())
                 registry.store_message(header)
@@ -113,7 +82,7 @@ class ControlServer:
             end = time.monotonic() + HOLD_SECONDS
             while not (settled := next(registry.settled(run, keys), None)) and time.monotonic() < end:
                 time.sleep(0.01)
-            _send_json(connection, settled)
+            send_json(connection, settled)
             if settled:  # one at a time, so that the study holds one lab's answer at a time
                 key, names = settled
                 for name in names or ():
@@ -121,45 +90,12 @@ class ControlServer:
                 registry.delete_message(key)
 
 
-class LinkDown(Unavailable):
-    """The SuperLink's control socket does not answer."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "There is no connection to the coordinator. If it is not running, use `fedsmear coordinator start`."
-        )
-
-
-@contextmanager
-def _link() -> Iterator[None]:
-    """Raises any failure of the socket as `LinkDown`."""
-    try:
-        yield
-    except (OSError, EOFError) as error:
-        raise LinkDown from error
-
-
-def _connect(home: CoordinatorHome, purpose: str) -> tuple[Connection, Any]:
-    with _link():
-        with _address(home.control_socket) as address:
-            connection = Client(address, "AF_UNIX")
-        _send_json(connection, purpose)
-        return connection, _receive_json(connection)
-
-
-def link_status(home: CoordinatorHome) -> dict[str, Any]:
-    """The running SuperLink's labs, and whether a study is under way."""
-    connection, status = _connect(home, "status")
-    connection.close()
-    return dict(status)
-
-
 class SuperLinkGrid(BaseGrid):
     """The study's end of the socket: a grid of the labs that are connected to the SuperLink."""
 
     def __init__(self, home: CoordinatorHome, labs: Collection[str] = (), notices: bool = False) -> None:
         """`labs` are those whose mask keys each lab is to compare with its roster. `notices` pass beside a study."""
-        self._connection, opened = _connect(home, "notices" if notices else "study")
+        self._connection, opened = connect(home, "notices" if notices else "study")
         if opened is None:
             raise Unavailable("Another study is running on this coordinator. Wait for it, or stop it.")
         keys = {name: card.mask_key for name, card in home.cards().items() if name in labs}
@@ -171,23 +107,23 @@ class SuperLinkGrid(BaseGrid):
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         keys = []
-        with _link():
+        with link_errors():
             for message in messages:
                 if message.content.array_records["arrays"].count_bytes() > self._megabytes * MEGABYTE:
                     raise UserError(f"The study stopped: {TooLarge(self._megabytes)} in coordinator.yaml.")
                 header, tree, objects = serialize(message)
-                _send_json(self._connection, "push")
+                send_json(self._connection, "push")
                 self._connection.send_bytes(header.SerializeToString())
                 self._connection.send_bytes(tree.SerializeToString())
-                for name in _receive_json(self._connection):
+                for name in receive_json(self._connection):
                     self._connection.send_bytes(objects[name].deflate())
                 keys.append(header.metadata.message_id)
         return keys
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        with _link():
-            _send_json(self._connection, list(message_ids))
-            settled = _receive_json(self._connection)
+        with link_errors():
+            send_json(self._connection, list(message_ids))
+            settled = receive_json(self._connection)
             if settled is None:
                 return []
             key, names = settled

@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import Field
 
 from fedsmear.configs.base import Frozen
-from fedsmear.configs.compose import read_settings
+from fedsmear.configs.validation import read_settings
 from fedsmear.errors import UserError, some
 from fedsmear.files import flush, make_folder, write_atomically
 from fedsmear.folders import filling

@@ -8,7 +8,7 @@ import torch
 
 import fedsmear
 from fedsmear.audit.run import audit_run
-from fedsmear.client.deploy.approval import PageApprover
+from fedsmear.client.deploy.approver import PageApprover
 from fedsmear.client.gate import Gate
 from fedsmear.client.policy import Policy
 from fedsmear.configs.schema import StudySettings
