@@ -1,22 +1,31 @@
-"""Convolutions on the last, tiny maps of a cell's image, as matrix products.
+"""Quicker ways to compute three layers on a CPU, for the small maps of a cell's image.
 
-At 64 pixels a ResNet ends on maps of 4 x 4 and 2 x 2. There a third to a half of a kernel lies on padding, and torch's
-CPU kernels run at a fraction of their speed. One product for each tap of the kernel skips the padding.
+- At 64 pixels a ResNet ends on maps of 4 x 4 and 2 x 2. There a third to a half of a kernel lies on padding, and
+  torch's kernels run at a fraction of their speed. One matrix product for each tap of the kernel skips the padding.
+- oneDNN has no quick weight gradient for a depthwise kernel wider than 3, such as ConvNeXt's. Two products give it.
+- In float32, linear layers go to MKL, which runs at half speed on AMD's cores. As 1 x 1 convolutions they go
+  to oneDNN.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import cache
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 # Beyond these, torch's own kernels are as fast or faster.
 WIDEST_MAP = 4
 FEWEST_CHANNELS = 128
+MOST_DEPTHWISE_BYTES = 288  # in one channel of one map: 12 x 12 in bfloat16
+FEWEST_ROWS = 256  # for a linear layer
+ONEDNN_BATCH = 16  # on one thread, torch gives a 1 x 1 convolution of fewer images back to MKL
 
 Pair = tuple[int, int]
 Index = tuple[Any, ...]
@@ -37,12 +46,16 @@ class SmallMaps(TorchFunctionMode):
     """Holds within a `with` block, for this thread. Per-sample gradients and exports must stay outside it."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.conv2d and len(args) == 7 and not _AS_WRITTEN.get() and _suits(*args):
+        if func is functional.linear and len(args) == 3 and not _AS_WRITTEN.get() and _suits_linear(*args):
+            return _as_convolution(*args)
+        if func is torch.conv2d and len(args) == 7 and not _AS_WRITTEN.get():
             images, weight, bias, stride, padding, *_ = args
-            if torch.is_autocast_enabled("cpu"):
-                images = images.to(torch.get_autocast_dtype("cpu"))
-            maps = _ByTaps.apply(images.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).contiguous(), stride, padding)
-            return (maps if bias is None else maps + bias).to(images.dtype).permute(0, 3, 1, 2)
+            if _suits(*args):
+                images = _autocast(images).permute(0, 2, 3, 1)
+                maps = _ByTaps.apply(images, weight.permute(0, 2, 3, 1).contiguous(), stride, padding)
+                return (maps if bias is None else maps + bias).to(images.dtype).permute(0, 3, 1, 2)
+            if _suits_depthwise(*args):
+                return _Depthwise.apply(*map(_autocast, (images, weight, bias)), stride, padding)
         return func(*args, **(kwargs or {}))
 
 
@@ -58,6 +71,40 @@ def _suits(images: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, di
         and min(weight.shape[:2]) >= FEWEST_CHANNELS
         and all(0 < side <= WIDEST_MAP for side in map(_side, images.shape[2:], weight.shape[2:], stride, padding))
     )
+
+
+def _suits_depthwise(
+    images: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> bool:
+    return (
+        torch.is_grad_enabled()
+        and weight.requires_grad
+        and images.is_cpu
+        and (images.ndim, dilation, type(stride), type(padding)) == (4, (1, 1), tuple, tuple)
+        and groups == images.shape[1] == len(weight)
+        and weight.shape[3] > 3
+        and math.prod(images.shape[2:]) * _autocast(weight).itemsize <= MOST_DEPTHWISE_BYTES
+    )
+
+
+def _suits_linear(rows: Tensor, weight: Tensor, bias: Any) -> bool:
+    return (
+        rows.is_cpu
+        and not torch.is_autocast_enabled("cpu")
+        and weight.ndim == 2
+        and math.prod(rows.shape[:-1]) >= FEWEST_ROWS
+    )
+
+
+def _autocast(values: Any) -> Any:
+    on = values is not None and torch.is_autocast_enabled("cpu")
+    return values.to(torch.get_autocast_dtype("cpu")) if on else values
+
+
+def _as_convolution(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    *shape, width = rows.shape
+    maps = rows.reshape(math.gcd(math.prod(shape), ONEDNN_BATCH), -1, 1, width).permute(0, 3, 1, 2)
+    return torch.conv2d(maps, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*shape, len(weight))
 
 
 def _side(size: int, kernel: int, stride: int, padding: int) -> int:
@@ -107,3 +154,31 @@ class _ByTaps(torch.autograd.Function):
             else:
                 by_weight[tap] = torch.mm(*factors)
         return by_images, by_weight, None, None
+
+
+class _Depthwise(torch.autograd.Function):
+    """Torch's own depthwise convolution, but for the weight's gradient."""
+
+    @staticmethod
+    def forward(context: Any, images: Tensor, weight: Tensor, bias: Any, stride: Pair, padding: Pair) -> Tensor:
+        context.save_for_backward(images, weight)
+        context.steps = stride, padding
+        return torch.conv2d(images, weight, bias, stride, padding, 1, len(weight))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
+        (images, weight), (wants_images, _, wants_bias, *_) = context.saved_tensors, context.needs_input_grad
+        options = None, *context.steps, (1, 1), False, (0, 0), len(weight), (wants_images, False, False)
+        by_images = torch.ops.aten.convolution_backward(gradient, images, weight, *options)[0]
+        # For each channel, every place read against every place written. A tap's gradient sums the pairs that it joins.
+        read, written = (each.permute(0, 2, 3, 1).flatten(0, 2).T.contiguous() for each in (images, gradient))
+        pairs = read.unflatten(1, (len(images), -1)).mT @ written.unflatten(1, (len(images), -1))
+        by_weight = pairs.flatten(1) @ _joins(images.shape[2:], weight.shape[2:], *context.steps, pairs.dtype)
+        return by_images, by_weight.view(weight.shape), gradient.sum((0, 2, 3)) if wants_bias else None, None, None
+
+
+@cache
+def _joins(size: Pair, kernel: Pair, stride: Pair, padding: Pair, dtype: torch.dtype) -> Tensor:
+    """(places read x places written, taps): 1 where the tap joins the two places."""
+    places = torch.eye(math.prod(size), dtype=dtype).view(-1, 1, *size)
+    return functional.unfold(places, kernel, 1, padding, stride).mT.flatten(0, 1)

@@ -59,3 +59,36 @@ def test_bfloat16_keeps_the_types_of_autocast_and_stays_near_float32(size, strid
     )
     for one, other in zip(found, exact, strict=True):
         assert (one - other).norm() < 0.01 * other.norm()
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(pair(1, 6), pair(4, 7), pair(1, 2), st.booleans(), st.integers(1, 3))
+def test_a_wide_depthwise_kernel_has_torchs_gradients(size, kernel, stride, bias, batch):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(5, 5, kernel, stride, [taps // 2 for taps in kernel], groups=5, bias=bias).double()
+    images = torch.randn(batch, 5, *size, dtype=torch.float64, requires_grad=True)
+    with SmallMaps():
+        found = outcome(layer, images)
+    assert "Depthwise" in found[0].grad_fn.name()
+    torch.testing.assert_close(found, outcome(layer, images))
+
+
+@pytest.mark.parametrize(("shape", "bias"), [((257,), True), ((4, 8, 8), False), ((3, 100), True)])
+def test_a_linear_layer_of_many_rows_has_torchs_values_and_gradients(shape, bias):
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(6, 9, bias), torch.randn(*shape, 6, requires_grad=True)
+    with SmallMaps():
+        found = outcome(layer, rows)
+    assert found[0].is_contiguous()
+    torch.testing.assert_close(found, outcome(layer, rows), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("low", "tolerance"), [(False, 1e-4), (True, 0.05)])
+def test_a_convnext_trains_as_in_torch(low, tolerance):
+    torch.manual_seed(0)
+    network, images = timm.create_model("test_convnext", ls_init_value=1), torch.randn(4, 3, 32, 32, requires_grad=True)
+    network.register_forward_hook(lambda _, __, logits: logits.float())
+    with torch.autocast("cpu", enabled=low), SmallMaps():
+        found = outcome(network, images)
+    for one, other in zip(found, outcome(network, images), strict=True):
+        assert (one - other).norm() < tolerance * other.norm()
