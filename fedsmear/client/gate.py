@@ -181,6 +181,8 @@ class Gate:
         store = lab.store.study(ask.study)
         if (approved := store.plan()) is None:
             raise Refusal("it has not joined this study")
+        if not store.is_joined():  # only an invitation names the coordinator's version, and this refusal brings one
+            raise Refusal(f"it has changed to fedsmear {__version__} since it joined this study")
         plan = (context := self._admit(approved, store.choice())).plan
         broadcast, most = isinstance(request, Broadcast), most_answers(plan, request)
         if not most:
@@ -306,7 +308,9 @@ def _read(text: str) -> Instruction:
     try:
         # Before the rest, whose shape another version may have changed.
         if json.loads(text).get("version", __version__) != __version__:
-            raise Refusal(f"it runs fedsmear {__version__}, which is not the coordinator's version")
+            raise Refusal(
+                f"it runs fedsmear {__version__}, which is not the coordinator's version. Upgrade the older one"
+            )
         return INSTRUCTION.validate_json(text)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UnknownRequest from error

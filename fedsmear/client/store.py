@@ -25,6 +25,7 @@ from fedsmear.files import make_folder, read_versioned, write_atomically, write_
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.secure_aggregation import SecAggRounds
 from fedsmear.sealed import read_arrays, reading, write_arrays
+from fedsmear.version import __version__
 
 if TYPE_CHECKING:
     from fedsmear.models.part import Part
@@ -116,6 +117,12 @@ class StudyStore:
         write_atomically(self._folder / "plan.json", plan.model_dump_json().encode())
         if choice:
             write_atomically(self._folder / "choice.json", choice.model_dump_json().encode())
+        if not self.is_joined():
+            write_atomically(self._folder / f"{__version__}.joined", b"")
+
+    def is_joined(self) -> bool:
+        """Whether this very release has taken an invitation to the study, and so has met a coordinator of its own."""
+        return (self._folder / f"{__version__}.joined").exists()
 
     def choice(self) -> RecipeChoice | None:
         """The recipe that the lab has been told, which cannot change."""

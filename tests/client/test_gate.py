@@ -35,6 +35,19 @@ def test_rows_cannot_be_had_by_calling_them_a_sum(smears, tmp_path):
     assert "not a sum" in text and not arrays
 
 
+def test_a_lab_upgraded_in_mid_study_answers_only_a_coordinator_of_its_version(smears, tmp_path, monkeypatch):
+    with opened_study(smears, tmp_path, "labs=1") as (initial, _, (gate,)):
+        ask = pack(Ask(study=initial.plan.study, request=Census(), cohort=("lab 1",)))
+        gate.handle(pack(Join(plan=initial.plan)))
+        for module in ("gate", "store"):
+            monkeypatch.setattr(f"fedsmear.client.{module}.__version__", "99.0")
+        text, arrays = gate.handle(ask)
+        assert "has changed to fedsmear 99.0" in text and not arrays
+        assert "not the coordinator's version" in gate.handle(pack(Join(plan=initial.plan))).text
+        gate.handle(pack(Join(plan=initial.plan, version="99.0")))
+        assert gate.handle(ask).arrays
+
+
 def test_exception_text_stays_at_the_lab(smears, tmp_path, monkeypatch):
     def broken(*_):
         raise OSError("patient-4711.png")
