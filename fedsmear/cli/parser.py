@@ -102,6 +102,9 @@ def _study_commands(add: Add) -> None:
     option("--effort", type=float, default=1, help="scales samples, canaries and training; default: 1")
     option("--out", type=Path, help="a folder for audit.html and audit.json; default: the run")
 
+    summary = "download a study's pretrained weights, to carry them to a machine without internet"
+    add("weights", summary, "preset=private", folder="which goes to ~/.fedsmear/weights there")
+
     add("settings", "print every setting", "preset=demo", handler="study.show_settings")
 
 

@@ -1,4 +1,4 @@
-"""`simulate`, `compare`, `resume`, `fuse` and `settings`."""
+"""`simulate`, `compare`, `resume`, `fuse`, `weights` and `settings`."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -66,6 +66,19 @@ def fuse(arguments: Namespace) -> None:
     overrides = [f"out={default_out()}", *arguments.overrides]
     out = [word.removeprefix("out=") for word in overrides if word.startswith("out=")][-1]
     show_results(fedsmear.fuse(arguments.run, *overrides), Path(out))
+
+
+def weights(arguments: Namespace) -> None:
+    """Downloads a study's pretrained weights into a folder, and lists the files."""
+    if "=" in arguments.folder.name:
+        raise UserError(f"Name the folder first, as in: fedsmear weights FOLDER {arguments.folder}")
+    settings = compose.settings(*arguments.overrides)
+    from fedsmear.models.carried import FOLDER, VARIABLE, fetch_weights
+
+    if files := fetch_weights(settings, arguments.folder):
+        print(*files, f"On the other machine, put them in {FOLDER}, or set {VARIABLE} to their folder.", sep="\n")
+    else:
+        print("This study downloads no weights.")
 
 
 def show_settings(arguments: Namespace) -> None:

@@ -11,6 +11,7 @@ from fedsmear.configs.schema import StudySettings
 from fedsmear.configs.training import BackboneSettings
 from fedsmear.errors import UserError
 from fedsmear.models.architecture import Architecture
+from fedsmear.models.carried import carried_weights
 from fedsmear.models.checkpoints import read_checkpoint, weights_in
 from fedsmear.models.names import timm_name
 from fedsmear.models.network import Network, create_backbone
@@ -29,6 +30,8 @@ def starting_network(backbone: BackboneSettings, study: StudySettings, classes: 
     name = timm_name(backbone.name)
     if backbone.weights and not backbone.weights.is_file():
         raise UserError(f"The weights file {backbone.weights} does not exist.")
+    if study.pretrained and not backbone.weights and (file := carried_weights(name)):
+        backbone = backbone.model_copy(update={"weights": file})
     seed = derive_seed(study.seed, "start", backbone.label)
     with torch.random.fork_rng(devices=[]):
         model, unloaded = _created(backbone, study.pretrained, study.image.size, seed)
@@ -128,6 +131,7 @@ def _no_weights(backbone: BackboneSettings, name: str, reason: str) -> str:
     if backbone.weights:
         return f"{backbone.weights} does not hold timm weights for {name} ({reason})."
     return (
-        f"Could not get pretrained weights for {name} ({reason}).\nGive a file with "
+        f"Could not get pretrained weights for {name} ({reason}).\n"
+        "Without internet, carry them in with `fedsmear weights`. Or give a file with "
         f"backbones='[{{name:{backbone.name},weights:FILE}}]', or start from random weights with pretrained=false."
     )
