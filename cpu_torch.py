@@ -14,7 +14,7 @@ from importlib import metadata, util
 from pathlib import Path
 
 UV = "uv>=0.13.5,<0.14"  # it knows PyTorch's index. Flower needs the same range, so it is fetched only once
-IMPATIENT = {"UV_HTTP_RETRIES": "0", "UV_HTTP_CONNECT_TIMEOUT": "10", "UV_HTTP_TIMEOUT": "15"}
+IMPATIENT = {"UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "7", "UV_HTTP_TIMEOUT": "15"}
 
 
 def has_gpu() -> bool:
@@ -56,10 +56,8 @@ def main() -> None:
     command = [*install, "--python", sys.executable, *options, *requirements()]
     done = subprocess.run(command, env=IMPATIENT | os.environ, stderr=subprocess.PIPE, text=True, errors="replace")
     if done.returncode:
-        reason = " ".join(done.stderr.split())[:300]
-        print(
-            f"No CPU build could be had, so pip takes the default build. It works too, but is 5 GB larger.\n  {reason}"
-        )
+        print(done.stderr.rstrip())
+        print("No CPU build could be had, so pip takes the default build. It works too, but is 5 GB larger.")
     else:
         print(f"torch {metadata.version('torch')} is installed.")
 

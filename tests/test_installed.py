@@ -1,9 +1,9 @@
-"""The built wheel runs the whole job from another folder, and opens no connection."""
+"""The wheel, built from the sdist, holds every file, and runs the whole job from another folder, offline."""
 
 import os
+import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +12,7 @@ from tests.helpers import TINY, read_csv
 
 pytestmark = pytest.mark.slow
 
+PROJECT = Path(__file__).parents[1]
 SCRIPT = """
 import sys
 
@@ -29,12 +30,18 @@ sys.exit(main(["simulate", *sys.argv[2:], "out=run"]) or main(["predict", "run/m
 """
 
 
+def package_files(root):
+    files = (path for path in root.glob("fedsmear/**/[!.]*") if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(root) for path in files}
+
+
 def test_the_wheel_runs_offline_from_another_folder(smears, tmp_path):
-    project = Path(__file__).parents[1]
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=project, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-        assert "fedsmear/client/deploy/policy.yaml" in wheel.namelist()
+    build = [sys.executable, "-m", "hatchling", "build", "-d", tmp_path, "-t"]
+    subprocess.run([*build, "sdist"], cwd=PROJECT, check=True)
+    shutil.unpack_archive(next(tmp_path.glob("*.tar.gz")), tmp_path / "source")
+    subprocess.run([*build, "wheel"], cwd=next((tmp_path / "source").iterdir()), check=True)
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+    assert package_files(tmp_path / "site") == package_files(PROJECT)  # .gitignore could hide one from the build
     environment = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
     command = [sys.executable, "-c", SCRIPT, smears, *TINY, f"data.root={smears}"]
     printed = subprocess.check_output(command, cwd=tmp_path, env=environment | {"PYTHONPATH": "site"}, text=True)
