@@ -29,6 +29,7 @@ ONEDNN_BATCH = 16  # on one thread, torch gives a 1 x 1 convolution of fewer ima
 
 Pair = tuple[int, int]
 Index = tuple[Any, ...]
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 _AS_WRITTEN = ContextVar("as_written", default=False)
 
 
@@ -124,6 +125,15 @@ def _taps(images: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> Iterat
         yield tuple((slice(None), *place) for place in zip(down, across, strict=True))
 
 
+def _product(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T`. In float32 with AVX-512, oneDNN's is twice as quick as MKL's on AMD's cores."""
+    if not (_HAS_AVX512 and rows.dtype == torch.float32 and rows.numel()):
+        return rows @ weight.T
+    # A weight with gaps takes a thousand times as long. Either order will do, so it keeps its own.
+    dense = weight.contiguous() if weight.stride(1) == 1 else weight.T.contiguous().T
+    return torch.ops.mkldnn._linear_pointwise(rows, dense, None, "none", [], "")
+
+
 class _ByTaps(torch.autograd.Function):
     """Channels come last. Autograd's own backward would fill a whole weight with zeros for every tap.
 
@@ -137,7 +147,7 @@ class _ByTaps(torch.autograd.Function):
         context.save_for_backward(images, weight)
         context.taps = list(_taps(images, weight, stride, padding))
         for read, tap, written in context.taps:
-            maps[written].add_(images[read].contiguous() @ weight[tap].T)
+            maps[written].add_(_product(images[read].contiguous(), weight[tap]))
         return maps
 
     @staticmethod
@@ -147,12 +157,8 @@ class _ByTaps(torch.autograd.Function):
         gradient = gradient.to(images.dtype)
         for read, tap, written in context.taps:
             part = gradient[written].contiguous()
-            by_images[read].add_(part @ weight[tap])
-            factors = part.flatten(0, 2).T, images[read].flatten(0, 2)
-            if by_weight.dtype == part.dtype:  # saves a copy
-                torch.mm(*factors, out=by_weight[tap])
-            else:
-                by_weight[tap] = torch.mm(*factors)
+            by_images[read].add_(_product(part, weight[tap].T))
+            by_weight[tap] = _product(part.flatten(0, 2).T, images[read].flatten(0, 2).T)
         return by_images, by_weight, None, None
 
 

@@ -26,9 +26,11 @@ def test_maps_and_gradients_are_those_of_torch(size, kernel, stride, padding, bi
         max(side, dilation * (taps - 1) + 1 - 2 * pad) for side, taps, pad in zip(size, kernel, padding, strict=True)
     ]
     images = torch.randn(batch, FEWEST_CHANNELS, *size, dtype=torch.float64, requires_grad=True)
+    exact = outcome(layer, images)
     with SmallMaps():
-        found = outcome(layer, images)
-    torch.testing.assert_close(found, outcome(layer, images))
+        torch.testing.assert_close(outcome(layer, images), exact)
+        single = outcome(layer.float(), images.float())  # which may go to other kernels
+    torch.testing.assert_close(single, exact, check_dtype=False, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("size", "expected"), [(64, 10), (224, 0)])
