@@ -23,5 +23,7 @@ def spare_full_collections() -> None:
 def reuse_freed_memory() -> None:
     """Makes glibc keep large freed blocks. Otherwise each training step would fault its tensors in anew."""
     if platform.libc_ver()[0] == "glibc":
-        for option, megabytes in ((M_MMAP_THRESHOLD, 32), (M_TRIM_THRESHOLD, 512), (M_TOP_PAD, 64)):
+        # Blocks as large as a ResNet's weights too, from glibc 2.35. An older one ignores more than 32.
+        sizes = (M_MMAP_THRESHOLD, 32), (M_MMAP_THRESHOLD, 128), (M_TRIM_THRESHOLD, 512), (M_TOP_PAD, 64)
+        for option, megabytes in sizes:
             ctypes.CDLL(None).mallopt(option, megabytes << 20)

@@ -79,7 +79,8 @@ def local_round(
     local.loss, local.steps = take_steps(
         context, request.member, network, optimiser, losses, first, rates, adjust, shared
     )
-    trained, state = network.weights(), _optimiser_state(plan, optimiser)
+    goes_on = plan.settings.personal or request.round < plan.settings.train.rounds  # else nothing will read the state
+    trained, state = network.weights(), _optimiser_state(plan, optimiser) if goes_on else {}
     if stepper and shared:
         state |= prefixed("step.", shared.state(stepper))
     optimiser.state.clear()  # twice the model's size, and no longer needed
@@ -89,7 +90,7 @@ def local_round(
     if thin:
         answer["parameters"], rest = thin.squeeze(answer["parameters"], request.round, len(plan.labs))
         state["unsent"] = rest / np.float32(local.share)
-    if plan.settings.personal or request.round < plan.settings.train.rounds:  # else nothing will read it
+    if goes_on:
         context.store.keep_state(state_name, request.round, state | prefixed("strategy.", local.memory))
     return answer | {"share": np.array(local.share), "loss": np.array(local.share * local.loss)}
 
