@@ -1,6 +1,5 @@
 """The kinds of request. Each declares what it discloses, and the shape of its answer from public values."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar
@@ -13,6 +12,7 @@ from fedsmear.arrays import Arrays, Shapes, shapes_of
 from fedsmear.configs.base import ADDED, Growing
 from fedsmear.errors import Refusal
 from fedsmear.privacy.mechanism import SHARED_GRID_BITS
+from fedsmear.protocol.digests import digest
 from fedsmear.protocol.fixed_point import Field, Layout
 from fedsmear.protocol.plan import Plan
 from fedsmear.registry import Registry
@@ -80,10 +80,8 @@ class Request(Growing):
     def content(self, attached: Arrays) -> str:
         """A digest of the request and of the arrays that come with it."""
         layout = {name: (array.dtype.str, array.shape) for name, array in attached.items()}
-        digest = hashlib.sha256(json.dumps([self.model_dump(mode="json"), layout], sort_keys=True).encode())
-        for name in sorted(attached):
-            digest.update(np.ascontiguousarray(attached[name]).reshape(-1).view("u1").data)
-        return digest.hexdigest()
+        header = json.dumps([self.model_dump(mode="json"), layout], sort_keys=True).encode()
+        return digest(header, [attached[name] for name in sorted(attached)])
 
     def times(self) -> int:
         """How much of its row on the approval page one answer uses up."""

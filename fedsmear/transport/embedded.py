@@ -11,6 +11,7 @@ import torch
 from flwr.app import Message
 
 from fedsmear.machine import reuse_freed_memory, usable_cores
+from fedsmear.protocol.digests import shared_digests
 from fedsmear.stopping import cancel_on
 from fedsmear.transport.apps import Endpoint, client_app
 from fedsmear.transport.grid import COORDINATOR, BaseGrid, context_of
@@ -49,10 +50,11 @@ class EmbeddedGrid(BaseGrid):
         queue = sorted(numbered.items(), key=lambda item: -self._longest[item[1].metadata.dst_node_id])
         # The fifth lab on two cores shares them from the start: in a turn of its own it would leave one idle.
         in_turns = len(queue) - len(queue) % self._workers or len(queue)
-        for place, (key, message) in enumerate(queue):
-            message.metadata.__dict__["_message_id"] = key  # a SuperLink's job, so it has no setter
-            pool = self._pool if place < in_turns else self._spare
-            self._pending[key] = pool.submit(copy_context().run, self._deliver, message)  # with the call's objects
+        with shared_digests():
+            for place, (key, message) in enumerate(queue):
+                message.metadata.__dict__["_message_id"] = key  # a SuperLink's job, so it has no setter
+                pool = self._pool if place < in_turns else self._spare
+                self._pending[key] = pool.submit(copy_context().run, self._deliver, message)  # with the call's objects
         return list(numbered)
 
     def _deliver(self, message: Message) -> Message:
