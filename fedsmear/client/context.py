@@ -25,7 +25,7 @@ from fedsmear.privacy.ledger import Charge
 from fedsmear.protocol.budget import price, trust
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import Broadcast, Request
-from fedsmear.protocol.task import model_of
+from fedsmear.protocol.task import model_of, most_answers
 from fedsmear.protocol.training import FULL_LAB, CensusRequest, Train
 from fedsmear.seeds import derive_seed, stream
 
@@ -53,12 +53,19 @@ class LabContext:
     _positions: Mapping[str, np.ndarray] = field(default_factory=dict)
     _reserved: bool = False
     _memory: dict[Any, dict[Any, Any]] = field(default_factory=dict)
+    _most: dict[type[Request], int] = field(default_factory=dict)
     _views: dict[tuple[str, ...], tuple[Blur | None, dict[str, np.ndarray]]] = field(default_factory=dict)
 
     @cached_property
     def plan(self) -> Plan:
         """The plan that runs: the approved one, following the census's choice once there is one."""
         return self._whole.plan if self._whole else self.approved.following(self.choice)
+
+    def most_answers(self, request: Request) -> int:
+        """How often the plan lets the lab answer requests of this kind."""
+        if type(request) not in self._most:
+            self._most[type(request)] = most_answers(self.plan, request)
+        return self._most[type(request)]
 
     def answering(self, request: Request, attached: Arrays, cohort: tuple[str, ...]) -> "LabContext":
         """The view for one request. An exact answer sees only the images that blurring and the floor leave."""

@@ -37,7 +37,6 @@ from fedsmear.protocol.messages import (
 )
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import Broadcast, Noised, Request
-from fedsmear.protocol.task import most_answers
 from fedsmear.protocol.training import GradientRequest
 from fedsmear.stopping import Cancelled
 from fedsmear.user_code import CodeError
@@ -184,7 +183,7 @@ class Gate:
         if not store.is_joined():  # only an invitation names the coordinator's version, and this refusal brings one
             raise Refusal(f"it has changed to fedsmear {__version__} since it joined this study")
         plan = (context := self._admit(approved, store.choice())).plan
-        broadcast, most = isinstance(request, Broadcast), most_answers(plan, request)
+        broadcast, most = isinstance(request, Broadcast), context.most_answers(request)
         if not most:
             raise Refusal("this question is not in the plan")
         request.check(plan, attached)

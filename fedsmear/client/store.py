@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -106,11 +106,9 @@ class StudyStore:
 
     def plan(self) -> "Plan | None":
         """The study's kept plan, if it has one."""
-        from fedsmear.protocol.plan import Plan  # it needs torch, and the lab's other records do not
-
         file = self._folder / "plan.json"
         with reading(file):
-            return Plan.model_validate_json(file.read_bytes()) if file.exists() else None
+            return _parse_plan(file.read_bytes()) if file.exists() else None
 
     def keep_plan(self, plan: "Plan", choice: RecipeChoice | None = None) -> None:
         """Stores the plan."""
@@ -189,6 +187,13 @@ class StudyStore:
     def drop(self) -> None:
         """Deletes all of the study's working state."""
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+@lru_cache(maxsize=4)  # the file is read for every request
+def _parse_plan(text: bytes) -> "Plan":
+    from fedsmear.protocol.plan import Plan  # it needs torch, and the lab's other records do not
+
+    return Plan.model_validate_json(text)
 
 
 class AnswerCounts:
