@@ -25,7 +25,8 @@ def map_classes(records: Sequence[Record], class_map: Mapping[str, str | None]) 
     usual = usual_spellings(labels)
     if (keys := set(map(value_key, usual))) <= YES | NO and len(keys) > 2:  # one answer, such as TRUE, also written 1
         usual = {label: str(int(value_key(label) in YES)) for label in usual}
-    return [replace(record, label=usual[label]) for record, label in zip(kept, labels, strict=True)]
+    pairs = zip(kept, map(usual.__getitem__, labels), strict=True)
+    return [record if record.label == label else replace(record, label=label) for record, label in pairs]
 
 
 def known_spellings(labels: Collection[str], classes: Sequence[str], owner: str) -> dict[str, str]:

@@ -25,17 +25,18 @@ def files_below(root: Path) -> list[Path]:
             continue
         visited.add(real)
         subfolders[:] = sorted(filterfalse(is_clutter, subfolders))
-        files += [Path(folder, name) for name in sorted(filterfalse(is_clutter, names))]
+        files += map(Path(folder).joinpath, sorted(filterfalse(is_clutter, names)))
     return files
 
 
 def find_files(root: Path) -> tuple[list[Path], list[Path]]:
     """The images below `root`, and the other files."""
-    files = files_below(root)
-    images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
+    images, others = list[Path](), list[Path]()
+    for path in files_below(root):
+        (images if path.suffix.lower() in IMAGE_SUFFIXES else others).append(path)
     if not images:
         raise UserError(f"{root} holds no {FORMAT_NAMES} image.")
-    return images, [path for path in files if path.suffix.lower() not in IMAGE_SUFFIXES]
+    return images, others
 
 
 def is_clutter(name: str) -> bool:
@@ -55,15 +56,15 @@ def label_by_folder(
     `level` counts from 1, the folders directly in `root`. A folder above the class is the site. Train, val and test
     folders are neither classes nor sites, if `own_split` allows them to be the split.
     """
-    names = [path.relative_to(root) for path in images]
-    own_split = own_split and are_split(name.as_posix() for name in names)
+    names = [path.parts[len(root.parts) :] for path in images]  # `relative_to` takes seconds at a large lab
+    own_split = own_split and are_split(map("/".join, names))
 
     def unsplit(folders: tuple[str, ...]) -> tuple[str, ...]:
         return without_split(folders) if own_split else folders
 
-    written = {name.parts[:-1] for name in names}
+    written = {name[:-1] for name in names}
     usable = {folders: folders if level else unsplit(folders) for folders in written}
-    if loose := [name for name in names if len(usable[name.parts[:-1]]) < (level or 1)]:
+    if loose := ["/".join(name) for name in names if len(usable[name[:-1]]) < (level or 1)]:
         raise UserError(
             f"Not in a class folder: {some(loose, 3)}. Sort the images into one folder a class, "
             "or give a CSV file as data.manifest."
@@ -72,9 +73,11 @@ def label_by_folder(
         level - 1 if level else _class_index(set(usable.values()), known_names, by_site, max(sorted(written), key=len))
     )
 
-    def record(path: Path, name: Path) -> Record:
-        folders = usable[name.parts[:-1]]
-        return Record(path, name.as_posix(), folders[index], site=next(iter(unsplit(folders[:index])), None))
+    sites = {folders: next(iter(unsplit(folders[:index])), None) for folders in usable.values()}
+
+    def record(path: Path, name: tuple[str, ...]) -> Record:
+        folders = usable[name[:-1]]
+        return Record(path, "/".join(name), folders[index], site=sites[folders])
 
     return list(map(record, images, names))
 

@@ -89,6 +89,8 @@ def _one_spelling(records: list[Record]) -> list[Record]:
             site=record.site and sites[record.site],
             columns={column: values[value] for column, value in record.columns.items()},
         )
+        if record.site or record.columns
+        else record
         for record in records
     ]
 
@@ -118,7 +120,8 @@ def join_spellings(records: Sequence[Record]) -> tuple[list[Record], list[list[s
     spellings = defaultdict(list)
     for spelling in sorted(usual):
         spellings[usual[spelling]].append(spelling)
-    joined = [replace(record, patient=record.patient and usual[record.patient]) for record in records]
+    respelt = {spelling for spelling in usual if usual[spelling] != spelling}
+    joined = [replace(each, patient=usual[each.patient]) if each.patient in respelt else each for each in records]
     return joined, [own for own in spellings.values() if len(own) > 1]
 
 
