@@ -6,7 +6,6 @@ from fedsmear.cli.lab_studies import describe_entry
 from fedsmear.client.deploy import operations
 from fedsmear.client.deploy.budgets import room, spending
 from fedsmear.client.deploy.home import LabHome
-from fedsmear.client.release_log import DECISION
 from fedsmear.errors import UserError
 
 
@@ -40,7 +39,7 @@ def status(arguments: Namespace) -> None:
         print(f"  {room(set(bounded), policy.cap, 'All of them')}")
     if unbounded:
         print(f"{unbounded:,} patients have no bound: a study without such a guarantee used them.")
-    for entry in [entry for entry in store.releases.verified() if entry["kind"] != DECISION][-1:]:
+    if entry := store.releases.last_sent():
         print(f"Last sent: {describe_entry(entry)}")
         if entry["outcome"] != "done" and store.errors.exists():
             print(f"Causes are in {store.errors}.")

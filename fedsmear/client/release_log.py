@@ -110,13 +110,21 @@ class ReleaseLog:
 
     def verified(self) -> list[dict[str, Any]]:
         """Every entry, with its receipt. A cut-off end shows only against a receipt that someone else holds."""
+        return [json.loads(entry) | {"receipt": receipt} for _, entry, receipt in self._verified_rows()]
+
+    def last_sent(self) -> Entry | None:
+        """The last entry that is no decision, once the whole chain is verified."""
+        entries = (json.loads(entry) for _, entry, _ in reversed(self._verified_rows()))
+        return next((entry for entry in entries if entry["kind"] != DECISION), None)
+
+    def _verified_rows(self) -> list[tuple[int, str, str]]:
         rows = self._database.rows("SELECT number, entry, receipt FROM entries ORDER BY number")
         head = ""
         for number, entry, receipt in rows:
             head = _chain(head, entry)
             if head != receipt:
                 raise UserError(f"The release log was changed at or just before entry {number}.")
-        return [json.loads(entry) | {"receipt": receipt} for _, entry, receipt in rows]
+        return rows
 
 
 def _append(sql: sqlite3.Connection, facts: Entry) -> str:
