@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 Arrays = Mapping[str, np.ndarray]
+Weights = dict[str, np.ndarray]  # a model's flat "parameters" and "buffers", float32
 
 
 def under(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:

@@ -1,7 +1,6 @@
 """`fedsmear coordinator cost`, `submit`, `studies`, `cancel` and `resume`."""
 
 from argparse import Namespace
-from typing import TYPE_CHECKING
 
 from fedsmear.configs.description import LABELS
 from fedsmear.errors import UserError, brief
@@ -9,11 +8,10 @@ from fedsmear.files import write_json
 from fedsmear.report.wording import size
 from fedsmear.server.deploy import studies as operations
 from fedsmear.server.deploy.progress import Progress
+from fedsmear.server.deploy.proposal import Proposal
+from fedsmear.server.deploy.proposal import submit as add_to_queue
 from fedsmear.server.deploy.register import Register, Study
 from fedsmear.transport.superlink.home import CoordinatorHome
-
-if TYPE_CHECKING:
-    from fedsmear.server.deploy.proposal import Proposal
 
 LATEST_EVENTS = 10
 
@@ -27,7 +25,7 @@ def cost(arguments: Namespace) -> None:
     home = CoordinatorHome.open(arguments.home)
     if arguments.json and arguments.json.exists():
         raise UserError(f"{arguments.json} already exists. Name a new file.")
-    from fedsmear.server.deploy.proposal import propose
+    from fedsmear.server.deploy.costing import propose
 
     proposal = propose(home, *arguments.overrides)
     if arguments.json:
@@ -35,7 +33,7 @@ def cost(arguments: Namespace) -> None:
     _show_cost(proposal)
 
 
-def _show_cost(proposal: "Proposal") -> None:
+def _show_cost(proposal: Proposal) -> None:
     print(proposal.privacy, f"Each of {', '.join(proposal.settings['labs'])} would release, at most:", sep="\n")
     for meaning, times in proposal.releases:
         print(f"  {times:>6,} x {meaning}")
@@ -48,10 +46,10 @@ def _show_cost(proposal: "Proposal") -> None:
 def submit(arguments: Namespace) -> None:
     """Checks a study, and puts it in the queue."""
     register = _register(arguments)
-    from fedsmear.server.deploy import proposal
+    from fedsmear.server.deploy.costing import propose
 
-    proposed = proposal.propose(register.home, *arguments.overrides)
-    study = proposal.submit(register, proposed)
+    proposed = propose(register.home, *arguments.overrides)
+    study = add_to_queue(register, proposed)
     print(proposed.privacy)
     _say_queued(register, study)
 

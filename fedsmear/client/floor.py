@@ -3,15 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fedsmear.errors import Refusal
-
-if TYPE_CHECKING:
-    from fedsmear.protocol.plan import Plan
-
+from fedsmear.protocol.plan import Plan
 
 MOST_SHARE = 0.06  # of a split, that blurring leaves out
 GROUP_PATIENTS = 2
@@ -37,7 +34,7 @@ class Floor:
         """Whether there are enough of both. `patients` has an entry for each distinct image."""
         return len(patients) >= self.images and len(np.unique(patients)) >= self.patients
 
-    def check_training(self, plan: "Plan") -> None:
+    def check_training(self, plan: Plan) -> None:
         """Refuses training settings that would put too few images behind an update.
 
         It reads the plan alone: a refusal that turned on the lab's size would let the coordinator measure that.

@@ -9,11 +9,10 @@ from fedsmear.client.policy import Policy
 from fedsmear.client.store import Store
 from fedsmear.data.imageset import ImageSet
 from fedsmear.privacy.secure_aggregation import Masker
+from fedsmear.protocol.plan import Plan
 
 if TYPE_CHECKING:
     import torch
-
-    from fedsmear.protocol.plan import Plan
 
 
 Splits = Mapping[str, ImageSet]
@@ -30,10 +29,10 @@ class LocalDataset:
 class Approver(Protocol):
     """Whatever stands for the person who approves studies at a lab."""
 
-    def check(self, plan: "Plan", vet: Callable[[LocalDataset], int]) -> None:
+    def check(self, plan: Plan, vet: Callable[[LocalDataset], int]) -> None:
         """Raises a Refusal unless the lab may load its images. `vet` says how many patients would lose their bound."""
 
-    def confirm(self, plan: "Plan", losing_bounds: int, splits: Splits) -> None:
+    def confirm(self, plan: Plan, losing_bounds: int, splits: Splits) -> None:
         """Raises a Refusal unless so many patients may lose their bound."""
 
     def shelve(self, study: str) -> None:
@@ -42,7 +41,7 @@ class Approver(Protocol):
     def remind(self, study: str) -> None:
         """Raises `NotYet` while the study still needs a person."""
 
-    def retire(self, plan: "Plan") -> None:
+    def retire(self, plan: Plan) -> None:
         """Ends a closed study's approval."""
 
 
@@ -53,7 +52,7 @@ class Lab:
     policy: Policy
     store: Store
     masker: Masker
-    load: Callable[["Plan"], LocalDataset]
+    load: Callable[[Plan], LocalDataset]
     secret: bytes  # behind batches, shuffles and blurring, which the coordinator must not know
     device: "torch.device"
     approver: Approver | None = None

@@ -12,11 +12,11 @@ from fedsmear.configs.heads import KINDS
 from fedsmear.configs.privacy import MIN_IMAGES, MIN_PATIENTS
 from fedsmear.errors import Refusal
 from fedsmear.privacy.filter import DEFAULT_CAP, Budget
+from fedsmear.protocol.plan import Plan
 from fedsmear.spelling import heading
 
 if TYPE_CHECKING:
     from fedsmear.data.imageset import ImageSet
-    from fedsmear.protocol.plan import Plan
 
 
 def _is_among(column: str, patterns: tuple[str, ...]) -> bool:
@@ -65,7 +65,7 @@ class Policy(Frozen):
         """Whether scores by this column need a person's approval, even where studies do not."""
         return not (self.bars(column) or _is_among(column, self.group_by))
 
-    def can_sum(self, plan: "Plan") -> bool:
+    def can_sum(self, plan: Plan) -> bool:
         """Whether the study has enough labs for this one to add to a sum."""
         return not plan.secure_sums or len(plan.labs) >= self.min_cohort
 
@@ -80,7 +80,7 @@ class Policy(Frozen):
             "Add data, keep to private studies, or lower min_images and min_patients."
         )
 
-    def check(self, plan: "Plan") -> None:
+    def check(self, plan: Plan) -> None:
         """Refuses a plan that the policy does not allow. It looks at no data."""
         if plan.task not in self.tasks:
             raise Refusal(f"its policy does not accept the task {plan.task}")

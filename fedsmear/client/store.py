@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors import safe_open
@@ -24,13 +23,10 @@ from fedsmear.errors import Refusal, UserError
 from fedsmear.files import make_folder, read_versioned, write_atomically, write_json
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.secure_aggregation import SecAggRounds
+from fedsmear.protocol.part import Part
+from fedsmear.protocol.plan import Plan
 from fedsmear.sealed import read_arrays, reading, write_arrays
 from fedsmear.version import __version__
-
-if TYPE_CHECKING:
-    from fedsmear.models.part import Part
-    from fedsmear.protocol.plan import Plan
-
 
 FORMAT = 1
 GROUPINGS_FORMAT = 1
@@ -104,13 +100,13 @@ class StudyStore:
     def __init__(self, folder: Path, provenance: Provenance) -> None:
         self._folder, self._provenance = folder, provenance
 
-    def plan(self) -> "Plan | None":
+    def plan(self) -> Plan | None:
         """The study's kept plan, if it has one."""
         file = self._folder / "plan.json"
         with reading(file):
             return _parse_plan(file.read_bytes()) if file.exists() else None
 
-    def keep_plan(self, plan: "Plan", choice: RecipeChoice | None = None) -> None:
+    def keep_plan(self, plan: Plan, choice: RecipeChoice | None = None) -> None:
         """Stores the plan."""
         write_atomically(self._folder / "plan.json", plan.model_dump_json().encode())
         if choice:
@@ -153,7 +149,7 @@ class StudyStore:
         """The arrays without their stamp, for what is the lab's own affair and differs from lab to lab."""
         return read_arrays(self._folder / f"{name}.safetensors", required=False)[0]
 
-    def frozen(self, part: "Part") -> np.ndarray:
+    def frozen(self, part: Part) -> np.ndarray:
         """A model's frozen weights. They need no stamp, since the plan holds their digest."""
         return self.load(part.file)["frozen"]
 
@@ -190,9 +186,7 @@ class StudyStore:
 
 
 @lru_cache(maxsize=4)  # the file is read for every request
-def _parse_plan(text: bytes) -> "Plan":
-    from fedsmear.protocol.plan import Plan  # it needs torch, and the lab's other records do not
-
+def _parse_plan(text: bytes) -> Plan:
     return Plan.model_validate_json(text)
 
 

@@ -4,41 +4,16 @@ So `parameters()` and the flat weights hold just what trains, and all that optim
 need not know of the rest.
 """
 
-import hashlib
 from collections.abc import Collection, Iterator
 from itertools import chain
 from operator import attrgetter
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
-from fedsmear.configs.base import Frozen
-from fedsmear.configs.lora import Rank
 from fedsmear.models.lora import LowRank, adapt
 from fedsmear.models.weights import FlatModule, flatten, unflatten
-
-
-class Part(Frozen):
-    """What trains in a model, and a digest of the frozen rest, which a lab approves with the plan."""
-
-    trained: tuple[str, ...]  # the names of parameters and statistics
-    adapted: tuple[str, ...]  # the names of the layers that have LoRA
-    rank: Rank | None
-    whole: NonNegativeInt  # the parameters of the whole model
-    frozen: NonNegativeInt  # the length of the frozen weights' flat vector
-    digest: str = Field(pattern=r"^[0-9a-f]{64}$")
-
-    @property
-    def file(self) -> str:
-        """The name under which the frozen weights are kept, at the coordinator and at a lab."""
-        return f"frozen-{self.digest}"
-
-
-def digest_of(frozen: np.ndarray) -> str:
-    """The SHA-256 of a flat vector's bytes."""
-    return hashlib.sha256(np.ascontiguousarray(frozen).view(np.uint8).data).hexdigest()
 
 
 def restrict(model: FlatModule, trained: Collection[str], adapted: Collection[str], rank: int | None) -> None:

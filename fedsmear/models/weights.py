@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-Weights = dict[str, np.ndarray]  # "parameters" and "buffers", float32
+from fedsmear.arrays import Weights
 
 
 class FlatModule(nn.Module):

@@ -14,6 +14,8 @@ from typing import Any
 
 import scipy
 
+SHARED_GRID_BITS = 24  # shared noise is added to whole steps of 6e-8 of one unit's greatest influence
+
 
 @dataclass(frozen=True)
 class Release:

@@ -13,12 +13,11 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from fedsmear.privacy.accounting import Release
+from fedsmear.privacy.accounting import SHARED_GRID_BITS, Release
 from fedsmear.privacy.randomness import KeyStream, discrete_gaussian
 
 # Gradient lengths are computed in float32, so contributions are cut a little shorter than the bound.
 ROUNDING_MARGIN = 1.001
-SHARED_GRID_BITS = 24  # shared noise is added to whole steps of 6e-8 of one unit's greatest influence
 # Steps of noise beyond the Gaussian's. With them, a sum of discrete Gaussians is a rounded continuous one, to within
 # a factor of 1 + exp(-10,000) in the chance of any outcome.
 SMOOTHING_STEPS = 32

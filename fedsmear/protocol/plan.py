@@ -14,7 +14,7 @@ from fedsmear.configs.hooks import AT_LABS
 from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.configs.schema import StudySettings
 from fedsmear.models.architecture import Architecture, DetectorArchitecture
-from fedsmear.models.part import Part
+from fedsmear.protocol.part import Part
 from fedsmear.strategies import BUILT_IN
 from fedsmear.strategies.compression import Compression
 

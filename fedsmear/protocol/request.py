@@ -11,7 +11,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from fedsmear.arrays import Arrays, Shapes, shapes_of
 from fedsmear.configs.base import ADDED, Growing
 from fedsmear.errors import Refusal
-from fedsmear.privacy.mechanism import SHARED_GRID_BITS
+from fedsmear.privacy.accounting import SHARED_GRID_BITS
 from fedsmear.protocol.digests import digest
 from fedsmear.protocol.fixed_point import Field, Layout
 from fedsmear.protocol.plan import Plan

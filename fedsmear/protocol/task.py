@@ -9,8 +9,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from fedsmear.models.generators import GLOBAL_RANDOM
-from fedsmear.models.part import Part, load_frozen, restrict
+from fedsmear.models.part import load_frozen, restrict
 from fedsmear.models.weights import FlatModule
+from fedsmear.protocol.part import Part
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import Broadcast, Noised, Request
 from fedsmear.protocol.training import FrozenWeights

@@ -6,8 +6,8 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from fedsmear.arrays import Arrays, Shapes
 from fedsmear.errors import Refusal
-from fedsmear.models.part import digest_of
 from fedsmear.protocol.fixed_point import Field, Layout
+from fedsmear.protocol.part import digest_of
 from fedsmear.protocol.plan import Plan
 from fedsmear.protocol.request import REAL, Broadcast, ByRound, Noised, Request, WithPrior, WithWeights
 from fedsmear.splits import SPLITS

@@ -15,9 +15,9 @@ import numpy as np
 from fedsmear.arrays import Arrays
 from fedsmear.configs.recipes import RecipeChoice
 from fedsmear.files import check_format
-from fedsmear.models.part import Part
 from fedsmear.models.weights import Weights
 from fedsmear.progress import say
+from fedsmear.protocol.part import Part
 from fedsmear.protocol.plan import FORMAT, Plan, PlannedBackbone
 from fedsmear.protocol.results import TrainingSummary
 from fedsmear.protocol.task import RECIPE_STAGE

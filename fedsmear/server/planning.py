@@ -13,9 +13,9 @@ from fedsmear.configs.schema import StudySettings
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.detector.bundle import DetectorBundle
 from fedsmear.models.members import Head
-from fedsmear.models.part import Part
 from fedsmear.models.weights import Weights
 from fedsmear.plugins import require
+from fedsmear.protocol.part import Part
 from fedsmear.protocol.plan import Plan, PlannedBackbone
 from fedsmear.protocol.rules import check_feasible, try_planned_hooks
 from fedsmear.registry import Registry

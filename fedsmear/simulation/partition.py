@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.cluster import KMeans
 
 from fedsmear import plugins
 from fedsmear.errors import UserError
@@ -44,6 +43,8 @@ def label(groups: Groups, labs: int, alpha: float, rng: np.random.Generator) -> 
 
 def stain(groups: Groups, labs: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
     """k-means on mean colour, fitted without the test patients so that every lab has some to train on."""
+    from sklearn.cluster import KMeans  # it takes a second to load
+
     fitted = groups.stains[~groups.test]
     if len(np.unique(fitted, axis=0)) < labs:
         raise UserError(f"The images have fewer than {labs} different stains. Lower labs, or use partition=iid.")

@@ -1,4 +1,4 @@
-"""Aggregation, one algorithm a file."""
+"""Aggregation, one algorithm a file. Plans name strategies, so torch is loaded only where a lab trains with one."""
 
 from fedsmear import plugins
 from fedsmear.configs.federation import StrategySettings

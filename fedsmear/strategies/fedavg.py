@@ -1,15 +1,16 @@
 """Federated averaging (McMahan et al. 2017), written as a sum. Every other strategy changes a part of it."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from torch import Tensor
 
-from fedsmear.arrays import Arrays
+from fedsmear.arrays import Arrays, Weights
 from fedsmear.configs.federation import StrategySettings
 from fedsmear.configs.validation import validated
-from fedsmear.models.weights import Weights
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass
@@ -49,7 +50,7 @@ class FedAvg:
         """How many labs the strategy needs."""
         return 1
 
-    def adjust(self, parameters: list[Tensor], local: LocalRound) -> None:
+    def adjust(self, parameters: list["Tensor"], local: LocalRound) -> None:
         """May change the gradients, at a lab, between each clipped backward pass and its step."""
 
     def contribution(self, change: Weights, local: LocalRound) -> Arrays:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedsmear.models.weights import Weights
+from fedsmear.arrays import Weights
 from fedsmear.strategies.fedavg import FedAvg
 
 SECOND_DECAY = 0.99

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from fedsmear.arrays import Arrays
-from fedsmear.models.weights import Weights
+from fedsmear.arrays import Arrays, Weights
 from fedsmear.strategies.fedavg import FedAvg, LocalRound
 
 

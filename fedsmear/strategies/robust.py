@@ -1,10 +1,9 @@
 """Aggregates that a few poisoned labs cannot move far. Every lab counts alike, since it could lie about its size."""
 
 import numpy as np
-from scipy.spatial.distance import pdist, squareform
+import scipy
 
-from fedsmear.arrays import Arrays
-from fedsmear.models.weights import Weights
+from fedsmear.arrays import Arrays, Weights
 from fedsmear.strategies.fedavg import FedAvg, LocalRound
 
 KINDS = ("parameters", "buffers")
@@ -45,8 +44,7 @@ class Krum(Robust):
 
     def combine(self, answers: list[Arrays]) -> Weights:
         honest = len(answers) - self.settings.faulty
-        distances = squareform(
-            pdist([np.concatenate([each[kind] for kind in KINDS]) for each in answers], "sqeuclidean")
-        )
+        updates = [np.concatenate([each[kind] for kind in KINDS]) for each in answers]
+        distances = scipy.spatial.distance.squareform(scipy.spatial.distance.pdist(updates, "sqeuclidean"))
         kept = np.argsort(np.sort(distances, axis=1)[:, 1 : honest - 1].sum(axis=1), kind="stable")[:honest]
         return {kind: np.mean([answers[lab][kind] for lab in sorted(kept)], axis=0) for kind in KINDS}

@@ -4,30 +4,36 @@ A control is the mean gradient of the last round. For plain SGD that is the pape
 Labs send the control itself, not its change, so that one which misses a round leaves no lasting error.
 """
 
-import numpy as np
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
-from fedsmear.arrays import Arrays
-from fedsmear.models.weights import Weights, flatten, shaped_like
+import numpy as np
+
+from fedsmear.arrays import Arrays, Weights
 from fedsmear.strategies.fedavg import FedAvg, LocalRound
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Scaffold(FedAvg):
     """Corrects each local gradient by the difference between the global control and the lab's."""
 
     extra_vectors = ("control",)
-    _corrections: list[Tensor] | None = None
+    _corrections: list["Tensor"] | None = None
 
-    def adjust(self, parameters: list[Tensor], local: LocalRound) -> None:
+    def adjust(self, parameters: list["Tensor"], local: LocalRound) -> None:
+        from fedsmear.models.weights import shaped_like
+
         if self._corrections is None:
             self._corrections = shaped_like(local.start["control"] - local.memory.get("control", 0), parameters)
-            self._totals = [torch.zeros_like(parameter) for parameter in parameters]
+            self._totals = [parameter.detach().clone().zero_() for parameter in parameters]
         for parameter, total, correction in zip(parameters, self._totals, self._corrections, strict=True):
             if parameter.grad is not None:
                 total += parameter.grad.nan_to_num(0, 0, 0)  # in float16 a step may overflow, and is then skipped
                 parameter.grad += correction
 
     def contribution(self, change: Weights, local: LocalRound) -> Arrays:
+        from fedsmear.models.weights import flatten
+
         local.memory["control"] = flatten(self._totals) / np.float32(local.steps)
         return super().contribution(change | {"control": local.memory["control"]}, local)

@@ -17,9 +17,9 @@ from fedsmear.client.gate import Gate
 from fedsmear.client.policy import Policy
 from fedsmear.configs import compose
 from fedsmear.privacy import mechanism
-from fedsmear.privacy.accounting import epsilon_of
+from fedsmear.privacy.accounting import SHARED_GRID_BITS, epsilon_of
 from fedsmear.privacy.ledger import Ledger, Trust
-from fedsmear.privacy.mechanism import SHARED_GRID_BITS, Query
+from fedsmear.privacy.mechanism import Query
 from fedsmear.privacy.secure_aggregation import unmask
 from fedsmear.protocol.budget import releases, summed_noise
 from fedsmear.protocol.guarantee import guarantee

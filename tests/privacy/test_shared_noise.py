@@ -11,8 +11,8 @@ from scipy import stats
 
 from fedsmear.errors import Refusal
 from fedsmear.privacy import mechanism
-from fedsmear.privacy.accounting import Release, epsilon_of
-from fedsmear.privacy.mechanism import SHARED_GRID_BITS, Query, Vectors, private_sum, whole_steps
+from fedsmear.privacy.accounting import SHARED_GRID_BITS, Release, epsilon_of
+from fedsmear.privacy.mechanism import Query, Vectors, private_sum, whole_steps
 from fedsmear.privacy.randomness import discrete_gaussian
 from fedsmear.privacy.secure_aggregation import SecAggRound, SecAggRounds
 

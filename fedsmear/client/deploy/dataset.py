@@ -4,7 +4,6 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,19 +21,16 @@ from fedsmear.data.sources import list_either, list_for, spelt_as, ungrouped
 from fedsmear.data.splits import class_counts, hold_out, split_by_hash, split_for_fold
 from fedsmear.errors import UserError
 from fedsmear.files import make_folder
+from fedsmear.protocol.plan import Plan
 from fedsmear.seeds import stream
 from fedsmear.spelling import fold
 from fedsmear.splits import NO_SPLIT, SPLITS, TEST, TRAIN, VALIDATION
-
-if TYPE_CHECKING:
-    from fedsmear.protocol.plan import Plan
-
 
 FEWEST_TO_STRATIFY = 5
 THUMBNAILS = ImageSettings(size=16, colour="plain")
 
 
-def study_records(data: DataSettings, plan: "Plan") -> list[Record]:
+def study_records(data: DataSettings, plan: Plan) -> list[Record]:
     """The lab's images, with the study's names for their classes."""
     return spelt_as(
         list_for(data, plan.settings.rules.labels, known=plan.classes, wanted=tuple(plan.group_by)).records,
@@ -43,7 +39,7 @@ def study_records(data: DataSettings, plan: "Plan") -> list[Record]:
     )
 
 
-def load_dataset(data: DataSettings, store: Store, secret: bytes, plan: "Plan") -> LocalDataset:
+def load_dataset(data: DataSettings, store: Store, secret: bytes, plan: Plan) -> LocalDataset:
     """The images of an approved study. Their splits are written down, and so are the corrections that it uses."""
     if not (store.study(plan.study).plan() or plan.study in store.ledger.costs()):  # it has not begun
         _pin_corrections(store.corrections, plan)
@@ -58,7 +54,7 @@ def load_dataset(data: DataSettings, store: Store, secret: bytes, plan: "Plan") 
     return _dealt(images, np.where(usable, fold_splits(lasting, images, data, secret, plan), NO_SPLIT), inventory)
 
 
-def _pin_corrections(corrections: Corrections, plan: "Plan") -> None:
+def _pin_corrections(corrections: Corrections, plan: Plan) -> None:
     """A fold takes those of the last fold before it with the same settings, so a cross-validation has one truth."""
     if not (number := plan.settings.fold):
         corrections.pin(plan.study)
@@ -69,7 +65,7 @@ def _pin_corrections(corrections: Corrections, plan: "Plan") -> None:
 
 
 def reload_dataset(
-    data: DataSettings, store: Store, plan: "Plan", splits: Mapping[str, str], cache: PixelCache
+    data: DataSettings, store: Store, plan: Plan, splits: Mapping[str, str], cache: PixelCache
 ) -> LocalDataset:
     """The images of a finished study that may still be used, in the `splits` that it gave them, with today's labels."""
     records = _consenting(study_records(data, plan), store, plan.private)
@@ -98,7 +94,7 @@ def corrected_images(
     return replace(images, labels=labels), usable
 
 
-def preview_dataset(data: DataSettings, store: Store, secret: bytes, plan: "Plan | None" = None) -> LocalDataset:
+def preview_dataset(data: DataSettings, store: Store, secret: bytes, plan: Plan | None = None) -> LocalDataset:
     """Who would be in which split, without pixels. It ignores a plan's classes and folds, which could probe the lab."""
     private = bool(plan and plan.private)
     inventory = take_inventory(_consenting(list_either(data).records, store, private), THUMBNAILS)
@@ -147,7 +143,7 @@ def _dealt(images: ImageSet, splits: np.ndarray, inventory: Inventory) -> LocalD
     )
 
 
-def fold_splits(lasting: np.ndarray, images: ImageSet, data: DataSettings, secret: bytes, plan: "Plan") -> np.ndarray:
+def fold_splits(lasting: np.ndarray, images: ImageSet, data: DataSettings, secret: bytes, plan: Plan) -> np.ndarray:
     """Each image's split in this study. In a cross-validation the lasting test patients stay unseen, and in no fold."""
     if not (plan.settings.folds and plan.settings.fold):
         return lasting

@@ -13,9 +13,10 @@ from fedsmear.errors import UserError, brief, did_you_mean, some
 from fedsmear.models.lora import can_adapt, draw_all
 from fedsmear.models.network import Network
 from fedsmear.models.own import short_name
-from fedsmear.models.part import Part, digest_of, frozen_weights, restrict
+from fedsmear.models.part import frozen_weights, restrict
 from fedsmear.privacy.gradients import trainable
 from fedsmear.progress import say
+from fedsmear.protocol.part import Part, digest_of
 from fedsmear.seeds import derive_seed
 
 BACKBONE, HEAD = "backbone.", "head."

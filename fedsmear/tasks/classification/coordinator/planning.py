@@ -17,10 +17,10 @@ from fedsmear.fusion.result import Fusion
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.names import stand_in_note
 from fedsmear.models.network import Network
-from fedsmear.models.part import Part
 from fedsmear.models.pretrained import centre_features, is_centred, starting_network
 from fedsmear.models.weights import Weights
 from fedsmear.progress import say
+from fedsmear.protocol.part import Part
 from fedsmear.protocol.plan import PlannedBackbone
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.delivery import Parcel

@@ -5,11 +5,6 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GroupKFold
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from fedsmear.client.results import REVIEWERS
 from fedsmear.models.bundle import Bundle
@@ -40,6 +35,13 @@ def opinions(
 
 def _cross_validated(features: np.ndarray, labels: np.ndarray, patients: np.ndarray, own: np.ndarray) -> np.ndarray:
     """Each image's probabilities from a linear head. The model's `own` stand where other patients teach too little."""
+    # Every lab loads this module, and scikit-learn takes a second.
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import GroupKFold
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
     found, rng = own.copy(), np.random.default_rng(0)
     if len(labels) < FEWEST_IMAGES or (folds := min(FOLDS, len(np.unique(patients)))) < 2:
         return found
