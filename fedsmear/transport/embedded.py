@@ -48,14 +48,23 @@ class EmbeddedGrid(BaseGrid):
         numbered = {str(next(self._ids)): message for message in messages}
         # The slowest labs go first, so that no core waits for one of them at the end of a round.
         queue = sorted(numbered.items(), key=lambda item: -self._longest[item[1].metadata.dst_node_id])
-        # The fifth lab on two cores shares them from the start: in a turn of its own it would leave one idle.
+        # The fifth lab on two cores shares the last turn. Before or after that, one lab could be left to finish alone.
         in_turns = len(queue) - len(queue) % self._workers or len(queue)
+        last_turn = None
         with shared_digests():
             for place, (key, message) in enumerate(queue):
                 message.metadata.__dict__["_message_id"] = key  # a SuperLink's job, so it has no setter
-                pool = self._pool if place < in_turns else self._spare
-                self._pending[key] = pool.submit(copy_context().run, self._deliver, message)  # with the call's objects
+                if place == in_turns - 1:
+                    last_turn = self._pool.submit(lambda: None)
+                pool, turn = (self._pool, None) if place < in_turns else (self._spare, last_turn)
+                # The context has the call's objects.
+                self._pending[key] = pool.submit(copy_context().run, self._deliver_in, turn, message)
         return list(numbered)
+
+    def _deliver_in(self, turn: Future[None] | None, message: Message) -> Message:
+        if turn:
+            turn.result()
+        return self._deliver(message)
 
     def _deliver(self, message: Message) -> Message:
         node, started = message.metadata.dst_node_id, time.monotonic()
