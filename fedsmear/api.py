@@ -26,9 +26,10 @@ MODULES = {
     "evaluate": "inference.evaluate",
     "adapt": "inference.adapt",
     "calibrate": "slide.calibrate",
+    "convert": "inference.convert",
     "export": "inference.export",
     "features_for": "inference.export",
-    "pixels_for": "inference.export",
+    "pixels_for": "inference.predict",
     "check_data": "data.check",
     "audit_run": "audit.run",
     "paper": "papers.run",
@@ -38,7 +39,8 @@ MODULES = {
 
 def load(name: str) -> Callable[..., Any]:
     """The class or function of that name. A full disk or a damaged file reaches its caller as a UserError."""
-    found = getattr(import_module(f"fedsmear.{MODULES[name]}"), name)
+    with explained():
+        found = getattr(import_module(f"fedsmear.{MODULES[name]}"), name)
     if isinstance(found, type):
         return found
     function = explained()(found)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from fedsmear.errors import UserError, brief
@@ -60,6 +61,11 @@ def as_fault(error: BaseException) -> MachineFault | None:
         return MachineFault(
             f"There is not enough memory ({brief(error, 120) or 'none is left'}). "
             "Lower train.batch_size or image.size, choose smaller backbones, or use a larger machine."
+        )
+    if isinstance(error, ModuleNotFoundError) and not find_spec("torch"):
+        return MachineFault(
+            f"This needs {str(error.name).partition('.')[0]}, and only what prediction needs is installed here. "
+            f"In the clone, run: pip install {'imagecodecs' if error.name == 'imagecodecs' else '.'}"
         )
     return MachineFault(brief(error, 1000)) if isinstance(error, OSError) else None
 

@@ -89,6 +89,11 @@ def test_a_stored_adapted_bundle_predicts_and_marks_the_same(tmp_path):
     assert found.probabilities[0, 0] == pytest.approx(0.95131, abs=1e-3) and found.unfamiliar.tolist() == [False, True]
 
 
+def test_a_stored_graph_predicts_as_the_bundle_that_it_was_made_from():
+    found = fedsmear.predict(STORED.with_name("7") / "model", STORED / "synthetic-cell.png")
+    assert found.probabilities[0, 0] == pytest.approx(0.98974, abs=1e-3) and found.has_reference
+
+
 def test_a_stored_rule_for_patients_opens_whole():
     model = STORED.with_name("5") / "model"
     assert fedsmear.predict(model, STORED / "synthetic-cell.png").probabilities[0, 0] == pytest.approx(

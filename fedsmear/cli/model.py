@@ -1,4 +1,4 @@
-"""`predict`, `evaluate`, `adapt`, `calibrate` and `export`."""
+"""`predict`, `evaluate`, `adapt`, `calibrate`, `convert` and `export`."""
 
 import json
 from argparse import Namespace
@@ -7,9 +7,11 @@ from pathlib import Path
 import fedsmear
 from fedsmear.errors import some
 from fedsmear.inference.predict import predict_to_file
+from fedsmear.models.manifest import INT8, opened_manifest
 from fedsmear.progress import say
 from fedsmear.report.patients import detection_limit, patient_lines
 from fedsmear.report.task_report import report_for
+from fedsmear.report.wording import int8_line
 
 
 def predict(arguments: Namespace) -> None:
@@ -92,7 +94,21 @@ def calibrate(arguments: Namespace) -> None:
     print(f"That leaves out what is listed in {done['seen_list'].name}, beside the model. Keep that file at your lab.")
 
 
+def convert(arguments: Namespace) -> None:
+    """Gives an earlier release's model its graph."""
+    seen_list = fedsmear.convert(arguments.model, arguments.out)
+    print(f"Wrote {arguments.out}, which predicts as {arguments.model} does, and needs no torch for it.")
+    if seen_list:
+        print(f"`evaluate` leaves out what is listed in {seen_list.name}, beside it. Keep that file at your lab.")
+
+
 def export(arguments: Namespace) -> None:
     """Writes a classifier as ONNX."""
-    gap = fedsmear.export(arguments.model, arguments.out)
-    print(f"Wrote model.onnx and model-card.html into {arguments.out}. It agrees with `predict` to {gap:.0e}.")
+    out: Path = arguments.out
+    gap = fedsmear.export(arguments.model, out, int8=arguments.int8, patient_pattern=arguments.patient_pattern)
+    if not arguments.int8:
+        print(f"Wrote model.onnx and model-card.html into {out}. It agrees with `predict` to {gap:.0e}.")
+        return
+    with opened_manifest(out, verify=False) as manifest:
+        print(f"Wrote an int8 model.onnx and model-card.html into {out}, which `predict` takes as a model.")
+        print(int8_line(manifest[INT8]))

@@ -135,8 +135,14 @@ def _model_commands(add: Add) -> None:
     option("--out", type=Path, required=True, metavar="NEW", help="a new folder")
     option("--include-seen", action="store_true", help="keep the patients that the model has seen")
 
+    option = add("convert", "copy an earlier release's model, with the graph that predicts without torch", model=MODEL)
+    option("--out", type=Path, required=True, metavar="NEW", help="a new folder")
+
     option = add("export", "write a classifier as ONNX, with a model card", model="a run, or its `model` folder")
     option("--out", type=Path, default=Path("export"), help="a new folder; default: export")
+    int8 = "files, folders or manifests: makes an int8 model on some of them, and checks it on the others"
+    option("--int8", nargs="+", type=Path, metavar="IMAGES", help=int8)
+    option("--patient-pattern", metavar="REGEX", help="finds the patient's id in the names of those, or `none`")
 
     example = "data.class_map.sick=Parasitized"
     option = add("evaluate", "score a saved model on labelled images", example, model=MODEL, source=LABELLED)

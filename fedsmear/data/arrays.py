@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 
 from fedsmear import plugins
-from fedsmear.configs.compose import Defaults, PrivateDefaults
 from fedsmear.configs.data import DataSettings
 from fedsmear.configs.images import LARGEST_SIDE, SMALLEST_SIDE
 from fedsmear.configs.schema import StudySettings
@@ -104,11 +103,13 @@ class Data:
         sides = (self.shape or ())[1:]
         return min(LARGEST_SIDE, max(sides) * _repeats(*sides)) if sides else None
 
-    def defaults(self) -> list[Defaults]:
+    def defaults(self) -> list[dict[str, Any]]:
         """The settings that suit these images.
 
         :meta private:
         """
+        from fedsmear.configs.compose import Defaults, PrivateDefaults  # and Hydra, for which `predict` need not wait
+
         defaults = Defaults({"image.values": values_of(self._images)})
         if "site" in self._columns:
             defaults["partition"] = "site"
@@ -118,7 +119,7 @@ class Data:
             except UserError:  # the names do not tell, so it is class 1, as in scikit-learn
                 defaults["data.positive"] = self.classes[1]
         usual = values_of(self._images, USUAL)
-        return [defaults] + [PrivateDefaults({"image.values": usual})] * (usual != defaults["image.values"])
+        return [defaults, *[PrivateDefaults({"image.values": usual})] * (usual != defaults["image.values"])]
 
     def fingerprint(self) -> str:
         """A digest of the images and of all that is said of them.

@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
-
 from fedsmear.errors import UserError, some
 from fedsmear.spelling import heading
 
@@ -95,5 +93,7 @@ def check_size(file: Path, size: int | None = None) -> None:
 
 def read_text(file: Path) -> str:
     """A file's text, from UTF-8, UTF-16 with its byte order mark, or Windows-1252: what spreadsheets save."""
+    from bs4.dammit import UnicodeDammit  # slow to import, and images alone do not need it
+
     check_size(file)
     return UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""

@@ -5,8 +5,6 @@ last column to the boxes that it finds.
 """
 
 import numpy as np
-import torch
-from torchvision.ops import box_iou, nms
 
 CLASS, SCORE, STAGE = 4, 5, 6
 SAME_OBJECT = 0.55  # the overlap from which two boxes of one class are one object, as in Solovyev et al. (2021)
@@ -25,6 +23,9 @@ def box_classes(labelled: np.ndarray) -> np.ndarray:
 
 def overlaps(first: np.ndarray, second: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The pairs of one class whose intersection over union is at least `least`: their two rows, and that figure."""
+    import torch
+    from torchvision.ops import box_iou
+
     parts, order = [np.empty((3, 0))], np.argsort(first[:, 1], kind="stable")
     for start in range(0, len(first), ROWS_AT_ONCE):  # a band at a time, so that a large field needs no large table
         rows = order[start : start + ROWS_AT_ONCE]
@@ -38,6 +39,9 @@ def overlaps(first: np.ndarray, second: np.ndarray, least: float) -> tuple[np.nd
 
 def surviving(boxes: np.ndarray, ranks: np.ndarray, overlap: float) -> np.ndarray:
     """Non-maximum suppression, whatever the class. It has no cap on boxes or time."""
+    import torch
+    from torchvision.ops import nms
+
     return boxes[nms(torch.tensor(boxes[:, :4]).double(), torch.tensor(ranks).double(), overlap).numpy()]
 
 

@@ -52,9 +52,14 @@ def tensor(array: np.ndarray, like: Tensor | None = None) -> Tensor:
     return torch.from_numpy(np.require(array, dtype, ("C", "W")))
 
 
+def exporting() -> bool:
+    """Whether this pass is being recorded as a graph."""
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
 def precise(rows: Tensor) -> Tensor:
     """The rows in float64, except in an exported graph, since many ONNX runtimes lack it."""
-    return rows if torch.compiler.is_exporting() else rows.double()
+    return rows if exporting() else rows.double()
 
 
 def shares(votes: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedsmear.configs.compose import Words
 from fedsmear.inference.labelled import labelled_images
+from fedsmear.inference.predictor import quickest_predictor
 
 
 def evaluate(
@@ -21,7 +22,8 @@ def evaluate(
         Each score as `value`, `low` and `high`; `confusion`, `seen`, `unfamiliar` (a count), `drift` and
         `patient_test`.
     """
-    with labelled_images(Path(model), source, overrides, ("data.*", "seed", "device"), include_seen, module) as found:
+    takes = ("data.*", "seed", "device")
+    with labelled_images(quickest_predictor, Path(model), source, overrides, takes, include_seen, module) as found:
         predictor, inventory, images, seen = found.predictor, found.inventory, found.images, found.seen
         facts: dict[str, Any] = {"classes": list(predictor.bundle.classes), "copies_set_aside": len(inventory.copies)}
         facts["seen"] = {

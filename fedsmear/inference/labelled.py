@@ -1,10 +1,10 @@
 """A saved model, and labelled images read as it takes them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -19,15 +19,17 @@ from fedsmear.data.inventory import Inventory, take_inventory
 from fedsmear.data.sources import list_for, spelt_as
 from fedsmear.data.splits import seen_by
 from fedsmear.errors import UserError
-from fedsmear.inference.predictor import Predictor, load_predictor
-from fedsmear.models.bundle import bundle_type
+from fedsmear.inference.predictor import Predictor
+from fedsmear.models.manifest import opened_manifest, task_in
+
+Kind = TypeVar("Kind", bound=Predictor[Any])
 
 
 @dataclass(frozen=True)
-class Labelled:
+class Labelled(Generic[Kind]):
     """A model and the images to try it on."""
 
-    predictor: Predictor[Any]
+    predictor: Kind
     settings: Settings
     inventory: Inventory
     images: ImageSet
@@ -36,13 +38,21 @@ class Labelled:
 
 @contextmanager
 def labelled_images(
-    model: Path, source: Any, overrides: Sequence[Words], takes: Sequence[str], include_seen: bool, module: Any = None
-) -> Iterator[Labelled]:
+    load: Callable[[Path, str, Any], Kind],
+    model: Path,
+    source: Any,
+    overrides: Sequence[Words],
+    takes: Sequence[str],
+    include_seen: bool,
+    module: Any = None,
+) -> Iterator[Labelled[Kind]]:
     """Opens both. `takes` are the keys that `overrides` may set, where a final `*` stands for anything."""
     check_takes(overrides, takes)
     where = f"data.root={source}" if is_path(source) else "data.arrays=true"
-    chosen = settings(f"preset={TASK_RULES[bundle_type(model).task].preset}", where, *overrides)
-    predictor = load_predictor(model, chosen.device, module)
+    with opened_manifest(model, verify=False) as manifest:
+        preset = TASK_RULES[task_in(manifest)].preset
+    chosen = settings(f"preset={preset}", where, *overrides)
+    predictor = load(model, chosen.device, module)
     bundle = predictor.bundle
     with plugins.lending("data", {} if is_path(source) else {NAME: Data.of(source)}):
         listing = list_for(chosen.data, chosen.rules.labels, known=bundle.classes, values=bundle.image.values)

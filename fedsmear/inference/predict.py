@@ -1,13 +1,20 @@
 """Predictions for unlabelled images."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence, Sized
+from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedsmear.configs.data import DataSettings
 from fedsmear.configs.images import ImageSettings
 from fedsmear.data.arrays import HeldImages, is_path
+from fedsmear.data.decoding import decode_all
 from fedsmear.data.folders import find_files
+from fedsmear.data.image_files import IMAGE_SUFFIXES
+from fedsmear.data.images import Decoded
 from fedsmear.data.listing import identify_patients
 from fedsmear.data.manifest import read_manifest
 from fedsmear.data.npz import read_arrays
@@ -15,8 +22,9 @@ from fedsmear.data.records import Record
 from fedsmear.data.tables import TABLE_SUFFIXES
 from fedsmear.errors import UserError
 from fedsmear.folders import check_unused
-from fedsmear.inference.predictor import PREDICTORS, Options, Output, load_predictor
-from fedsmear.models.bundle import bundle_type
+from fedsmear.inference.predictor import Options, Output, files_written, load_predictor, quickest_predictor
+
+FEW_IMAGES = 64  # a CPU is done with so many before torch has started on a GPU
 
 
 def predict(
@@ -37,13 +45,17 @@ def predict(
     `explain` names a new folder for Grad-CAM overlays or drawn boxes. `white_cells` is one patient's blood count.
     `classifier` is a second model, which judges the cells that a detector finds. `as_patient` is the id of
     the one patient whose images these all are, whatever they are called. `module` is the study's `model=`, which
-    only another program than the one that trained it needs.
+    only another program than the one that trained it needs, and only where the model has no graph.
 
     Returns:
         `paths`, `labels`, `classes`, `probabilities`, `unfamiliar`, `drift`, `unlike_training`, `patients` and
         `write_csv(file, pages=False)`. A detector gives `boxes`, `stages` and `images` in place of labels and drift.
     """
-    predictor = load_predictor(model, device, module)
+    predictor = (
+        quickest_predictor(model, device, module, few=_count(images) <= FEW_IMAGES)
+        if explain is None
+        else load_predictor(model, device, module)
+    )
     sources = sources_of(images, predictor.bundle.image)
     if not sources:
         raise UserError("Name at least one image or folder.")
@@ -62,7 +74,7 @@ def predict_to_file(
     """Runs `predict` with `options` and writes its files. Only `force` replaces one, and never an input."""
     if out.is_dir():
         raise UserError(f"{out} is a folder. Give --out a file name, such as {out / 'cells.csv'}.")
-    written = PREDICTORS[bundle_type(model).task].files(out)
+    written = files_written(model, out)
     models = [model, *filter(None, [options.get("classifier")])]
     _spare_inputs(written, [*images, *(file for folder in models for file in folder.glob("*"))])
     for file in written:
@@ -72,6 +84,17 @@ def predict_to_file(
     _spare_inputs(written, found.paths)
     found.write_csv(out, pages)
     return found
+
+
+def _count(images: Any) -> float:
+    """About how many images these are, without opening any. A manifest counts as many."""
+    if isinstance(images, list | tuple):
+        return sum(map(_count, images[: FEW_IMAGES + 1]))
+    if not is_path(images):
+        return len(images) if isinstance(images, Sized) else math.inf
+    if Path(images).is_dir():
+        return len(list(islice(Path(images).rglob("*"), FEW_IMAGES + 1)))
+    return 1 if Path(images).suffix.lower() in IMAGE_SUFFIXES else math.inf
 
 
 def _spare_inputs(written: Sequence[Path], read: Sequence[Path]) -> None:
@@ -103,3 +126,17 @@ def images_in(source: Path, data: DataSettings, labelled: bool | None = False) -
     if source.suffix.lower() == ".npz":
         return read_arrays(source, labelled)
     return [Record(source, source.as_posix(), "")]
+
+
+def pixels_for(model: str | Path, *images: Any, module: Any = None) -> np.ndarray:
+    """Image files or arrays as the exported graph takes them: uint8 (images, size, size, 3)."""
+    settings = quickest_predictor(model, "cpu", module).exported_input()
+    return np.stack([each.pixels for each in decoded_images(images, settings)])
+
+
+def decoded_images(images: Sequence[Any], settings: ImageSettings) -> Iterable[Decoded]:
+    """Image files or arrays, as a classifier with these settings sees them."""
+    paths = list[Path]()
+    for source in sources_of(images, settings):
+        paths += [each.path for each in source.records] if isinstance(source, HeldImages) else [source]
+    return decode_all(paths, settings)

@@ -1,28 +1,35 @@
 """What a task does with a saved bundle: predict, score and export."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
+from fedsmear.configs.images import ImageSettings
 from fedsmear.configs.patients import PatientSettings
 from fedsmear.configs.task_rules import TASK_RULES
-from fedsmear.data.imageset import ImageSet
-from fedsmear.data.inventory import Inventory
+from fedsmear.devices import may_have_gpu
 from fedsmear.errors import UserError
-from fedsmear.models.bundle import AnyBundle, Bundle, load_bundle
-from fedsmear.models.compute import choose_device
-from fedsmear.models.recall import recalled
+from fedsmear.models.manifest import GRAPHS, INT8, opened_manifest, task_in
 from fedsmear.registry import Registry
 from fedsmear.report.metrics import FUSED
 from fedsmear.report.table import Table
 
+if TYPE_CHECKING:
+    from fedsmear.data.imageset import ImageSet
+    from fedsmear.data.inventory import Inventory
+    from fedsmear.models.bundle import AnyBundle, Bundle
+    from fedsmear.models.classifier import Classifier
+
 Summary = dict[str, Any]  # `images`, `patients` and each model's scores, as metrics.json holds them
 Scorer = Callable[[np.ndarray, bool], Summary]  # of the images that a mask picks, with or without curves
-OwnBundle = TypeVar("OwnBundle", bound=AnyBundle)
+Loaded = TypeVar("Loaded", bound="AnyBundle | Classifier[Any]")
+OwnBundle = TypeVar("OwnBundle", bound="AnyBundle")
 
 
 @dataclass(frozen=True)
@@ -73,10 +80,15 @@ class Adapted:
 
 
 @dataclass(frozen=True)
-class Predictor(ABC, Generic[OwnBundle]):
-    """A loaded bundle and its uses. Each task's subclass, in its `inference.py`, is entered in `PREDICTORS`."""
+class Predictor(ABC, Generic[Loaded]):
+    """A loaded bundle, and the uses that need no torch. A task's subclass is in its `predict.py`."""
 
-    bundle: OwnBundle
+    bundle: Loaded
+
+    @classmethod
+    def of_graphs(cls, folder: Path) -> Self:
+        """The one that runs a bundle's ONNX graphs. A subclass that has it is entered in `GRAPH_PREDICTORS`."""
+        raise NotImplementedError
 
     @staticmethod
     def files(out: Path) -> list[Path]:
@@ -91,10 +103,6 @@ class Predictor(ABC, Generic[OwnBundle]):
     def scorer(self, images: ImageSet) -> Scorer:
         """Runs the model once on labelled images, so that any subset of them can be scored."""
 
-    @abstractmethod
-    def examine(self, images: ImageSet) -> tuple[Scorer, Table, dict[str, Any]]:
-        """From one pass: `scorer`, a row for each image, and under `members` the scores of any members alone."""
-
     def score(self, images: ImageSet) -> Summary:
         """The scores on all of `images`."""
         return self.scorer(images)(np.ones(len(images), bool), False)
@@ -102,6 +110,21 @@ class Predictor(ABC, Generic[OwnBundle]):
     @abstractmethod
     def evaluate(self, images: ImageSet, inventory: Inventory) -> dict[str, Any]:
         """The task's part of what `fedsmear.evaluate` returns."""
+
+    def exported_input(self) -> ImageSettings:
+        """How images are prepared for the exported graph, if there can be one."""
+        raise self._not_exportable()
+
+    def _not_exportable(self) -> UserError:
+        return UserError(f"Only classifiers can be exported, and this is a {TASK_RULES[self.bundle.task].noun}.")
+
+
+class TorchPredictor(Predictor[OwnBundle]):
+    """All uses of a bundle in torch. Each task's subclass, in its `inference.py`, is entered in `PREDICTORS`."""
+
+    @abstractmethod
+    def examine(self, images: ImageSet) -> tuple[Scorer, Table, dict[str, Any]]:
+        """From one pass: `scorer`, a row for each image, and under `members` the scores of any members alone."""
 
     @abstractmethod
     def calibrated(self, images: ImageSet, wanted: PatientSettings) -> OwnBundle:
@@ -113,17 +136,46 @@ class Predictor(ABC, Generic[OwnBundle]):
 
     def exportable(self) -> Bundle:
         """The bundle, if it can be written as ONNX."""
-        raise UserError(f"Only classifiers can be exported, and this is a {TASK_RULES[self.bundle.task].noun}.")
+        raise self._not_exportable()
 
 
-PREDICTORS = Registry[str, type[Predictor[Any]]]("fedsmear.tasks", "inference")
+GRAPH_PREDICTORS = Registry[str, type[Predictor[Any]]]("fedsmear.tasks", "predict")
+PREDICTORS = Registry[str, type[TorchPredictor[Any]]]("fedsmear.tasks", "inference")
 
 
-def load_predictor(folder: str | Path, device: str, module: Any = None) -> Predictor[Any]:
-    """The predictor for the bundle in `folder`. `device` is as in the settings, and `module` a study's `model=`."""
+def load_predictor(folder: str | Path, device: str, module: Any = None) -> TorchPredictor[Any]:
+    """The bundle in `folder`, in torch. `device` is as in the settings, and `module` a study's `model=`."""
+    from fedsmear.models.bundle import load_bundle
+    from fedsmear.models.compute import choose_device
+    from fedsmear.models.recall import recalled
+
     with recalled(Path(folder), module):
         bundle = load_bundle(Path(folder), choose_device(device))
     return PREDICTORS[bundle.task](bundle)
+
+
+def quickest_predictor(folder: str | Path, device: str, module: Any = None, few: bool = False) -> Predictor[Any]:
+    """The same, but on a CPU it runs the bundle's graphs if it has any. For `few` images, `auto` means the CPU."""
+    with opened_manifest(Path(folder), verify=False) as manifest:
+        kind = GRAPH_PREDICTORS[task_in(manifest)] if GRAPHS in manifest and module is None else None
+    if kind and (device == "cpu" or (device == "auto" and (few or INT8 in manifest or not _has_gpu()))):
+        return kind.of_graphs(Path(folder))
+    return load_predictor(folder, device, module)
+
+
+def files_written(folder: Path, out: Path) -> list[Path]:
+    """All that writing the predictions of the bundle in `folder` to `out` may replace."""
+    with opened_manifest(folder, verify=False) as manifest:
+        kind = GRAPH_PREDICTORS.get(task := task_in(manifest)) or PREDICTORS[task]
+    return kind.files(out)
+
+
+def _has_gpu() -> bool:
+    if not may_have_gpu():
+        return False
+    from fedsmear.models.compute import CPU, choose_device
+
+    return choose_device("auto") != CPU
 
 
 def fused_scores(summary: Summary, has_patients: bool) -> dict[str, Any]:

@@ -1,49 +1,39 @@
-"""The saved classifier (safetensors, XGBoost JSON and one JSON manifest), and loading a bundle of any task."""
+"""The saved classifier in torch (safetensors, XGBoost JSON, ONNX and a manifest), and loading a bundle of any task."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
 
-from fedsmear.configs.images import ImageSettings
-from fedsmear.models.architecture import Architecture
+from fedsmear.errors import UserError
+from fedsmear.models import compute
+from fedsmear.models.classifier import GRAPH, Classifier, Reading
 from fedsmear.models.detector.bundle import DetectorBundle
-from fedsmear.models.drift import DriftReference, folded
-from fedsmear.models.manifest import damaged, opened_manifest, write_manifest
-from fedsmear.models.members import Ensemble, Shared
-from fedsmear.models.patient_rule import PatientRule
+from fedsmear.models.drift import folded
+from fedsmear.models.manifest import GRAPHS, INT8, damaged, opened_manifest, task_in, write_manifest
+from fedsmear.models.members import Ensemble, Pixels, Shared
 from fedsmear.models.recall import recalled, remember
+from fedsmear.models.tracing import Axes, Untraceable, write_graph
 from fedsmear.plugins import OWN
+from fedsmear.progress import say
 
 
 @dataclass(frozen=True)
-class Bundle:
-    """A finished classifier, with its classes, preprocessing and privacy statement."""
-
-    task: ClassVar[str] = Architecture.task
-    classes: tuple[str, ...]
-    positive: int | None
-    image: ImageSettings
-    model: Ensemble
-    threshold: float | None
-    privacy: dict[str, Any]
-    synthetic: bool = False
-    usual: DriftReference | None = None
-    folder: Path | None = None  # that it was loaded from
-    adapted: dict[str, int] | None = None  # how many `labelled` and `unlabelled` images `adapt` has fitted it to
-    rule: PatientRule | None = None
-
-    @property
-    def positive_name(self) -> str | None:
-        """The name of the diseased class, if there is one."""
-        return None if self.positive is None else self.classes[self.positive]
+class Bundle(Classifier[Ensemble]):
+    """A classifier with its networks, which can also be trained further, adapted and explained."""
 
     @property
     def device(self) -> torch.device:
         """Where its networks are."""
         return self.model.backbones[0].network.device
+
+    @property
+    def batch_scale(self) -> int:
+        return compute.batch_scale(self.device)
 
     def modules(self) -> dict[str, torch.nn.Module]:
         """Each backbone's network, by the name that its user gave."""
@@ -57,9 +47,12 @@ class Bundle:
         for backbone in self.model.backbones:  # trees would turn such features into an ordinary answer
             if not all(view.isfinite().all() for view in shared.get(backbone.network, ())):
                 raise damaged(self.folder, f"{backbone.file} gives values that are not finite")
-        if not np.isfinite(probabilities).all():
-            raise damaged(self.folder, "it gives probabilities that are not finite")
-        return probabilities
+        return self._finite(probabilities)
+
+    def read(self, batches: Iterable[np.ndarray]) -> Iterator[Reading]:
+        for pixels in batches:
+            probabilities = self.predict(pixels, shared := Shared())
+            yield probabilities, self.drift_features(pixels, shared) if self.usual else probabilities[:, :0]
 
     def unfamiliar(self, pixels: np.ndarray, shared: Shared) -> np.ndarray:
         """Whether each image is unlike the training images. Without a drift reference, none is."""
@@ -69,52 +62,72 @@ class Bundle:
 
     def drift_features(self, pixels: np.ndarray, shared: Shared) -> np.ndarray:
         """What `usual` describes, (images, WIDTH). It is free if `shared` has been through `predict`."""
+        return folded(self.watched(pixels, shared).cpu().numpy())
+
+    def watched(self, pixels: Pixels, shared: Shared) -> torch.Tensor:
+        """The features (images, any number) in which drift is sought, before they are folded."""
         assert self.usual
         if self.usual.early is None:
-            return folded(self.model.backbones[0].features(pixels, shared)[0].cpu().numpy())
+            return self.model.backbones[0].features(pixels, shared)[0]
         for backbone in self.model.backbones:
             if backbone.name == self.usual.early:
-                return folded(backbone.early(pixels, shared).cpu().numpy())
+                return backbone.early(pixels, shared)
         raise damaged(self.folder, "its drift reference is of a backbone that it lacks")
 
     def save(self, folder: Path) -> None:
-        """Writes every member's files into `folder`, and last the manifest."""
+        """Writes every member's files into `folder`, then the graph, and last the manifest."""
         written: Shared = {}
-        manifest = {
-            "classes": self.classes,
-            "positive": self.positive_name,
-            "preprocessing": self.image.model_dump(mode="json"),
-            "threshold": self.threshold,
-            "privacy": self.privacy,
-            "synthetic": self.synthetic,
-            "drift": self.usual and self.usual.model_dump(mode="json"),
-            "model": self.model.save(folder, written),
-        }
-        manifest |= {"rule": self.rule.model_dump(mode="json")} if self.rule else {}
-        manifest |= {"adapted": self.adapted} if self.adapted else {}
+        manifest = self.facts() | {"model": self.model.save(folder, written)} | self._save_graph(folder)
         is_own = any(each.network.architecture.own for each in self.model.backbones)
         write_manifest(folder, manifest, written, ordinary=not (is_own or self.image.values))
         if is_own:
             remember(folder)
 
+    def _save_graph(self, folder: Path) -> dict[str, Any]:
+        """Writes the graph if there can be one, and returns what the manifest says of it."""
+        module, pixels = Traced(self), made_up_images(5, self.image.size)
+        saved = {each.file: each.network for each in module.bundle.model.backbones}
+        try:
+            return {GRAPHS: {GRAPH: write_graph(folder / GRAPH, module, saved, module.axes, [pixels[:2], pixels[2:]])}}
+        except Untraceable as reason:
+            say(f"This model gets no ONNX graph ({reason}), so `predict` runs it through torch.")
+            return {}
+
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
         """Reads what `save` wrote. Damage is a UserError that names the file."""
         with opened_manifest(folder) as manifest, recalled(folder):
-            classes = tuple(manifest["classes"])
-            return cls(
-                classes=classes,
-                positive=None if manifest["positive"] is None else classes.index(manifest["positive"]),
-                image=ImageSettings.model_validate(manifest["preprocessing"]),
-                model=Ensemble.load(folder, manifest["model"], device, {}),
-                threshold=manifest["threshold"],
-                privacy=manifest["privacy"],
-                synthetic=manifest["synthetic"],
-                usual=DriftReference.model_validate(manifest["drift"]) if manifest.get("drift") else None,
-                folder=folder,
-                adapted=manifest.get("adapted"),
-                rule=PatientRule.of(manifest),
-            )
+            if INT8 in manifest:
+                raise UserError(
+                    f"{folder} holds only an int8 graph, which predicts and is evaluated on a CPU. "
+                    "For anything else, use the model that it was exported from."
+                )
+            return cls.of(manifest, Ensemble.load(folder, manifest["model"], device, {}), folder)
+
+
+class Traced(torch.nn.Module):
+    """A bundle as one module on the CPU, from pixels to probabilities and, with a drift reference, its features."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__()
+        self.bundle = bundle if bundle.device == compute.CPU else replace(bundle, model=deepcopy(bundle.model))
+        self.networks = torch.nn.ModuleList(each.network for each in self.bundle.model.backbones).cpu()
+        self.axes: Axes = {
+            name: {0: "images"} for name in ("pixels", "probabilities", *["watched"] * bool(bundle.usual))
+        }
+
+    def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The outputs that `axes` names, for uint8 pixels (images, size, size, 3)."""
+        probabilities = self.bundle.model.forward(pixels, shared := Shared())
+        for network in filter(shared.__contains__, self.networks):  # so that trees cannot hide what is not finite
+            probabilities = probabilities + 0 * torch.cat(list(shared[network]), 1).sum(1, keepdim=True)
+        return (probabilities, self.bundle.watched(pixels, shared)) if self.bundle.usual else (probabilities,)
+
+
+def made_up_images(count: int, size: int) -> np.ndarray:
+    """Grainy squares of pale colours, as uint8 pixels, on which a graph is compared with its model."""
+    rng = np.random.default_rng(0)
+    return rng.normal(rng.uniform(120, 200, (count, 1, 1, 3)), 5, (count, size, size, 3)).astype(np.uint8)
 
 
 AnyBundle = Bundle | DetectorBundle
@@ -122,9 +135,9 @@ BUNDLES: dict[str, type[AnyBundle]] = {kind.task: kind for kind in get_args(AnyB
 
 
 def bundle_type(folder: Path) -> type[AnyBundle]:
-    """The class of the bundle in `folder`, without loading its weights. A classifier's manifest names no task."""
+    """The class of the bundle in `folder`, without loading its weights."""
     with opened_manifest(folder, verify=False) as manifest:
-        return BUNDLES[manifest.get("task", Bundle.task)]
+        return BUNDLES[task_in(manifest)]
 
 
 def load_bundle(folder: Path, device: torch.device) -> AnyBundle:

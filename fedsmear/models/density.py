@@ -80,7 +80,7 @@ def nuclei_in(images: Tensor, architecture: Architecture, side: int) -> Tensor:
     """(batch, 1, side, side): weights with a mean of 1, which lie on the nuclei in a backbone's input."""
     mean, std = images.new_tensor([architecture.mean, architecture.std])[..., None, None]
     stain = -images if architecture.image.colour == "faint" else -(images * std + mean).clamp(min=1e-3).log()
-    found = functional.interpolate(nuclei(functional.avg_pool2d(stain, COARSE)), COARSE * side, mode="bilinear")
+    found = functional.interpolate(nuclei(functional.avg_pool2d(stain, COARSE)), COARSE * int(side), mode="bilinear")
     weights = functional.avg_pool2d(found, COARSE) + 1e-3
     return weights / weights.mean((2, 3), keepdim=True)
 

@@ -8,25 +8,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 from safetensors import SafetensorError
-from torch import nn
 
 from fedsmear.errors import UserError
 from fedsmear.files import read_versioned, write_json
+from fedsmear.models.architecture import Architecture
 
-FORMAT = 6  # 5, with a user's own module or `image.values`
+FORMAT = 7  # with ONNX graphs
+OWN_FORMAT = 6  # without one, and with a user's own module or `image.values`
 ORDINARY_FORMAT = 5  # for all other bundles, so that release 0.6.0 still reads them
 FIRST_WITH_CHECKSUMS = 3
 MANIFEST = "manifest.json"
+GRAPHS = "graphs"  # the manifest's key for each graph's file, and the files that it takes its weights from
+INT8 = "int8"  # and for how a bundle that is only a quantised graph was checked
 NOTICE = "Research software, not a medical device."
 MALFORMED = (KeyError, ValueError, TypeError, IndexError, AttributeError, RuntimeError, OSError, SafetensorError)
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any], files: Iterable[str], ordinary: bool) -> None:
-    """Writes the manifest, with the SHA-256 of its own values and of `files`, which are already in `folder`."""
-    checksums = {name: _of_file(folder / name) for name in sorted(files)} | {MANIFEST: _of_values(manifest)}
-    version = ORDINARY_FORMAT if ordinary else FORMAT
+    """Writes the manifest, with the SHA-256 of its own values, of its graphs and of `files`, all in `folder`."""
+    files = sorted({*files, *manifest.get(GRAPHS, ())})
+    checksums = {name: _of_file(folder / name) for name in files} | {MANIFEST: _of_values(manifest)}
+    version = FORMAT if GRAPHS in manifest else ORDINARY_FORMAT if ordinary else OWN_FORMAT
     write_json(folder / MANIFEST, {"format": version, "notice": NOTICE} | manifest | {"checksums": checksums})
 
 
@@ -40,6 +43,11 @@ def opened_manifest(folder: Path, verify: bool = True) -> Iterator[dict[str, Any
         if verify:
             _verify(folder, manifest)
         yield manifest
+
+
+def task_in(manifest: dict[str, Any]) -> str:
+    """The task of a bundle. A classifier's manifest names none."""
+    return str(manifest.get("task", Architecture.task))
 
 
 @contextmanager
@@ -57,14 +65,6 @@ def damaged(folder: Path | None, reason: str) -> UserError:
     return UserError(
         f"The model{f' in {folder}' if folder else ''} is damaged or incomplete ({reason}). Copy it again."
     )
-
-
-def load_weights(network: nn.Module, file: Path) -> None:
-    """Loads a safetensors file into `network`, and refuses values that are not finite."""
-    with reading(file):
-        weights = safetensors.torch.load_file(file)
-        check_finite(value.float().numpy() for value in weights.values())
-        network.load_state_dict(weights)
 
 
 def check_finite(arrays: Iterable[np.ndarray]) -> None:

@@ -1,10 +1,11 @@
 """Anything that gives probabilities."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
@@ -13,36 +14,42 @@ import torch
 
 from fedsmear.arrays import prefixed
 from fedsmear.files import write_atomically
-from fedsmear.fusion.calibration import with_temperature
+from fedsmear.fusion.histograms import FLOOR
 from fedsmear.heads.fitted import Fitted
 from fedsmear.heads.forest import Forest
 from fedsmear.heads.kind import HEAD_KINDS
+from fedsmear.heads.model import exporting, precise
 from fedsmear.heads.xgboost_json import from_xgboost, to_xgboost
 from fedsmear.models.architecture import Architecture
-from fedsmear.models.manifest import check_finite, load_weights, reading
+from fedsmear.models.manifest import check_finite, reading
 from fedsmear.models.network import Network
 from fedsmear.models.small_maps import small_maps_on
+from fedsmear.models.weights import load_weights
 
 # Several members may stand on one network. In here they leave for each other what they computed, wrote or read.
 Shared = dict[Any, Any]
+Pixels = np.ndarray | torch.Tensor  # uint8, (images, size, size, 3)
 
 
-class Member(Protocol):
+class Member(ABC):
     """Anything that gives probabilities and can be saved in a bundle."""
 
-    @property
-    def name(self) -> str:
-        """Its name in reports."""
+    @abstractmethod
+    def forward(self, pixels: Pixels, shared: Shared) -> torch.Tensor:
+        """Probabilities (images, classes), on the CPU. This one pass serves both torch and the ONNX graph."""
 
+    @torch.no_grad()
     def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
-        """Probabilities (images, classes) for uint8 pixels (images, size, size, 3)."""
+        """`forward`, on arrays."""
+        return self.forward(pixels, {} if shared is None else shared).numpy()
 
+    @abstractmethod
     def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
         """Writes the member's files, notes their names in `shared`, and returns its entry in the bundle's manifest."""
 
 
 @dataclass(frozen=True)
-class Backbone:
+class Backbone(Member):
     """A network with its own linear head, as a member."""
 
     name: str
@@ -56,24 +63,29 @@ class Backbone:
         return f"{self.name}.safetensors"
 
     @torch.no_grad()
-    def features(self, pixels: np.ndarray, shared: Shared | None) -> list[torch.Tensor]:
+    def features(self, pixels: Pixels, shared: Shared | None) -> list[torch.Tensor]:
         """What heads see, (images, features), for each view of the images."""
         network, shared = self.network.eval(), {} if shared is None else shared
         if network not in shared:
-            views = network.views(torch.tensor(pixels, device=network.device), self.tta)
-            with small_maps_on(network.device):
-                shared[network], shared[network, "early"] = zip(*map(network.pooled_and_early, views), strict=True)
+            given = torch.tensor(pixels, device=network.device) if isinstance(pixels, np.ndarray) else pixels
+            views = network.views(given, self.tta)
+            if exporting():  # as one batch, so that the network stands in the graph once
+                parts = [_by_view(each, len(views)) for each in network.pooled_and_early(torch.cat(views))]
+                shared[network], shared[network, "early"] = ([each[n] for n in range(len(views))] for each in parts)
+            else:
+                with small_maps_on(network.device):
+                    passes = zip(*map(network.pooled_and_early, views), strict=True)
+                    shared[network], shared[network, "early"] = passes
         return list(shared[network])
 
-    def early(self, pixels: np.ndarray, shared: Shared) -> torch.Tensor:
+    def early(self, pixels: Pixels, shared: Shared) -> torch.Tensor:
         """The first view's early features, (images, channels), which the pass for `features` leaves behind."""
         self.features(pixels, shared)
         return shared[self.network, "early"][0]
 
-    @torch.no_grad()
-    def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
-        views = [self.network.head(features).cpu().double().softmax(1) for features in self.features(pixels, shared)]
-        return with_temperature(torch.stack(views).mean(0).numpy(), self.temperature)
+    def forward(self, pixels: Pixels, shared: Shared) -> torch.Tensor:
+        views = self.features(pixels, shared)
+        return _tempered(precise(self.network.head(torch.cat(views)).cpu()).softmax(1), len(views), self.temperature)
 
     def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
         if self.file not in shared:
@@ -99,7 +111,7 @@ class Backbone:
 
 
 @dataclass(frozen=True)
-class Head:
+class Head(Member):
     """A classical classifier on a backbone's features."""
 
     backbone: Backbone
@@ -110,9 +122,9 @@ class Head:
     def name(self) -> str:
         return f"{self.backbone.name}/{self.fitted.kind}"
 
-    def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
-        views = [self.fitted.probabilities(view.cpu().numpy()) for view in self.backbone.features(pixels, shared)]
-        return with_temperature(np.mean(views, axis=0), self.temperature)
+    def forward(self, pixels: Pixels, shared: Shared) -> torch.Tensor:
+        views = self.backbone.features(pixels, shared)
+        return _tempered(precise(self.fitted.forward(torch.cat(views).cpu())), len(views), self.temperature)
 
     def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
         kind, model, arrays = self.fitted.kind, self.fitted.model, self.fitted.arrays()
@@ -145,7 +157,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Ensemble:
+class Ensemble(Member):
     """A weighted mean of members' probabilities."""
 
     name: str
@@ -163,10 +175,10 @@ class Ensemble:
         under = [member.backbone if isinstance(member, Head) else member for member in self.members]
         return list({backbone.name: backbone for backbone in under}.values())
 
-    def predict(self, pixels: np.ndarray, shared: Shared | None = None) -> np.ndarray:
+    def forward(self, pixels: Pixels, shared: Shared) -> torch.Tensor:
         """Probabilities (images, classes). A member without weight is not run."""
-        parts, shared = zip(self.weights, self.members, strict=True), {} if shared is None else shared
-        return np.sum([weight * member.predict(pixels, shared) for weight, member in parts if weight], axis=0)
+        parts = zip(self.weights, self.members, strict=True)
+        return torch.stack([weight * member.forward(pixels, shared) for weight, member in parts if weight]).sum(0)
 
     def save(self, folder: Path, shared: Shared) -> dict[str, Any]:
         """Writes every member's files, and returns the manifest's entry."""
@@ -187,3 +199,12 @@ def predict_each(members: Sequence[Member], pixels: np.ndarray) -> np.ndarray:
     """Every member's probabilities, (images, members, classes)."""
     shared: Shared = {}
     return np.stack([member.predict(pixels, shared) for member in members], axis=1)
+
+
+def _by_view(rows: torch.Tensor, views: int) -> torch.Tensor:
+    return rows.reshape(views, rows.shape[0] // views, rows.shape[1])
+
+
+def _tempered(probabilities: torch.Tensor, views: int, temperature: float) -> torch.Tensor:
+    """The mean of the views' probabilities (views x images, classes), with its logits divided by `temperature`."""
+    return (_by_view(probabilities, views).mean(0).clamp(min=FLOOR).log() / temperature).softmax(1)

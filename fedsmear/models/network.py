@@ -150,7 +150,7 @@ class Network(FlatModule):
         else:
             upright = {1: self.standardise_tensor(pixels)}
         turned = (
-            (upright[zoom].mT if mirrored else upright[zoom], axes)
+            (upright[zoom].transpose(2, 3) if mirrored else upright[zoom], axes)
             for zoom, (mirrored, axes) in zip(zooms, TURNS, strict=False)
         )
         return [view.flip(axes) if axes else view for view, axes in turned]
@@ -261,7 +261,7 @@ class Network(FlatModule):
 
 def _evened(features: torch.Tensor) -> torch.Tensor:
     """Vectors along the last axis, with a mean of 0 and a variance of 1."""
-    return functional.layer_norm(features, features.shape[-1:])
+    return functional.layer_norm(features, [int(features.shape[-1])])  # a number, also when it is traced
 
 
 def channels_first(pixels: torch.Tensor) -> torch.Tensor:

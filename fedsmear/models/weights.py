@@ -1,13 +1,16 @@
 """A model's weights as two flat vectors, which is how they travel and are averaged."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Self
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import nn
 
 from fedsmear.arrays import Weights
+from fedsmear.models.manifest import check_finite, reading
 
 
 class FlatModule(nn.Module):
@@ -73,3 +76,11 @@ def shaped_like(vector: np.ndarray, tensors: list[torch.Tensor]) -> list[torch.T
     parts = [torch.empty_like(tensor) for tensor in tensors]
     unflatten(vector, parts)
     return parts
+
+
+def load_weights(network: nn.Module, file: Path) -> None:
+    """Loads a safetensors file into `network`, and refuses values that are not finite."""
+    with reading(file):
+        weights = safetensors.torch.load_file(file)
+        check_finite(value.float().numpy() for value in weights.values())
+        network.load_state_dict(weights)

@@ -9,5 +9,6 @@ def exact(count: int, among: int) -> Estimate:
     """A share with its 95% interval, by Clopper and Pearson."""
     if not among:
         return {"value": None, "low": None, "high": None}
-    low, high = scipy.stats.binomtest(int(count), int(among)).proportion_ci()
+    low = scipy.special.betaincinv(count, among - count + 1, 0.025) if count else 0
+    high = scipy.special.betaincinv(count + 1, among - count, 0.975) if count < among else 1
     return {"value": count / among, "low": float(low), "high": float(high)}

@@ -216,3 +216,13 @@ def meaning_of(epsilon: float, delta: float, unit: str) -> str:
         f"By this bound, {guesser} is right at most {percent(bound, 2)} of the time. "
         "A coin is right 50% of the time, and a smaller epsilon comes nearer to that."
     )
+
+
+def int8_line(checks: Mapping[str, Any]) -> str:
+    """How an int8 graph differed from its model."""
+    others = "images of other patients" if checks["by_patient"] else "other images (there were no patient ids)"
+    return (
+        f"It was fitted on {checks['measured']:,} images. Of {checks['held_out']:,} {others}, "
+        f"{checks['labels_changed']:,} got another label than from the full model. Probabilities moved by "
+        f"{checks['mean_gap']:.4f} on average, and by {checks['largest_gap']:.3f} at most."
+    )

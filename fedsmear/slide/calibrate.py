@@ -12,6 +12,7 @@ from fedsmear.data.splits import note_seen
 from fedsmear.errors import UserError
 from fedsmear.folders import check_unused, filling
 from fedsmear.inference.labelled import labelled_images
+from fedsmear.inference.predictor import load_predictor
 from fedsmear.models.manifest import MANIFEST
 from fedsmear.models.patient_rule import PatientRule
 from fedsmear.slide.rule import choose_rule, moments
@@ -43,7 +44,8 @@ def calibrate(
         if out.resolve().is_relative_to(own.resolve())
     ]:
         raise UserError(f"{out} would lie inside {inside[0]}. Name a folder elsewhere.")
-    with labelled_images(model, source, overrides, ("data.*", "patients.*", "device"), include_seen, module) as found:
+    takes = ("data.*", "patients.*", "device")
+    with labelled_images(load_predictor, model, source, overrides, takes, include_seen, module) as found:
         images, wanted = found.images.subset(~found.seen | include_seen), found.settings.patients
         if wanted.specificity is None:
             raise UserError("A rule needs a specificity. Drop patients.specificity=null.")

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.stats import binomtest
 
 from fedsmear.fusion.boxes import CLASS, SCORE
 from fedsmear.models.detector.roles import Roles
+from fedsmear.report.binomial import exact
 from fedsmear.slide.verdict import Count, Verdict
 
 USUAL_WHITE_CELLS, USUAL_RED_CELLS = 8000, 5_000_000  # in a microlitre
@@ -96,8 +96,8 @@ class Film:
         """The uncorrected value and its exact 95% interval (Clopper and Pearson), or Nones with nothing to count by."""
         if not self.examined(count):
             return None, None, None
-        exact = binomtest(count.called, count.called + count.against)
-        return tuple(self.in_unit(share, white_cells) for share in (exact.statistic, *exact.proportion_ci()))
+        shares = exact(count.called, count.called + count.against)
+        return tuple(self.in_unit(shares[key], white_cells) for key in ("value", "low", "high"))
 
     def notes(self, count: Count, verdict: Verdict, white_cells: float | None = None) -> list[str]:
         """What was assumed, and where less was examined than the WHO's methods ask."""

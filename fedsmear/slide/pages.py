@@ -21,10 +21,12 @@ from fedsmear.files import write_atomically
 from fedsmear.progress import progress_bar
 from fedsmear.report.page import TEMPLATES
 from fedsmear.slide.patients import Patient, Suspect
+from fedsmear.threads import in_threads
 
 INDEX = "index.html"
 CELL_SIDE, FIELD_SIDE = 256, 160  # pixels, at most
 SURROUNDINGS = 1.6  # the side of a cell's picture, in sides of its box
+WRITERS = 2  # one draws a page while the other waits for the disk
 RESERVED = re.compile(r"(?i)index|con|prn|aux|nul|(com|lpt)\d")
 URGENCY = {"positive": 0, "undecided": 1, "negative": 2}
 
@@ -44,8 +46,7 @@ def write_pages(folder: Path, patients: Sequence[Patient]) -> None:
     """Writes each patient's page into `folder`, and last their index."""
     pages = list(zip(page_names([patient.name for patient in patients]), patients, strict=True))
     with progress_bar("Writing", len(pages), "pages") as bar:
-        for name, patient in pages:
-            _write(folder / name, render_page(patient))
+        for _ in in_threads(lambda page: _write(folder / page[0], render_page(page[1])), pages, WRITERS, 2 * WRITERS):
             bar.update()
     pages.sort(key=lambda page: URGENCY[page[1].verdict.result])
     rows = [(name, patient.name, patient.columns()) for name, patient in pages]

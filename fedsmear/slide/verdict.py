@@ -1,6 +1,6 @@
 """A patient's result and parasitaemia, from counts of cells and a model's rule."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
@@ -29,7 +29,7 @@ class Count:
     sure_in_marked: int = 0  # of the sure objects, those in unfamiliar or blurred images
 
     def __add__(self, other: "Count") -> "Count":
-        return Count(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        return Count(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
 @dataclass(frozen=True)

@@ -67,14 +67,17 @@ def test_the_module_comes_back_and_agrees_with_predict(trained):
     assert not [file for file in trained.folder.rglob("*") if file.suffix in (".pt", ".pkl", ".npy", ".npz", ".bmp")]
 
 
-def test_another_program_must_pass_the_module(trained, monkeypatch):
+def test_another_program_must_pass_the_module_for_all_but_its_graph(trained, monkeypatch):
     expected = fedsmear.predict(trained.model, IMAGES[:3]).probabilities
     monkeypatch.setattr(recall, "_trained", {})
+    assert np.array_equal(fedsmear.predict(trained.model, IMAGES[:3]).probabilities, expected)
     with pytest.raises(UserError, match=r"Python object net.* module="):
-        fedsmear.predict(trained.model, IMAGES[:3])
+        fedsmear.features_for(trained.model, "own.net", IMAGES[:3])
     with pytest.raises(UserError, match="its layers differ"):
         fedsmear.predict(trained.model, IMAGES[:3], module=nn.Sequential(nn.Flatten(), nn.Linear(88, 11)))
-    assert np.array_equal(fedsmear.predict(trained.model, IMAGES[:3], module=net(11)).probabilities, expected)
+    assert fedsmear.predict(trained.model, IMAGES[:3], module=net(11)).probabilities == pytest.approx(
+        expected, abs=1e-5
+    )
     assert isinstance(fedsmear.results(trained.folder, model=net).module, nn.Sequential)
 
 
@@ -166,7 +169,9 @@ def test_one_odd_image_does_not_set_a_private_studys_range(images):
     assert seen(odd) == seen(images)
 
 
-def test_only_a_bundle_that_earlier_releases_cannot_read_has_format_6(trained, tmp_path):
+def test_without_a_graph_only_a_bundle_that_release_0_6_cannot_read_has_format_6(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(Bundle, "_save_graph", lambda self, folder: {})
+
     def saved_as(bundle):
         bundle.save(tmp_path)
         return json.loads((tmp_path / "manifest.json").read_text())["format"]

@@ -27,7 +27,7 @@ def test_the_study_learns_and_leaves_a_tidy_folder(run):
         "config.yaml", "labs", "metrics.csv", "metrics.json", "model",
         "receipts.json", "report.html", "run.json", "splits.csv", "predictions.csv", "tables", "charts",
     }  # fmt: skip
-    assert {path.suffix for path in (run / "model").iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in (run / "model").iterdir()} == {".json", ".onnx", ".safetensors"}
     assert (run / "predictions.csv").stat().st_mode & 0o077 == 0
     assert not list((run / "labs").rglob("*.safetensors"))
 

@@ -115,7 +115,7 @@ def test_a_shared_image_and_an_id_of_two_labs_are_noted(slides):
 def test_gametocytes_make_a_patient_positive_but_are_not_counted(slides, monkeypatch, cells, expected):
     predictor, classes = load_predictor(CLASSIFIER, "cpu"), ("rbc", "ring", "schizont", "gametocyte", "leukocyte")
     answer = np.eye(5)[np.repeat(range(5), cells)], None, None
-    monkeypatch.setattr(type(predictor), "_run", lambda self, batches: list(batches) and answer)
+    monkeypatch.setattr(type(predictor.bundle), "judge", lambda self, batches: list(batches) and answer)
     rates = ErrorRates(false=Rate(mean=0.001, correlation=0.001), true=Rate(mean=0.95, correlation=0.001))
     rule = PatientRule(specificity=0.95, threshold=0.9, sure=rates, called=rates, usual_cells=20)
     bundle = replace(predictor.bundle, classes=classes, positive=None, threshold=None, rule=rule)

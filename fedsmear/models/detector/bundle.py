@@ -17,8 +17,9 @@ from fedsmear.models.detector.combination import Combination, Source
 from fedsmear.models.detector.matching import Found
 from fedsmear.models.detector.proposal_head import AnyDetector, build_detector
 from fedsmear.models.detector.roles import Roles
-from fedsmear.models.manifest import damaged, load_weights, opened_manifest, write_manifest
+from fedsmear.models.manifest import damaged, opened_manifest, write_manifest
 from fedsmear.models.patient_rule import PatientRule
+from fedsmear.models.weights import load_weights
 
 
 @dataclass(frozen=True)

@@ -1,158 +1,40 @@
-"""Using a saved classifier: a label and probabilities for each image, and its scores."""
+"""The uses of a saved classifier that need its networks, and so torch."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedsmear.configs.patients import PatientSettings
-from fedsmear.data.decoding import decode_all
-from fedsmear.data.imageset import ImageSet, inference_batch
-from fedsmear.data.inventory import Inventory
+from fedsmear.data.imageset import ImageSet
 from fedsmear.errors import UserError
-from fedsmear.files import write_csv
-from fedsmear.folders import filling
 from fedsmear.fusion.calibration import decide
-from fedsmear.inference.explain import write_overlays
-from fedsmear.inference.predictor import PREDICTORS, Adapted, Options, Predictor, Scorer, Summary, fused_scores
+from fedsmear.inference.predictor import PREDICTORS, Adapted, Scorer, TorchPredictor
 from fedsmear.models.bundle import Bundle
-from fedsmear.models.compute import batch_scale
-from fedsmear.models.drift import FEWEST_IMAGES, are_many
-from fedsmear.models.members import Shared, predict_each
+from fedsmear.models.drift import are_many
+from fedsmear.models.members import predict_each
 from fedsmear.report.jackknife import tally
-from fedsmear.report.metrics import FUSED, own_sums, summarise
+from fedsmear.report.metrics import summarise
 from fedsmear.report.table import Table
 from fedsmear.report.tally import FINE_BINS, count_images
 from fedsmear.slide.calibrate import own_rule
-from fedsmear.slide.counting import Film
-from fedsmear.slide.healthy import Health, check_healthy, health_of
-from fedsmear.slide.intake import take_in
-from fedsmear.slide.patients import Finding, Method, Suspect, gather
-from fedsmear.slide.scored import Scored, score_cells
-from fedsmear.slide.table import PatientOutput, earlier_files
-from fedsmear.slide.tally import patient_scores
-from fedsmear.slide.verdict import Count
+from fedsmear.slide.healthy import check_healthy, health_of
 from fedsmear.tasks.classification.adapt import adapt_bundle, own_reference
-from fedsmear.tasks.classification.report import drift_warnings, unfamiliar_line
+from fedsmear.tasks.classification.predict import NO_HEALTHY_CLASS, CellPredictor
 from fedsmear.tasks.classification.rows import image_rows
-
-NO_HEALTHY_CLASS = "A patient's result needs a model with a healthy class and a diseased one."
-
-
-@dataclass(frozen=True)
-class Predictions(PatientOutput):
-    """A label and probabilities for each image."""
-
-    labels: list[str]
-    probabilities: np.ndarray  # (images, classes)
-    drift: float | None  # of the batch as a whole, where the model and the batch allow
-    unfamiliar: np.ndarray  # (images,): whether each, by itself, is unlike the training images
-    has_reference: bool  # without one, no image is marked
-
-    @property
-    def unlike_training(self) -> bool:
-        """Whether many images are unfamiliar, or the drift score is over its limit."""
-        return bool(self.warnings())
-
-    def write_tables(self, file: Path) -> None:
-        rows = zip(self.paths, self.labels, self.probabilities.round(8).tolist(), self.unfamiliar, strict=True)
-        header = ["path", "label", *(f"p_{name}" for name in self.classes), "unfamiliar"]
-        write_csv(file, header, ([path, label, *scores, int(odd)] for path, label, scores, odd in rows))
-
-    def counts(self) -> list[int]:
-        return [self.labels.count(name) for name in self.classes]
-
-    def remarks(self, file: Path) -> list[str]:
-        marked = int(self.unfamiliar.sum()) if self.has_reference else None
-        return [unfamiliar_line(marked, len(self.paths)), *super().remarks(file)]
-
-    def warnings(self) -> list[str]:
-        return drift_warnings(int(self.unfamiliar.sum()), len(self.paths), self.drift)
 
 
 @PREDICTORS.adding(Bundle.task)
-class ClassifierPredictor(Predictor[Bundle]):
-    """Classifies images, and explains with Grad-CAM."""
+class ClassifierPredictor(CellPredictor[Bundle], TorchPredictor[Bundle]):
+    """Also explains with Grad-CAM, scores each member, calibrates and adapts."""
 
-    @staticmethod
-    def files(out: Path) -> list[Path]:
-        return [out, *earlier_files(out)]
+    def _explain(self, paths: Sequence[Path], decided: np.ndarray, folder: Path) -> None:
+        from fedsmear.inference.explain import write_overlays  # and with it matplotlib
 
-    def predict(self, sources: Sequence[Path], options: Options) -> Predictions:
-        for name in ("min_score", "microns_per_pixel", "white_cells", "classifier"):
-            if getattr(options, name) is not None:
-                raise UserError(f"--{name.replace('_', '-')} is for a detector, and this model is a classifier.")
-        bundle, health = self.bundle, self._health()
-        if not health.healthy and options.patient_pattern not in (None, "", "none"):
-            raise UserError(f"{NO_HEALTHY_CLASS} Drop --patient-pattern.")
-        if not health.healthy and options.as_patient is not None:
-            raise UserError(f"{NO_HEALTHY_CLASS} Name the healthy one with `fedsmear calibrate`, in patients.healthy.")
-        pattern = options.patient_pattern if health.healthy else "none"
-        intake = take_in(sources, pattern, bundle.classes, strict=False, patient=options.as_patient)
-        paths, digests = [record.path for record in intake.records], list[bytes]()
-
-        def pixels() -> Iterator[np.ndarray]:
-            for image in decode_all(paths, bundle.image):
-                digests.append(image.digest)
-                yield image.pixels
-
-        decoded, size = pixels(), inference_batch(bundle.image.size, batch_scale(bundle.device))
-        probabilities, marks, drift = self._run(map(np.stack, iter(lambda: list(islice(decoded, size)), [])))
-        decided = decide(probabilities, bundle.positive, bundle.threshold)
-        if options.explain:
-            with filling(options.explain) as draft:
-                write_overlays(bundle, paths, decided, draft)
-        labels = [bundle.classes[index] for index in decided]
-        unfamiliar = np.zeros(len(paths), bool) if marks is None else marks
-        findings = map(partial(self._finding, health), paths, decided, health.scores(probabilities), unfamiliar)
-        sexual = bool(health.sexual)
-        method = Method(Film.of_cells(health.malaria), bundle.rule, "cell", sexual, bundle.synthetic, marks is not None)
-        patients = gather(zip(intake.records, digests, findings, strict=True), method)
-        rows = [
-            {"patient": own.name} | own.columns() | {f"n_{name}": own.classes[name] for name in bundle.classes}
-            for own in patients
-        ]
-        return Predictions(
-            *(paths, bundle.classes, labels, probabilities, drift, unfamiliar, marks is not None),
-            patients=rows,
-            details=patients,
-            origin=intake.origin if health.healthy else NO_HEALTHY_CLASS,
-        )
-
-    def _batched(self, images: ImageSet) -> ImageSet:
-        return replace(images, batch_scale=batch_scale(self.bundle.device))
-
-    def _health(self) -> Health:
-        bundle, rule = self.bundle, self.bundle.rule
-        return health_of(bundle.classes, bundle.positive, rule.healthy if rule else ())
-
-    def _finding(self, health: Health, path: Path, label: int, score: float, unfamiliar: bool) -> Finding:
-        name, rule = self.bundle.classes[label], self.bundle.rule
-        diseased, counted = label in health.diseased, label in health.diseased + health.healthy
-        sexual = label in health.sexual
-        called, sure = diseased and not sexual, diseased and rule is not None and score >= rule.threshold
-        count = Count(int(called), int(counted and not called), int(sure), images=1, unfamiliar=int(unfamiliar))
-        return Finding(count, {name: 1}, [Suspect(path, float(score), name, diseased)], int(sexual))
-
-    def _run(self, batches: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray | None, float | None]:
-        """Each image's probabilities and whether it is unfamiliar, and the drift score of all together."""
-        bundle, usual = self.bundle, self.bundle.usual
-        parts, marks, sums = [], [], []
-        for pixels in batches:
-            parts.append(bundle.predict(pixels, shared := Shared()))
-            if usual:
-                marks.append(bundle.unfamiliar(pixels, shared))
-                sums.append(bundle.drift_features(pixels, shared).sum(axis=0))
-        images = len(probabilities := np.concatenate(parts))
-        drift = usual.score(np.sum(sums, axis=0) / images, images) if usual and images >= FEWEST_IMAGES else None
-        return probabilities, np.concatenate(marks) if usual else None, drift
-
-    def scorer(self, images: ImageSet) -> Scorer:
-        return partial(self._summary, images, self._batched(images).map(self.bundle.predict, len(self.bundle.classes)))
+        write_overlays(self.bundle, paths, decided, folder)
 
     def examine(self, images: ImageSet) -> tuple[Scorer, Table, dict[str, Any]]:
         bundle, members = self.bundle, self.bundle.model.members
@@ -164,43 +46,12 @@ class ClassifierPredictor(Predictor[Bundle]):
         rows = image_rows(fused, decide(fused, bundle.positive, bundle.threshold), images.labels, bundle.classes)
         return partial(self._summary, images, fused), rows, {"members": alone["models"]}
 
-    def _summary(self, images: ImageSet, probabilities: np.ndarray, own: np.ndarray, curves: bool) -> Summary:
-        bundle, labels, patients = self.bundle, images.labels[own], images.patients[own]
-        counts = count_images(
-            probabilities[own, None], [bundle.threshold], labels, patients, bundle.positive, FINE_BINS
-        )
-        summary = summarise(own_sums(counts, bundle.positive), [FUSED], bundle.classes, bundle.positive, curves)
-        if len(np.unique(patients)) == len(patients):  # there are no ids
-            return summary
-        return summary | patient_scores(
-            self._scored(probabilities[own], labels, self._health()).by(patients), bundle.rule
-        )
-
-    def _scored(self, probabilities: np.ndarray, labels: np.ndarray, health: Health) -> Scored:
-        decided = decide(probabilities, self.bundle.positive, self.bundle.threshold)
-        return score_cells(probabilities, decided, labels, health)
-
-    def evaluate(self, images: ImageSet, inventory: Inventory) -> dict[str, Any]:
-        probabilities, marks, drift = self._run(self._batched(images).batches())
-        scorer = partial(self._summary, images, probabilities)
-
-        def scores(own: np.ndarray) -> dict[str, Any]:
-            unfamiliar = None if marks is None else int(marks[own].sum())
-            return fused_scores(scorer(own, False), inventory.has_patients) | {"unfamiliar": unfamiliar}
-
-        subgroups = {
-            name: {str(value): scores(values == value) for value in np.unique(values)}
-            for name, values in images.columns.items()
-        }
-        overall = scores(np.ones(len(images), bool))
-        return {"positive": self.bundle.positive_name, **overall, "drift": drift, "subgroups": subgroups}
-
     def calibrated(self, images: ImageSet, wanted: PatientSettings) -> Bundle:
         bundle, named = self.bundle, check_healthy(self.bundle.classes, self.bundle.positive, wanted.healthy)
         health = health_of(bundle.classes, bundle.positive, named) if named else self._health()
         if not health.healthy:
             raise UserError(f"{NO_HEALTHY_CLASS} Name the healthy one in patients.healthy.")
-        probabilities, marks, _ = self._run(self._batched(images).batches())
+        probabilities, marks, _ = bundle.judge(self._batched(images).batches())
         scored = self._scored(probabilities, images.labels, health)
         rule = own_rule(scored, images.patients, specificity=wanted.specificity, healthy=health.healthy)
         if marks is None or are_many(int(marks.sum()), len(images)):  # the rule holds for these, not the study's

@@ -18,7 +18,7 @@ from fedsmear.errors import UserError
 from fedsmear.files import write_csv
 from fedsmear.folders import filling
 from fedsmear.fusion.boxes import SCORE
-from fedsmear.inference.predictor import PREDICTORS, Options, Predictor, Scorer, Summary, fused_scores
+from fedsmear.inference.predictor import PREDICTORS, Options, Scorer, Summary, TorchPredictor, fused_scores
 from fedsmear.models.detector.bundle import DetectorBundle
 from fedsmear.models.detector.matching import Found, by_class
 from fedsmear.models.detector.reading import read_fields
@@ -84,7 +84,7 @@ def _images_file(boxes: Path) -> Path:
 
 
 @PREDICTORS.adding(DetectorBundle.task)
-class DetectorPredictor(Predictor[DetectorBundle]):
+class DetectorPredictor(TorchPredictor[DetectorBundle]):
     """Finds and counts cells, and explains by drawing their boxes."""
 
     @staticmethod
