@@ -42,7 +42,7 @@ RECIPE = (
 STUDY = (*RECIPE, "data.root=cells", "labs=3")
 ONE_BACKBONE = "backbones=[resnet10t@4]"
 DEPLOYED = (*RECIPE, ONE_BACKBONE, "privacy.secure_sums=false")  # one lab has nobody to share masks with
-EFFORT = 0.05
+EFFORT = 0.02
 NOT_TIMED = {
     "data fetch": "needs the internet",
     "weights": "needs the internet",
@@ -311,6 +311,9 @@ def run_command(row: Row, scene: Scene, servers: ExitStack) -> Figures:
         raise Failed
     seconds, cpu = time.monotonic() - started, sum(psutil.Process(process.pid).cpu_times()[:4])
     peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]
+    if not any(row.title in later.needs for later in ROWS.values()):
+        process.terminate()
+        process.wait()
     return {"seconds": seconds, "cpu": cpu, "mb": int(peak) / 1e3}
 
 

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from fedsmear.cli.confirm import confirm
 from fedsmear.cli.lab_studies import describe_entry
 from fedsmear.client.deploy import operations
 from fedsmear.client.deploy.budgets import room, spending
@@ -72,3 +73,20 @@ def purge(arguments: Namespace) -> None:
     """Empties the lab's cache."""
     cache = operations.purge_cache(LabHome.open(arguments.home))
     print(f"Emptied {cache}. The index of images is gone too. The ledger, the release log and results are kept.")
+
+
+def show_card(home: LabHome) -> None:
+    """Says what to send to the coordinator, and the fingerprint to read out."""
+    print(f"Send {home.card_file} to the coordinator. It holds no secret.")
+    print(f"Lab fingerprint: {home.card().fingerprint}")
+
+
+def renew(arguments: Namespace) -> None:
+    """Makes new keys, after asking."""
+    home = LabHome.open(arguments.home)
+    question = "New keys cut this lab off until the coordinator adds them and every lab joins again. Go on?"
+    if not arguments.yes:
+        confirm(question)
+    home.renew_keys()
+    print("Made new keys. The coordinator revokes the old card and adds this one, and every lab joins again.")
+    show_card(home)

@@ -1,8 +1,9 @@
-"""`fedsmear lab init`, `join` and `renew`."""
+"""`fedsmear lab init` and `join`, which read the lab's images."""
 
 from argparse import Namespace
 
-from fedsmear.cli.confirm import ask, confirm
+from fedsmear.cli.confirm import ask
+from fedsmear.cli.lab import show_card
 from fedsmear.client.deploy import joining
 from fedsmear.client.deploy.home import LabHome
 from fedsmear.errors import UserError, some
@@ -27,12 +28,7 @@ def init(arguments: Namespace) -> None:
         print("Without ids, splits are by image, patients cannot be protected and none can withdraw.")
     findings = reading.findings if (reading := home.index.reading()) else ()
     print(*(each.text for each in findings if each.stops), f"Read the policy in {home.policy_file}.", sep="\n")
-    _show_card(home)
-
-
-def _show_card(home: LabHome) -> None:
-    print(f"Send {home.card_file} to the coordinator. It holds no secret.")
-    print(f"Lab fingerprint: {home.card().fingerprint}")
+    show_card(home)
 
 
 def join(arguments: Namespace) -> None:
@@ -44,14 +40,3 @@ def join(arguments: Namespace) -> None:
     print(f"Phone those labs too. Each must know of the others, and have the fingerprint {federation.fingerprint}.")
     for warning in joining.data_warnings(home):
         print(warning)
-
-
-def renew(arguments: Namespace) -> None:
-    """Makes new keys, after asking."""
-    home = LabHome.open(arguments.home)
-    question = "New keys cut this lab off until the coordinator adds them and every lab joins again. Go on?"
-    if not arguments.yes:
-        confirm(question)
-    home.renew_keys()
-    print("Made new keys. The coordinator revokes the old card and adds this one, and every lab joins again.")
-    _show_card(home)

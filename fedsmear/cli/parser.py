@@ -294,7 +294,7 @@ def _lab_commands(add: Add) -> None:
     _lab_model_commands(add)
     _lab_label_commands(add)
     add("purge", "empty the cache")
-    option = add("renew", "make new keys", handler="lab_setup.renew")
+    option = add("renew", "make new keys")
     option("--yes", action="store_true", help="do not ask first")
 
 
