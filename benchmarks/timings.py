@@ -123,6 +123,7 @@ def _calls() -> Iterator[Row]:
     yield Row("fedsmear.evaluate", lambda: f.evaluate("run/model", "new"), ran)
     yield Row("fedsmear.adapt", lambda: f.adapt("run/model", "new", out="api-adapted"), ran)
     yield Row("fedsmear.calibrate", lambda: f.calibrate("run/model", "new", out="api-calibrated"), ran)
+    yield Row("fedsmear.convert", lambda: f.convert("run/model", "api-converted"), ran, grows=False)
     yield Row("fedsmear.export", lambda: f.export("run/model", "api-export"), ran, grows=False)
     yield Row(
         "fedsmear.features_for", lambda: f.features_for("run/model", "resnet10t@4", *Path("new").glob("*/*")), ran
@@ -138,7 +139,7 @@ def _simulating() -> Iterator[Row]:
     yield Row("--help", grows=False, quick=True)
     yield Row("settings", study, grows=False, quick=True)
     yield Row("data synthetic", "drawn --patients {patients}")
-    yield Row("data check", "cells")
+    yield Row("data check", "cells", quick=True)
     yield Row("simulate", f"{study} out=run")
     yield Row("a stopped run", _stop_a_run, timed=False)
     yield Row("a copy of it", lambda: shutil.copytree("stopped", "stopped-too"), ("a stopped run",), timed=False)
@@ -151,6 +152,7 @@ def _simulating() -> Iterator[Row]:
     yield Row("evaluate", "run/model new", ran)
     yield Row("adapt", "run/model new --out adapted", ran)
     yield Row("calibrate", "run/model new --out calibrated", ran)
+    yield Row("convert", "run/model --out converted", ran, grows=False)
     yield Row("export", "run/model", ran, grows=False)
     yield Row("paper backbones", "run --out backbones", ran)
     yield Row("paper search", "run --seeds 0,1 --out search", ran)
@@ -204,7 +206,7 @@ def _deploying() -> Iterator[Row]:
     yield quick("lab models", needs=ran)
     yield Row("lab use", "{model} P1 new", idle)
     yield quick("lab pages", needs=("lab use",))
-    yield Row("lab data", needs=lab)
+    yield quick("lab data")
     yield quick("lab keep", "{image}")
     yield quick("lab correct", "{image} {other_class}")
     yield quick("lab corrections", needs=("lab correct",))
@@ -321,7 +323,7 @@ def warm_up() -> None:
     """Loads every API name, and the libraries that those load on first use."""
     for name in fedsmear.__all__:
         getattr(fedsmear, name)
-    for module in ("torch._dynamo", "scipy.stats", "matplotlib.figure"):
+    for module in ("torch._dynamo", "sklearn.cluster", "onnx", "matplotlib.figure"):
         import_module(module)
 
 

@@ -11,8 +11,7 @@ from fedsmear.client.deploy.index import storable
 from fedsmear.configs.task_rules import TASK_RULES
 from fedsmear.errors import UserError
 from fedsmear.files import read_versioned
-from fedsmear.models.bundle import Bundle
-from fedsmear.models.manifest import MANIFEST, opened_manifest
+from fedsmear.models.manifest import MANIFEST, opened_manifest, task_in
 from fedsmear.protocol.plan import FORMAT
 
 
@@ -48,7 +47,7 @@ def lab_models(home: LabHome) -> list[LabModel]:
             own_id = name if place == "results" else hashlib.sha256(bytes(Path(place, name))).hexdigest()[:16]
             with suppress(UserError), opened_manifest(folder, verify=False) as manifest:
                 made = datetime.fromtimestamp((folder / MANIFEST).stat().st_mtime)
-                kind = manifest.get("task", Bundle.task), tuple(manifest["classes"])
+                kind = task_in(manifest), tuple(manifest["classes"])
                 models.append(LabModel(own_id, title, folder, made, *kind, of_study=place == "results"))
     return sorted(models, key=lambda model: model.made, reverse=True)
 
