@@ -1,24 +1,23 @@
 """Federated heads against their pooled twins, on the same features, across five labs with label skew.
 
-usage: heads.py CELLS FIELDS OUT [frozen|tuned|speed]...
+usage: heads.py CELLS FIELDS OUT [frozen|tuned|speed]... [HEAD]...
 """
 
-import json
 import sys
 import tempfile
 import time
 import warnings
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter, defaultdict
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xgboost
 from common import Targets, simulate
-from feature_labs import Table, federation_on, gates_for
+from feature_labs import Table, federation_on
 from sklearn.ensemble import AdaBoostClassifier, GradientBoostingClassifier, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
@@ -28,12 +27,10 @@ from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
 import fedsmear
-from fedsmear.client.admission import admit
-from fedsmear.client.handlers import HANDLERS
 from fedsmear.configs.heads import KINDS, HeadSettings, all_kinds
 from fedsmear.data.cache import PixelCache
 from fedsmear.heads.forest import boosted_classes
-from fedsmear.machine import reuse_freed_memory, usable_cores
+from fedsmear.machine import usable_cores
 from fedsmear.models.bundle import Bundle
 from fedsmear.models.compute import choose_device
 from fedsmear.models.pretrained import starting_network
@@ -43,8 +40,10 @@ from fedsmear.tasks.classification.coordinator.heads.fitting import Fitting
 from fedsmear.tasks.classification.coordinator.heads.stage import search
 
 SKEW = ("labs=5", "partition=label")
+PARTS = ["frozen", "tuned", "speed"]
 OURS = HeadSettings()
 MARGINS = {"xgboost": 0.3, "svm": 2, "knn": 2}  # points; 1 for the others
+MOST_TRAFFIC = {2: (67, 35), 4: (134, 136), 6: (200, 364)}  # sums and MB by depth: a third of release 0.7.0's
 
 
 def tables(cache: Path, words: tuple[str, ...], run: Path | None = None, folds: int = 0) -> list[Table]:
@@ -116,7 +115,7 @@ def flower_bagging(table: Table, depth: float) -> np.ndarray:
     return max(rounds, key=lambda right: right[table.splits == 1].mean())[table.splits == 2]
 
 
-def compare(targets: Targets, name: str, folds: list[Table], out: Path) -> None:
+def compare(targets: Targets, kinds: list[str], out: Path, name: str, folds: list[Table]) -> None:
     right, traffic = defaultdict(list), {}
     for table in folds:
         with tempfile.TemporaryDirectory(dir=out) as folder, federation_on(table, Path(folder)) as federation:
@@ -124,7 +123,7 @@ def compare(targets: Targets, name: str, folds: list[Table], out: Path) -> None:
             training, validation, (unseen, truth) = (
                 (fitting.scaler(features), labels) for features, labels in map(table.part, range(3))
             )
-            for kind in all_kinds():
+            for kind in kinds:
                 before = federation.traffic.copy()
                 model, (best, *_) = search(fitting, kind)
                 traffic[kind] = federation.traffic - before
@@ -136,7 +135,7 @@ def compare(targets: Targets, name: str, folds: list[Table], out: Path) -> None:
                 if kind == "xgboost":
                     right["bagging"] += list(flower_bagging(table, best["value"]))
     accuracy = {key: 100 * np.mean(each) for key, each in right.items()}
-    for kind in all_kinds():
+    for kind in kinds:
         ours, theirs = accuracy[kind, "ours"], accuracy[kind, "twin"]
         cost = f"{traffic[kind]['sums']} sums, {traffic[kind]['sent'] / 1e6:.1f} MB a lab"
         targets.at_most(
@@ -144,72 +143,63 @@ def compare(targets: Targets, name: str, folds: list[Table], out: Path) -> None:
             theirs - ours,
             MARGINS.get(kind, 1),
         )
-    lead = accuracy["xgboost", "ours"] - accuracy["bagging"]
-    targets.at_least(f"{name}, Flower's bagging {accuracy['bagging']:.2f}%; points ahead", lead, 0.01)
-
-
-class Direct:
-    """Stands for the federation, with no gate, log or message: only the labs' handlers and the sum."""
-
-    has_real_labs = False
-
-    def __init__(self, table: Table, folder: Path, *words: str) -> None:
-        self.plan, gates = gates_for(table, folder, *words)
-        self._contexts, self._pool = [admit(gate.lab, self.plan) for gate in gates], ThreadPoolExecutor(usable_cores())
-
-    def aggregate(self, request: Any, attached: Any = None) -> dict[str, np.ndarray]:
-        answers = list(
-            self._pool.map(lambda context: HANDLERS[type(request)](context, request, attached), self._contexts)
-        )
-        return {name: np.asarray(sum(answer[name] for answer in answers), dtype=float) for name in answers[0]}
-
-    broadcast = aggregate
+    if "xgboost" in kinds:
+        lead = accuracy["xgboost", "ours"] - accuracy["bagging"]
+        targets.at_least(f"{name}, Flower's bagging {accuracy['bagging']:.2f}%; points ahead", lead, 0.01)
 
 
 def speed(targets: Targets, table: Table, out: Path) -> None:
-    """100 rounds at each depth, from raw features to the last tree."""
+    """100 rounds at each depth, from raw features to the last tree. The other images test both models."""
     table = replace(table, splits=np.full(len(table.labels), 2))
     table.splits[np.random.default_rng(0).permutation(len(table.labels))[:15_000]] = 0
-    reuse_freed_memory()
+    training, (unseen, truth) = table.part(0), table.part(2)
 
-    def seconds(federation: Any, depth: int) -> float:
-        started = time.perf_counter()
-        (forest,) = KINDS["xgboost"].fit(Fitting(federation, 0), [depth])
+    def through_gates(depth: int, *words: str) -> tuple[float, Counter[str], float]:
+        with (
+            tempfile.TemporaryDirectory(dir=out) as folder,
+            federation_on(table, Path(folder), "heads.patience=null", *words) as federation,
+        ):
+            started = time.perf_counter()
+            (forest,) = KINDS["xgboost"].fit(fitting := Fitting(federation, 0), [depth])
+            seconds = time.perf_counter() - started
         assert len(forest.roots) == OURS.rounds
-        return time.perf_counter() - started
+        right = forest.probabilities(fitting.scaler(unseen)).argmax(axis=1) == truth
+        return seconds, federation.traffic, 100 * right.mean()
 
-    for depth in (2, 4, 6):
+    print(f"{len(training[0]):,} x {unseen.shape[1]} features, {usable_cores()} cores")
+    for depth, (most_sums, most_mb) in MOST_TRAFFIC.items():
         started = time.perf_counter()
-        pooled_xgboost(depth, early_stopping_rounds=None).fit(*table.part(0))
-        pooled = time.perf_counter() - started
-        with tempfile.TemporaryDirectory(dir=out) as folder:
-            ours = seconds(Direct(table, Path(folder, "direct"), "heads.patience=null"), depth)
-            with federation_on(table, Path(folder, "gated"), "heads.patience=null") as federation:
-                gated = seconds(federation, depth)
-        print(f"Through the gates: {gated:.1f} s, {json.dumps(federation.traffic)}")
-        targets.at_most(f"depth {depth}: {ours:.1f} s against {pooled:.1f} s; times as long", ours / pooled, 5)
+        model = pooled_xgboost(depth, early_stopping_rounds=None).fit(*training)
+        pooled, theirs = time.perf_counter() - started, 100 * model.score(unseen, truth)
+        seconds, traffic, ours = through_gates(depth)
+        targets.at_most(f"depth {depth}: {seconds:.1f} s against {pooled:.1f} s; times as long", seconds / pooled, 4)
+        targets.at_most(f"depth {depth}: sums", traffic["sums"], most_sums)
+        targets.at_most(f"depth {depth}: MB from a lab", traffic["sent"] / 1e6, most_mb)
+        behind = f"depth {depth}: {ours:.2f}% against {theirs:.2f}%; points behind"
+        targets.at_most(behind, theirs - ours, MARGINS["xgboost"])
+        print(f"       depth {depth}, masked: {through_gates(depth, 'privacy.secure_sums=true')[0]:.1f} s", flush=True)
 
 
-def main(cells: Path, fields: Path, out: Path, parts: list[str]) -> None:
+def main(cells: Path, fields: Path, out: Path, words: list[str]) -> None:
     out.mkdir(parents=True, exist_ok=True)
+    if unknown := set(words) - {*PARTS, *KINDS}:
+        sys.exit(f"{unknown.pop()} is neither a part nor a head.\n\n{__doc__}")
+    parts, kinds = ([name for name in names if name in words] or names for names in (PARTS, all_kinds()))
     targets, on_cells = Targets(), (f"data.root={cells}", "backbones=[resnet18@8]", "strategy=fedavg", *SKEW)
-    frozen = tables(out / "cells-frozen.npz", on_cells)
+    check = partial(compare, targets, kinds, out)
     if "frozen" in parts:
         on_fields = (f"data.root={fields}", "backbones=[resnet18@8]", "image.size=112", "image.colour=plain", *SKEW)
-        compare(targets, "fields, frozen", tables(out / "fields-frozen.npz", on_fields, folds=3), out)
-        compare(targets, "cells, frozen", frozen, out)
-    if {"tuned", "speed"} & set(parts):
-        simulate(out / "no-dp", *on_cells)
-        tuned = tables(out / "cells-tuned.npz", on_cells, out / "no-dp")
+        check("fields, frozen", tables(out / "fields-frozen.npz", on_fields, folds=3))
+        check("cells, frozen", tables(out / "cells-frozen.npz", on_cells))
     if "tuned" in parts:
-        compare(targets, "cells, fine-tuned", tuned, out)
+        simulate(out / "no-dp", *on_cells)
+        check("cells, fine-tuned", tables(out / "cells-tuned.npz", on_cells, out / "no-dp"))
         on_fields = ("preset=leukemia", f"data.root={fields}", *SKEW, "seed=0")
         simulate(out / "leukemia-0", *on_fields)
-        compare(targets, "fields, fine-tuned", tables(out / "fields-tuned.npz", on_fields, out / "leukemia-0"), out)
-        refolded = tables(out / "fields-tuned-folds.npz", on_fields, out / "leukemia-0", folds=3)
-        compare(targets, "fields, fine-tuned, 3 folds", refolded, out)
+        check("fields, fine-tuned", tables(out / "fields-tuned.npz", on_fields, out / "leukemia-0"))
+        check("fields, fine-tuned, 3 folds", tables(out / "fields-tuned-folds.npz", on_fields, out / "leukemia-0", 3))
     if "speed" in parts:
-        speed(targets, replace(frozen[0], features=np.hstack([frozen[0].features, tuned[0].features])), out)
+        speed(targets, tables(out / "cells-wide.npz", (*on_cells, "backbones=[resnet18@16]"))[0], out)
     targets.exit()
 
 
@@ -217,4 +207,4 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     if len(sys.argv) < 4:
         sys.exit(__doc__)
-    main(*map(Path, sys.argv[1:4]), sys.argv[4:] or ["frozen", "tuned", "speed"])
+    main(*map(Path, sys.argv[1:4]), sys.argv[4:])
