@@ -108,6 +108,7 @@ def _compose(schema: type[Study], overrides: Sequence[Words], base: Study | None
     suggested = {} if base else tree.pop("strategy", {})
     if file and (Path(file).parent / "run.json").exists():  # a stored run that names no strategy used FedAvg
         suggested = {}
+        _merge(tree, {"heads": {"rounds_at_once": 1}})  # and one without this key boosted round by round
         if "data" in schema.model_fields:  # and one without these keys read no split, and no further column of ids
             _merge(tree, {"data": {"own_split": False, "patient_column": "none"}})
     _give_way(tree, given)

@@ -8,6 +8,8 @@ drift: true
 unfamiliar: true
 train:
   rare_classes: true
+heads:
+  rounds_at_once: 4
 fusion:
   prefer_single: true
 patients:

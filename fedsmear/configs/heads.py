@@ -1,10 +1,10 @@
 """The settings of the heads: the classifiers that can be put on a backbone's features."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedsmear.configs.base import Count, Frozen, Positive, Size, Steps
+from fedsmear.configs.base import ADDED, Count, Frozen, Positive, Size, Steps
 from fedsmear.errors import did_you_mean
 from fedsmear.registry import Registry
 
@@ -46,6 +46,8 @@ class HeadSettings(Frozen):
     """Sums for each L-BFGS fit."""
     prototype_patients: int = Field(5, ge=3, le=1_000_000)
     """The fewest patients behind one of kNN's neighbours."""
+    rounds_at_once: Annotated[Size, ADDED] = 1
+    """The most rounds of XGBoost or gradient boosting that [share their sums](heads.md#boosting-in-fewer-sums)."""
 
     @model_validator(mode="before")
     @classmethod

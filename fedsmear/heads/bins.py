@@ -26,7 +26,8 @@ def quantile_edges(counts: np.ndarray, bins: int) -> np.ndarray:
 def binned(inputs: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """Each value's bin, (inputs, rows). A value is in bin b or lower exactly if it is below edge b."""
     columns = zip(edges, np.ascontiguousarray(inputs.T), strict=True)
-    return np.array([np.searchsorted(own, column, side="right") for own, column in columns], dtype=np.uint8)
+    # Comparing with every edge is several times as fast as a binary search, whose branches cannot be predicted.
+    return np.array([(column >= own[:, None]).view(np.uint8).sum(axis=0, dtype=np.uint8) for own, column in columns])
 
 
 def weighted_histograms(

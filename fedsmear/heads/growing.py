@@ -28,8 +28,16 @@ class TreeKind(HeadKind):
         nodes = boosting if self.boosted else 2 ** max(depths) - 1
         return {"fine_counts": 1, "bin": 1, "histograms": self.trees(settings, classes) * nodes}
 
+    def difference(self, settings: HeadSettings, width: int) -> str:
+        rounds = self.rounds_at_once(settings, width)
+        return self.differs + f" {rounds} rounds grow at once, each on its own share of the features." * (rounds > 1)
+
     def trees(self, settings: HeadSettings, classes: int) -> int:
-        """How many trees grow side by side."""
+        """How many trees make up a round, or the whole forest."""
+        return 1
+
+    def rounds_at_once(self, settings: HeadSettings, width: int) -> int:
+        """How many rounds grow side by side. If several, each has a share of the inputs to itself."""
         return 1
 
     def row_weights(self, weights: np.ndarray, labels: np.ndarray, margins: np.ndarray, shift: float) -> np.ndarray:
@@ -43,23 +51,35 @@ class Node:
 
     tree: int
     number: int
-    columns: np.ndarray | None = None
+    columns: Sequence[int] = ()  # the inputs that it may split on; else all
     sums: np.ndarray = field(default_factory=lambda: np.empty(0))
     histogram: np.ndarray | None = None
 
 
 class Grower:
-    """Adds trees to a forest. `outputs` says, for each, which of the classes' scores its leaves hold."""
+    """Adds a round of trees to a forest, or one round for each of `shares`, on just the inputs in that share.
+
+    `outputs` says, for each tree of a round, which of the classes' scores its leaves hold.
+    """
 
     def __init__(
-        self, sums: Sums, kind: TreeKind, rule: Rule, forest: Forest, outputs: Sequence[int | slice], shift: float = 0
+        self,
+        sums: Sums,
+        kind: TreeKind,
+        rule: Rule,
+        forest: Forest,
+        outputs: Sequence[int | slice],
+        shift: float = 0,
+        shares: Sequence[Sequence[int]] = (),
     ) -> None:
         self._sums, self._kind, self._rule, self._outputs, self._edges = sums, kind, rule, outputs, sums.edges()
-        self._finished, self._shift = len(forest.roots), shift
+        self._finished, self._shift, self._shares = len(forest.roots), shift, shares
         self._rng = sums.stream(kind.name) if kind.resampled else None
-        self._width = math.isqrt(sums.width) if kind.resampled else sums.width  # the inputs that a node may split on
-        self.forest = forest.with_leaves(len(outputs), as_roots=True)
-        self._open = [self._node(self._finished + tree, len(forest.left) + tree) for tree in range(len(outputs))]
+        # The inputs that a node may split on.
+        self._width = math.isqrt(sums.width) if kind.resampled else len(shares[0]) if shares else sums.width
+        trees = len(outputs) * max(1, len(shares))
+        self.forest = forest.with_leaves(trees, as_roots=True)
+        self._open = [self._node(self._finished + tree, len(forest.left) + tree) for tree in range(trees)]
         self._pairs: list[tuple[np.ndarray, Node, Node]] = []  # a parent's histogram, its smaller and its larger child
         self.leaves = {node.number: node for node in self._open}
         self.validation_loss = math.inf  # of the trees that were there before
@@ -71,8 +91,9 @@ class Grower:
         return self.forest
 
     def _node(self, tree: int, number: int) -> Node:
-        columns = self._rng.choice(self._sums.width, self._width, replace=False) if self._rng else None
-        return Node(tree, number, columns)
+        if self._rng:
+            return Node(tree, number, self._rng.choice(self._sums.width, self._width, replace=False).tolist())
+        return Node(tree, number, self._shares[(tree - self._finished) // len(self._outputs)] if self._shares else ())
 
     def _with_histograms(self) -> Iterator[Node]:
         """The open nodes, with their histograms. Where the parent's was kept, only the smaller child is asked for."""
@@ -86,9 +107,9 @@ class Grower:
         for start in range(0, len(nodes), at_once):
             some = nodes[start : start + at_once]
             places = [(node.tree, node.number) for node in some]
-            columns = [node.columns.tolist() for node in some if node.columns is not None]
+            inputs = {"columns": [node.columns for node in some]} if self._rng else {"shares": self._shares}
             histograms, self.validation_loss = self._sums.histograms(
-                self._kind.name, self.forest, finished=self._finished, nodes=places, columns=columns, shift=self._shift
+                self._kind.name, self.forest, finished=self._finished, nodes=places, shift=self._shift, **inputs
             )
             for node, histogram in zip(some, histograms, strict=True):
                 node.histogram = histogram
@@ -105,7 +126,8 @@ class Grower:
 
     def _fill(self, node: Node, sums: np.ndarray) -> None:
         node.sums = sums
-        self.forest.value[node.number, self._outputs[node.tree - self._finished]] = self._rule.value(sums)
+        output = self._outputs[(node.tree - self._finished) % len(self._outputs)]
+        self.forest.value[node.number, output] = self._rule.value(sums)
         self.forest.cover[node.number] = self._rule.size(sums)
 
     def _split_all(self, decisions: list[tuple[Node, Split | None]]) -> None:
@@ -114,7 +136,7 @@ class Grower:
         forest = self.forest = self.forest.with_leaves(2 * len(splits))
         self._open, self._pairs = [], []
         for place, (node, split) in enumerate(splits):
-            feature = split.column if node.columns is None else node.columns[split.column]
+            feature = node.columns[split.column] if node.columns else split.column
             forest.feature[node.number], forest.threshold[node.number] = feature, self._edges[feature, split.edge]
             forest.left[node.number], forest.gain[node.number] = first + 2 * place, split.gain
             children = [self._node(node.tree, first + 2 * place + side) for side in range(2)]

@@ -101,6 +101,10 @@ class HeadKind:
         if "name" in vars(cls):
             KINDS.add(cls.name, cls())
 
+    def difference(self, settings: HeadSettings, width: int) -> str:
+        """`differs`, with anything that these settings add to it."""
+        return self.differs
+
     def needs(self, settings: HeadSettings, classes: int) -> Needs:
         """The most sums of each kind that `fit` asks for."""
         return {}

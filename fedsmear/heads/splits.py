@@ -1,5 +1,6 @@
 """Choosing splits from summed histograms, which are (channels, features, bins) for each node."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -30,6 +31,7 @@ class Newton(Rule):
     """XGBoost (Chen and Guestrin 2016), at its default penalty and least child weight. Gradients and hessians."""
 
     rate: float
+    longest: float = math.inf  # step, before the rate
 
     def worth(self, sums: np.ndarray) -> np.ndarray:
         return sums[0] ** 2 / (sums[1] + 1)
@@ -38,7 +40,7 @@ class Newton(Rule):
         return sums[1]
 
     def value(self, sums: np.ndarray) -> np.ndarray:
-        return -self.rate * sums[0] / (sums[1] + 1) * (sums[1] >= 1)
+        return -self.rate * _within(sums[0] / (sums[1] + 1), self.longest) * (sums[1] >= 1)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Residuals(Rule):
 
     rate: float
     min_leaf: int
+    longest: float = math.inf
 
     def worth(self, sums: np.ndarray) -> np.ndarray:
         return sums[0] ** 2 / np.maximum(sums[2], 1)
@@ -56,7 +59,11 @@ class Residuals(Rule):
 
     def value(self, sums: np.ndarray) -> np.ndarray:
         # Where every row is confidently wrong, the Newton step has no bound.
-        return -self.rate * np.clip(sums[0] / max(sums[1], 1e-9), -10, 10)
+        return -self.rate * _within(sums[0] / max(sums[1], 1e-9), min(self.longest, 10))
+
+
+def _within(step: np.ndarray, longest: float) -> np.ndarray:
+    return np.minimum(np.maximum(step, -longest), longest)
 
 
 @dataclass(frozen=True)

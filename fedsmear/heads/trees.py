@@ -14,6 +14,8 @@ from fedsmear.heads.kind import INPUT_LENGTH, PRIVATE_DEPTH, NoisedNeeds, Noised
 from fedsmear.heads.splits import Gini, Newton, Residuals, Rule
 
 DEEPEST_BOOSTED = 8
+LEAST_SHARE = 32  # inputs, for a round that grows beside others
+LONGEST_STEP = 2.0  # of such a round, before the rate. On a small class, longer ones overshoot together
 PRIVATE_RATE = 0.5
 PRIVATE_EDGES = ndtri(np.linspace(0.2, 0.8, 13))  # in deviations. Noise would drown a leaf beyond them
 
@@ -51,13 +53,19 @@ class GradientBoosting(TreeKind):
     def trees(self, settings: HeadSettings, classes: int) -> int:
         return len(boosted_classes(classes))
 
+    def rounds_at_once(self, settings: HeadSettings, width: int) -> int:
+        """They follow the same gradients, so their rates must not add up to more than one whole Newton step."""
+        if settings.bottleneck:  # a few principal components hold most of the signal, and every tree needs those
+            return 1
+        return max(1, int(min(settings.rounds_at_once, settings.rounds, 1 / settings.rate, width / LEAST_SHARE)))
+
     def row_weights(self, weights: np.ndarray, labels: np.ndarray, margins: np.ndarray, shift: float) -> np.ndarray:
         first, second = (part.T * weights for part in gradients(margins, labels))
         return np.stack([first, second, np.ones_like(first)], axis=1)[boosted_classes(len(first))]
 
-    def rule(self, settings: HeadSettings, classes: int) -> Rule:
+    def rule(self, settings: HeadSettings, classes: int, longest: float) -> Rule:
         """How its splits and leaves are chosen."""
-        return Residuals(settings.rate * (1 if classes == 2 else (classes - 1) / classes), settings.min_leaf)
+        return Residuals(settings.rate * (1 if classes == 2 else (classes - 1) / classes), settings.min_leaf, longest)
 
     def fit(self, sums: Sums, grid: list[float]) -> Iterator[Forest]:
         return (self._boost(sums, int(depth)) for depth in grid)
@@ -65,12 +73,15 @@ class GradientBoosting(TreeKind):
     def _boost(self, sums: Sums, depth: int) -> Forest:
         settings, outputs = sums.settings, boosted_classes(len(sums.images))
         patience, logs = None if sums.scarce else settings.patience, np.log(np.maximum(sums.priors, 1e-6))
-        forest, losses = Forest.empty(logs - (logs[0] if len(logs) == 2 else logs.mean())), list[float]()
-        for finished in range(settings.rounds + bool(patience)):
-            grower = Grower(sums, self, self.rule(settings, len(logs)), forest, outputs)
+        forest, losses = Forest.empty(logs - (logs[0] if len(logs) == 2 else logs.mean())), dict[int, float]()
+        at_once, rng = self.rounds_at_once(settings, sums.width), sums.stream(self.name)
+        rule = self.rule(settings, len(logs), LONGEST_STEP if at_once > 1 else math.inf)
+        for finished in [*range(0, settings.rounds, at_once), *[settings.rounds] * bool(patience)]:
+            shares = _deal(rng, sums.width, at_once)[: max(1, settings.rounds - finished)]
+            grower = Grower(sums, self, rule, forest, outputs, shares=shares)
             grower.grow(1)  # which also brings the validation loss of the rounds before
-            losses.append(grower.validation_loss if finished else math.inf)
-            best = int(np.argmin(losses))
+            losses[finished] = grower.validation_loss if finished else math.inf
+            best = min(losses, key=losses.__getitem__)
             if patience and (finished - best >= patience or finished == settings.rounds):
                 return forest.first(best * len(outputs))
             forest = grower.grow(depth - 1)
@@ -91,8 +102,8 @@ class XGBoost(GradientBoosting):
         doubling = 2 if margins.shape[1] > 2 else 1  # of the hessians, as in XGBoost's softmax
         return super().row_weights(weights, labels, margins, shift)[:, :2] * [[1], [doubling]]
 
-    def rule(self, settings: HeadSettings, classes: int) -> Rule:
-        return Newton(settings.rate)
+    def rule(self, settings: HeadSettings, classes: int, longest: float) -> Rule:
+        return Newton(settings.rate, longest)
 
     def needs_private(self, privacy: PrivacySettings) -> NoisedNeeds:
         return {"leaf_sums": privacy.tree_rounds}
@@ -140,6 +151,11 @@ class AdaBoost(TreeKind):
                 break
             shift += math.log(sums.images.sum() / (wrong + right * math.exp(-say)))
         return forest
+
+
+def _deal(rng: np.random.Generator, width: int, rounds: int) -> list[list[int]]:
+    """The inputs in equal random shares, one for each round. A round that grows alone needs none."""
+    return np.sort(rng.choice(width, (rounds, width // rounds), replace=False)).tolist() if rounds > 1 else []
 
 
 def _with_full_tree(

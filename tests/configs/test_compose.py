@@ -92,4 +92,5 @@ def test_a_file_keeps_the_strategy_that_it_names_and_a_stored_run_the_one_it_had
     (tmp_path / "study.yaml").write_text("seed: 1")
     assert settings(*words).strategy.name == "scaffold"
     (tmp_path / "run.json").touch()
-    assert settings(f"config={tmp_path / 'study.yaml'}").strategy.name == "fedavg"
+    stored = settings(f"config={tmp_path / 'study.yaml'}")
+    assert stored.strategy.name == "fedavg" and stored.heads.rounds_at_once == 1 < settings().heads.rounds_at_once

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from itertools import product
-from typing import ClassVar, Literal, cast
+from collections.abc import Iterator, Sequence
+from itertools import chain, product
+from typing import Annotated, ClassVar, Literal, cast
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from fedsmear.arrays import Arrays, Shapes
+from fedsmear.configs.base import ADDED
 from fedsmear.fusion.calibration import TEMPERATURES
 from fedsmear.heads.bins import CELLS
 from fedsmear.heads.dense import WAVES, GradientKind
@@ -137,6 +138,7 @@ class Histograms(WithModel):
     columns: tuple[tuple[NonNegativeInt, ...], ...] = ()  # for each node, the inputs it may split on; else all
     class_weights: tuple[NonNegativeFloat, ...]
     shift: float = 0  # keeps AdaBoost's weights near 1
+    shares: Annotated[tuple[tuple[NonNegativeInt, ...], ...], ADDED] = ()  # the inputs of each round, if several grow
 
     @classmethod
     def typical(cls, plan: Plan, most: int) -> Iterator[tuple[Request, float]]:
@@ -144,10 +146,11 @@ class Histograms(WithModel):
         settings = plan.settings.heads
         for head, member in product(settings.kinds, range(len(plan.backbones))):
             if isinstance(kind := HEAD_KINDS[head], TreeKind):
-                depths = settings.grid_of(head)
-                levels = settings.rounds * sum(depths) if kind.boosted else max(depths)
+                depths, width = settings.grid_of(head), plan.head_inputs(member)
+                at_once = kind.rounds_at_once(settings, width)
+                levels = math.ceil(settings.rounds / at_once) * sum(depths) if kind.boosted else max(depths)
                 nodes = range(math.ceil(_needs(plan, head)["histograms"] / levels))
-                columns = [range(math.isqrt(plan.head_inputs(member)))] * kind.resampled
+                columns = [range(math.isqrt(width) if kind.resampled else width // at_once)]
                 yield cls.sketch(head=head, member=member, nodes=nodes, columns=columns), levels
 
     def check_attached(self, plan: Plan, attached: Arrays) -> None:
@@ -155,11 +158,26 @@ class Histograms(WithModel):
         trees = len(attached["roots"]) - self.finished
         if any(not 0 <= tree - self.finished < trees for tree, _ in self.nodes):
             raise ValueError("no such tree")
-        a_round = self.head_kind.trees(plan.settings.heads, len(plan.classes))
-        if self.head_kind.gradient_channels and self.nodes and trees != a_round:
-            raise ValueError("not one round of trees")
-        if any(column >= self.width(plan) for columns in self.columns for column in columns):
+        if len(set(self.nodes)) < len(self.nodes):
+            raise ValueError("a node is asked for twice")
+        kind, settings, width = self.head_kind, plan.settings.heads, self.width(plan)
+        rounds = max(1, len(self.shares))
+        if kind.gradient_channels and self.nodes and trees != rounds * kind.trees(settings, len(plan.classes)):
+            raise ValueError("not whole rounds of trees")
+        if max(chain(*self.columns, *self.shares), default=0) >= width or (self.columns and not kind.resampled):
             raise ValueError("no such input")
+        if self.shares:
+            at_once, dealt = kind.rounds_at_once(settings, width), list(chain(*self.shares))
+            if at_once == 1 or {len(share) for share in self.shares} != {width // at_once}:
+                raise ValueError("not the plan's shares")
+            # With the same gradients, two nodes that are an image apart would differ by that image's inputs.
+            if len(set(dealt)) < len(dealt):
+                raise ValueError("an input is in two shares")
+
+    def share_of(self, tree: int, plan: Plan) -> Sequence[int]:
+        """The inputs of one growing tree. It is empty where the tree has all."""
+        a_round = self.head_kind.trees(plan.settings.heads, len(plan.classes))
+        return self.shares[(tree - self.finished) // a_round] if self.shares else ()
 
     def times(self) -> int:
         return max(1, len(self.nodes))
@@ -176,7 +194,7 @@ class Histograms(WithModel):
 
     def layout(self, plan: Plan) -> Layout:
         channels = self.head_kind.gradient_channels or len(plan.classes) + 1
-        width = len(self.columns[0]) if self.columns else self.width(plan)
+        width = len(chosen[0]) if (chosen := self.columns or self.shares) else self.width(plan)
         shape = (len(self.nodes), channels, width, plan.settings.heads.bins)
         histograms = {"histograms": Field(shape, bits=64 if self.head_kind.boosted else 32)}
         return histograms | ({"validation_loss": Field((), ROW_BITS)} if self.head_kind.gradient_channels else {})

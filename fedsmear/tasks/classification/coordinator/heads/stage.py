@@ -63,7 +63,7 @@ def _fit(fitting: Any, name: str) -> dict[str, Any]:
         "backbone": plan.backbones[fitting.member].name,
         "kind": name,
         "title": kind.title,
-        "differs": kind.private if plan.private else kind.differs,
+        "differs": kind.private if plan.private else kind.difference(plan.settings.heads, fitting.scaler.width),
         "never_calls": [plan.classes[label] for label in model.never_predicts()],
         "inputs": fitting.scaler.width,
         "parameters": model.parameters,
