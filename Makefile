@@ -1,31 +1,40 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
-PIP := $(BIN)/python -m pip install --quiet --no-compile
-# pip would compile on one core, and the libraries' own tests too. A few files are for later Pythons, and fail.
-COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests/' fedsmear .venv/lib > /dev/null 2>&1 || true
+TOO_OLD := This needs Python 3.11 or later. Name one, as in: make demo PYTHON=python3.11
 
-.PHONY: install demo docs test test-fast lint
+# Each of these takes an environment. pip would compile on one core, and the libraries' own tests too.
+# A few files are for later Pythons, and do not compile.
+venv = $(PYTHON) -c 'import sys, venv; sys.version_info >= (3, 11) or sys.exit("$(TOO_OLD)"); venv.main()' $(1)
+pip = $(1)/bin/python -m pip install --quiet --no-compile
+compile = $(1)/bin/python -m compileall -qq -j 0 -x '/tests/' fedsmear $(1)/lib > /dev/null 2>&1 || true
+
+.PHONY: install install-predict demo docs test test-fast lint
 
 install: .venv/installed
-	@$(COMPILE)
+	@$(call compile,.venv)
+
+install-predict:
+	@$(call venv,.venv-predict)
+	$(call pip,.venv-predict) --requirement requirements-predict.txt
+	$(call pip,.venv-predict) --no-deps .
+	@$(call compile,.venv-predict)
 
 .venv/torch: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("This needs Python 3.11 or later. Add PYTHON=python3.11.")'
-	$(PYTHON) -m venv .venv
+	@$(call venv,.venv)
 	$(BIN)/python cpu_torch.py
 	@touch $@
 
 .venv/product: .venv/torch
-	$(PIP) --editable .
+	$(call pip,.venv) --editable .
 	@touch $@
 
 .venv/installed: .venv/torch
-	$(PIP) --editable '.[dev,detect,export,mlflow,ray,tensorboard]'
+	$(call pip,.venv) --editable '.[dev,detect,export,mlflow,ray,tensorboard]'
 	@touch .venv/product $@
 
 demo: .venv/product
-	@$(COMPILE)
+	@$(call compile,.venv)
 	$(BIN)/fedsmear data synthetic $(DEMO)/smears
 	$(BIN)/fedsmear simulate preset=demo data.root=$(DEMO)/smears out=$(DEMO)/run
 	$(BIN)/fedsmear predict $(DEMO)/run/model $(DEMO)/smears --out $(DEMO)/cells.csv

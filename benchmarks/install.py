@@ -47,7 +47,7 @@ def predict(*fedsmear: object, at: Path, name: str) -> None:
 
 
 def clone(targets: Targets, out: Path) -> None:
-    """The README's first command."""
+    """The README's first command, and its model in the install that only predicts."""
     run("make", ".venv/product", f"PYTHON={sys.executable}", at=out / "clone")
     started = time.monotonic()
     run("make", "demo", at=out / "clone")
@@ -55,6 +55,10 @@ def clone(targets: Targets, out: Path) -> None:
     build = next(out.glob("clone/.venv/lib/*/site-packages/torch-*")).stem
     print(f"Its environment, with {build}: {megabytes(out / 'clone/.venv'):.0f} MB", flush=True)
     shutil.rmtree(out / "clone/.venv")
+    run("make", "install-predict", f"PYTHON={sys.executable}", at=out / "clone")
+    predict(out / "clone/.venv-predict/bin/fedsmear", at=out, name=str(next(out.glob("clone/runs/demo-*"))))
+    targets.at_most("`make install-predict`, MB", megabytes(out / "clone/.venv-predict"), 400)
+    shutil.rmtree(out / "clone/.venv-predict")
 
 
 def carried(_: Targets, out: Path) -> None:
