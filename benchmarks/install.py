@@ -16,7 +16,7 @@ from pathlib import Path
 from common import Targets
 
 PROJECT = Path(__file__).resolve().parents[1]
-# The newest pair that conda-forge has for the CPU. Its other build has MKL in place of OpenBLAS, and is larger.
+# conda-forge's other CPU build has MKL in place of OpenBLAS, and is larger.
 CONDA = ("python=3.11", "pip", "pytorch=2.13=cpu_generic*", "torchvision=0.28=cpu*")
 OUTSIDE = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")}
 
