@@ -18,6 +18,7 @@ from fedsmear.threads import in_threads
 
 MAX_DECODERS = 8  # each may hold a whole field in memory
 PIXELS_A_CHUNK = 2048 * 64 * 64
+MOST_AHEAD = 128  # images that threads decode before they are asked for
 WORTH_PROCESSES = 5000  # images. On small ones, threads mostly wait for the interpreter
 FEW_CORES = 4  # threads can decode as fast as a model on so many cores takes the images
 IDLE_SECONDS = 10
@@ -66,7 +67,8 @@ def decode_each(
         chunks = (files[start : start + chunk] for start in range(0, len(files), chunk))
         results: Iterator[Decoded | str] = chain.from_iterable(_in_processes(each, settings) for each in chunks)
     else:
-        results = in_threads(lambda file: _decode_or_explain(*file, settings, fields), files, _decoders(), chunk)
+        ahead = min(chunk, MOST_AHEAD)
+        results = in_threads(lambda file: _decode_or_explain(*file, settings, fields), files, _decoders(), ahead)
     with progress_bar("Reading", len(paths), "images") as bar:
         for result in results:
             yield result

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -160,6 +161,11 @@ def quickest_predictor(folder: str | Path, device: str, module: Any = None, few:
         kind = GRAPH_PREDICTORS[task_in(manifest)] if GRAPHS in manifest and module is None else None
     if kind and (device == "cpu" or (device == "auto" and (few or INT8 in manifest or not _has_gpu()))):
         return kind.of_graphs(Path(folder))
+    if not kind and not find_spec("torch"):
+        raise UserError(
+            f"{folder} has no ONNX graph, and torch is not installed here. On a full install `fedsmear convert` gives "
+            "it one. Or, in the clone, run: pip install ."
+        )
     return load_predictor(folder, device, module)
 
 

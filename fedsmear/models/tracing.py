@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 Axes = Mapping[str, Mapping[int, str]]  # for the input and then each output, by name: the axes whose length is free
 OPSET = 18
 TOLERANCE = 1e-4
-LIBRARIES = {"torch", "torchvision", "timm", "ultralytics"}  # their networks branch on shapes, and never on values
+KNOWN = ("fedsmear", "torch", "torchvision", "timm", "ultralytics")  # their networks branch on shapes, not on values
 _exporter = threading.Lock()  # it has one state for the whole process
 
 
@@ -66,8 +67,8 @@ def trace(module: nn.Module, example: np.ndarray, axes: Axes, with_weights: bool
 
 def _fixes_a_value(warning: warnings.WarningMessage) -> bool:
     """Whether a user's code took a value out of a tensor. The graph would keep the example's for all images."""
-    ours = Path(warning.filename).is_relative_to(Path(__file__).parents[1])
-    known = ours or LIBRARIES & set(Path(warning.filename).parts)
+    folders = [folder for name in KNOWN for folder in getattr(sys.modules.get(name), "__path__", ())]
+    known = any(map(Path(warning.filename).is_relative_to, folders))
     return str(warning.message).startswith("Converting a tensor") and not known
 
 
