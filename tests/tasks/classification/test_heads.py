@@ -49,7 +49,7 @@ def test_every_head_is_a_member_that_the_bundle_reproduces(study, smears):
     for member in (*bundle.model.members, bundle.model):
         right = np.array(bundle.classes)[member.predict(pixels).argmax(axis=1)] == labels
         assert right.mean() == pytest.approx(results["test"]["overall"]["models"][member.name]["accuracy"]["value"])
-    assert {file.suffix for file in (run / "model").iterdir()} == {".json", ".safetensors"}
+    assert {file.suffix for file in (run / "model").iterdir()} == {".json", ".onnx", ".safetensors"}
     page = (run / "report.html").read_text()
     for text in ("Backbones and heads", "Validation ", "mattered most", "Weighted average", KINDS["svm"].differs):
         assert text in page
