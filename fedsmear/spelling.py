@@ -24,6 +24,11 @@ def plain_number(text: str) -> str:
     return WHOLE_NUMBER.sub(r"\1\2\3", text)
 
 
+def has_one_spelling(plain: str) -> bool:
+    """Whether `plain_number` surely gives this for no other text: what it changes ends in a part with no letter."""
+    return any(map(str.isalpha, plain.rpartition("/")[2]))
+
+
 INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))  # what pasting leaves behind
 
 

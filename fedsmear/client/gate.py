@@ -6,6 +6,7 @@ import secrets
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import lru_cache
 
 from fedsmear.arrays import Arrays
 from fedsmear.client.admission import admit
@@ -45,6 +46,7 @@ from fedsmear.version import __version__
 MOST_UNFIT = 2  # in a study. Each such refusal comes from this lab alone, and many would measure its counts
 FAILED = Reply(outcome="failed", reason="it met an error, which is in its errors.log")
 STOPPED = {"declined": "a person there declined the study", "left": "a person there stopped its part in the study"}
+_parsed = lru_cache(1)(INSTRUCTION.validate_json)  # most name every lab, and simulated labs all get the same
 
 
 class Gate:
@@ -310,6 +312,6 @@ def _read(text: str) -> Instruction:
             raise Refusal(
                 f"it runs fedsmear {__version__}, which is not the coordinator's version. Upgrade the older one"
             )
-        return INSTRUCTION.validate_json(text)
+        return _parsed(text)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UnknownRequest from error

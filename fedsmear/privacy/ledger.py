@@ -20,7 +20,7 @@ from fedsmear.database import Database
 from fedsmear.errors import Refusal
 from fedsmear.privacy.curves import Curve
 from fedsmear.privacy.filter import DEFAULT_CAP, UNBOUNDED, Account, Budget
-from fedsmear.spelling import plain_number
+from fedsmear.spelling import has_one_spelling, plain_number
 
 FORMAT = 3
 TABLES = {
@@ -38,6 +38,7 @@ TABLES = {
 # SQLite takes no condition into a union, so one that saves reading every charge is written inside.
 BORNE_BY = "(SELECT patient, study, patient AS charged_as FROM charges {0} UNION SELECT * FROM inherited {0})"
 BORNE, BORNE_BY_ONE = BORNE_BY.format(""), BORNE_BY.format("WHERE patient = :patient")
+BORNE_BY_SOME = BORNE_BY.format("WHERE patient IN (SELECT value FROM json_each(:patients))")
 # It steps through the index from one name to the next, where DISTINCT would read each of their charges.
 EVERY_NAME = (
     "WITH RECURSIVE names (name) AS (SELECT MIN(patient) FROM charges UNION ALL "
@@ -134,7 +135,7 @@ class Ledger:
         if charge.cost:
             return 0
         with self._supposing(owners) as sql:
-            by_unit = [_accounts(sql, unit, besides=charge.study) for unit in ("patient", "image")]
+            by_unit = [_accounts(sql, unit, charge.study, patients) for unit in ("patient", "image")]
         return sum(any(patient in own and own[patient].is_bounded for own in by_unit) for patient in patients)
 
     def accounts(self, unit: str, owners: Owners | None = None) -> dict[str, Account]:
@@ -145,7 +146,7 @@ class Ledger:
     def account_of(self, patient: str, unit: str, owners: Owners | None = None) -> Account:
         """One patient's entry in `accounts`, without reading the others'."""
         with self._supposing(owners or {"": patient}) as sql:
-            return _accounts(sql, unit, only=patient).get(patient, Account())
+            return _accounts(sql, unit, only=[patient]).get(patient, Account())
 
     def spent(self, unit: str, owners: Owners | None = None, cap: Budget = DEFAULT_CAP) -> dict[str, Budget]:
         """Each charged patient's total, in the cap's terms."""
@@ -209,7 +210,7 @@ def _inherit(sql: sqlite3.Connection, owners: Owners) -> None:
     and any other spelling of a number.
     """
     heirs = {plain_number(name): name for name in set(owners.values())}
-    names = [name for (name,) in sql.execute(EVERY_NAME)] if owners else []
+    names = [] if all(map(has_one_spelling, heirs)) else [name for (name,) in sql.execute(EVERY_NAME)]
     respelt = {name: heir for name in names if (heir := heirs.get(plain_number(name), name)) != name}
     moved = BORNE_BY.format("WHERE patient IN (SELECT patient FROM moves WHERE heir != patient)")
     sql.execute(
@@ -222,18 +223,25 @@ def _inherit(sql: sqlite3.Connection, owners: Owners) -> None:
     )
 
 
-def _patients_of(sql: sqlite3.Connection, study: str) -> set[str]:
-    return {patient for (patient,) in sql.execute(f"SELECT patient FROM {BORNE} WHERE study = ?", (study,))}
+def _borne(only: Collection[str] | None) -> tuple[str, dict[str, str]]:
+    """The charges of all patients or `only` of some, as SQL and its values. Simulated labs share one ledger."""
+    return (BORNE, {}) if only is None else (BORNE_BY_SOME, {"patients": json.dumps(list(only))})
+
+
+def _patients_of(sql: sqlite3.Connection, study: str, only: Collection[str] | None = None) -> set[str]:
+    borne, values = _borne(only)
+    rows = sql.execute(f"SELECT patient FROM {borne} WHERE study = :study", values | {"study": study})
+    return {patient for (patient,) in rows}
 
 
 def _accounts(
-    sql: sqlite3.Connection, unit: str | None, besides: str = "", only: str | None = None
+    sql: sqlite3.Connection, unit: str | None, besides: str = "", only: Collection[str] | None = None
 ) -> dict[str, Account]:
     """Each patient's account, less those who have paid for the study `besides`: nothing later takes that from them.
 
     Where records have merged, the first charge that opened a pool under any name puts all later ones in it.
     """
-    borne = BORNE if only is None else BORNE_BY_ONE
+    borne, values = _borne(only)
     rows = sql.execute(
         "SELECT b.patient, unit, epsilon, delta, mu, slack, COUNT(*), "
         "MAX(c.rowid) >= MIN(MIN(IIF(p.study IS NULL, NULL, c.rowid))) OVER (PARTITION BY b.patient) "
@@ -241,7 +249,7 @@ def _accounts(
         "JOIN charges AS c ON (c.patient, c.study) = (b.charged_as, b.study) "
         "LEFT JOIN pooled AS p ON (p.patient, p.study) = (c.patient, c.study) "
         f"WHERE b.patient NOT IN (SELECT patient FROM {borne} WHERE study = :besides) GROUP BY b.patient, b.study",
-        {"besides": besides, "patient": only},
+        values | {"besides": besides},
     )
     histories = defaultdict(list)
     for row in rows:
@@ -265,7 +273,7 @@ def _after(
     sql: sqlite3.Connection, charge: Charge, patients: Collection[str], cap: Budget, times: int = 1
 ) -> dict[str, tuple[Account, Account | None]]:
     """Each patient's account before the study and after it, which is None if it does not fit."""
-    accounts, paid = _accounts(sql, charge.unit, besides=charge.study), _patients_of(sql, charge.study)
+    accounts, paid = _accounts(sql, charge.unit, charge.study, patients), _patients_of(sql, charge.study, patients)
     before = {patient: accounts.get(patient, Account()) for patient in patients if patient not in paid}
     # Whether a study without DP is allowed is for the lab's policy to say.
     after = {

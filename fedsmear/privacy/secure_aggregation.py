@@ -15,7 +15,7 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -114,7 +114,7 @@ class Masker:
 
 
 def _key_for(secret: bytes, secagg_round: SecAggRound, *purpose: str) -> bytes:
-    context = ["fedsmear secure sum 2", *astuple(secagg_round), *purpose]
+    context = ["fedsmear secure sum 2", *vars(secagg_round).values(), *purpose]
     return HKDF(SHA256(), KEY_BYTES, salt=None, info=json.dumps(context).encode()).derive(secret)
 
 

@@ -137,7 +137,7 @@ class Plan(Frozen):
 
 def _unused_additions(value: object) -> dict[Any, Any]:
     if isinstance(value, tuple):
-        return {index: _unused_additions(item) for index, item in enumerate(value)}
+        return {index: _unused_additions(item) for index, item in enumerate(value) if not isinstance(item, str)}
     if not isinstance(value, BaseModel):
         return {}
     fields = type(value).model_fields

@@ -154,5 +154,6 @@ def _sites(inventory: Inventory, names: list[str]) -> np.ndarray:
         if kept.site != copy.site:
             raise UserError(f"{kept.name} and {copy.name} are the same image at two labs. Remove one of them.")
     lab_of = np.empty(inventory.groups.max() + 1, dtype=int)
-    lab_of[inventory.groups] = [names.index(str(record.site)) for record in inventory.records]
+    numbers = {name: number for number, name in enumerate(names)}
+    lab_of[inventory.groups] = [numbers[str(record.site)] for record in inventory.records]
     return lab_of

@@ -39,7 +39,7 @@ class PredictionWriter(Observer):
         if settings.private or not settings.lab.exact_scores:  # under DP they come with the exact scores
             return
         plan, labs = checkpoint.plan(), self.dataset.labs(self.stores)
-        contexts = [LabContext(lab, plan, self.dataset.splits(number)) for number, lab in enumerate(labs)]
+        contexts = [LabContext(lab, plan, lab.load(plan).splits) for lab in labs]
         for name in [PREDICTIONS] + [PERSONAL_PREDICTIONS] * bool(settings.personal):
             rows_at, personal = TEST_ROWS[settings.task], name == PERSONAL_PREDICTIONS
             parts = ((own.splits["test"], rows_at(own, results["fusion"], personal)) for own in contexts)

@@ -4,9 +4,12 @@ import sys
 import time
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from fedsmear.errors import Refusal, UserError
 from fedsmear.privacy.ledger import UNBOUNDED, Budget, Charge, Ledger, Trust
+from fedsmear.spelling import has_one_spelling, plain_number
 
 CAP = Budget(10, 1e-4)
 
@@ -103,3 +106,11 @@ def test_a_kill_never_under_counts_or_charges_in_part(tmp_path):
             released += 1 + process.stdout.read().count(b"released")
         (spent,) = {each.epsilon for each in Ledger(tmp_path / "ledger.sqlite").spent("patient").values()}
         assert released <= spent <= released + kill + 1
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from(["0", "7", "000", ".", ",", " ", "'", '="', "+", "-", "e", "e+", "/", "A"])).map("".join)
+)
+def test_no_name_that_can_be_respelt_is_taken_to_have_one_spelling(name):
+    assert plain_number(name) == name or not has_one_spelling(plain_number(name))
