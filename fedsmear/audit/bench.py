@@ -107,7 +107,7 @@ class Bench:
     def spec(self, labs: int) -> StudySpec:
         """The labs and classes of a study at so many labs."""
         names = self.names if len(self.names) == labs else tuple(f"lab {number + 1}" for number in range(labs))
-        return StudySpec(names, self.classes, self.positive, {}, uses_secure_sums(self.settings))
+        return StudySpec(names, self.classes, self.positive, {}, uses_secure_sums(self.settings, len(names)))
 
     def initial(self, labs: int) -> InitialState:
         """The plan and starting weights of a new study at so many labs."""

@@ -81,6 +81,10 @@ class Store:
         with reading(self._groupings):
             return list(read_versioned(self._groupings, GROUPINGS_FORMAT)["exact"])
 
+    def keep_personal(self, study: str, save: Callable[[Path], None]) -> None:
+        """Keeps a study's personal model, which `save` writes into a folder."""
+        save(self.personal / study)
+
     def forget_rows(self) -> None:
         """Drops every image's kept features and scores. A running study has them worked out again."""
         for file in [*self.cache.glob("*/features-*"), *self.cache.glob("*/scores-*")]:
@@ -175,6 +179,10 @@ class StudyStore:
         for number in set(earlier) - {last}:
             (folder / f"{number}.safetensors").unlink()
         return None if last is None else self.load(f"{name}/{last}")
+
+    def state_origins(self, name: str) -> list[str]:
+        """The origins of the states among which `state_before` chooses."""
+        return [self.origin(f"{name}/{file.stem}") for file in (self._folder / name).glob("*.safetensors")]
 
     def keep_state(self, name: str, round_number: int, arrays: Mapping[str, np.ndarray]) -> None:
         """Stores the state after a round, for `state_before`."""

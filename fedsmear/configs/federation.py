@@ -72,17 +72,21 @@ class ShiftSettings(Frozen):
 
     def strengths(self, name: str, labs: int) -> list[float]:
         """Each lab's strength of one kind of shift."""
-        given = getattr(self, name)
+        return [self.strength(name, lab, labs) for lab in range(labs)]
+
+    def strength(self, name: str, lab: int, labs: int) -> float:
+        """That of one lab, numbered from 0."""
+        given: float | tuple[float, ...] = getattr(self, name)
         if isinstance(given, tuple):
-            return list(given)
-        return [given * lab / (labs - 1) for lab in range(labs)] if labs > 1 else [given]
+            return given[lab]
+        return given * lab / (labs - 1) if labs > 1 else given
 
 
 class RaySettings(Frozen):
     """The resources of labs on Ray."""
 
     address: str | None = None
-    """The cluster, if not this machine."""
+    """[The cluster](federation.md#a-ray-cluster), if not this machine."""
     cpus: Size = 1
     """For each lab."""
     gpus: NonNegativeFloat = 0

@@ -29,7 +29,7 @@ class PrivacySettings(Frozen):
     unit: Literal["patient", "image"] = "patient"
     """What is protected: `patient` or `image`."""
     secure_sums: bool | None = None
-    """Secure aggregation. Without it, on at real labs and in private simulations."""
+    """Secure aggregation. Without it, on at real labs and in private simulations of up to 50 labs."""
     skip_spent: bool = False
     """Labs leave out patients without budget, instead of refusing."""
     head_rounds: NoisedSteps = 40

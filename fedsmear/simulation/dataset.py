@@ -67,13 +67,13 @@ def index_dataset(settings: Settings) -> DatasetIndex:
             "privacy.unit=patient needs patient ids, and none were found. Give a manifest or "
             "data.patient_pattern, or protect single images with privacy.unit=image."
         )
-    if uses_secure_sums(settings) and len(labs) < settings.lab.min_cohort:
+    if (secure_sums := uses_secure_sums(settings, len(labs))) and len(labs) < settings.lab.min_cohort:
         raise UserError(
             f"Secure sums need at least {settings.lab.min_cohort} labs. Add labs, or set privacy.secure_sums=false."
             + (" Two labs can each work out the other's part; lab.min_cohort=2 accepts that." * (len(labs) == 2))
         )
     positive = settings.rules.positive(classes, settings.data.positive)
-    return DatasetIndex(listing, StudySpec(tuple(labs), classes, positive, subgroups, uses_secure_sums(settings)))
+    return DatasetIndex(listing, StudySpec(tuple(labs), classes, positive, subgroups, secure_sums))
 
 
 class FederatedDataset:
@@ -134,13 +134,19 @@ class FederatedDataset:
     def splits(self, lab: int) -> Splits:
         """One lab's images, by split."""
         allocation = self.allocation
-        own = allocation.labs == lab
-        return {name: self.images.subset(own & (allocation.splits == index)) for index, name in enumerate(SPLITS)}
+        return self._by_split(np.flatnonzero(allocation.labs == lab), allocation)
+
+    def _by_split(self, own: np.ndarray, allocation: Allocation) -> Splits:
+        return {name: self.images.subset(own[allocation.splits[own] == index]) for index, name in enumerate(SPLITS)}
 
     def local_datasets(self) -> dict[str, LocalDataset]:
         """Every lab's images, by its name."""
+        allocation = self.allocation
+        ends = np.bincount(allocation.labs, minlength=len(self.spec.labs)).cumsum()
+        each = np.split(np.argsort(allocation.labs, kind="stable"), ends[:-1])
         return {
-            name: LocalDataset(self.splits(lab), self.inventory.has_patients) for lab, name in enumerate(self.spec.labs)
+            name: LocalDataset(self._by_split(own, allocation), self.inventory.has_patients)
+            for name, own in zip(self.spec.labs, each, strict=True)
         }
 
     def labs(self, stores: Path) -> list[Lab]:

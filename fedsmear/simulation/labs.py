@@ -1,8 +1,7 @@
 """Labs on this machine: real gates, ledgers and logs, under a policy that fits the study."""
 
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -25,19 +24,35 @@ from fedsmear.privacy.filter import DEFAULT_CAP
 from fedsmear.privacy.ledger import Ledger
 from fedsmear.privacy.secure_aggregation import Masker
 from fedsmear.protocol.messages import Reply
+from fedsmear.protocol.plan import Plan
 from fedsmear.server.client_manager import StudyFailed
 from fedsmear.simulation.shift import handlers_of, pace_of
 from fedsmear.user_code import CodeError
 
+MOST_MASKED = 50  # labs, by default. One secure sum then takes seconds, and its time grows with the cube
 # A reply carries only text, on Ray too, so the faults that callers tell apart are known again by their words.
 FAULTS = {DiskFull: re.compile(r"Cannot write .* full \(.*"), Damaged: re.compile(r"(?<=study: ).* is damaged\b.*")}
 _MISTAKES: ContextVar[list[CodeError]] = ContextVar("mistakes")  # in the user's code, at labs in this process
 
 
-def uses_secure_sums(settings: Settings) -> bool:
-    """Whether a simulation uses secure aggregation: as privacy.secure_sums says, or else under DP."""
+def uses_secure_sums(settings: Settings, labs: int) -> bool:
+    """Whether a simulation masks: as privacy.secure_sums says, or else under DP, unless that is slow and needless."""
     privacy = settings.privacy
-    return privacy.epsilon is not None if privacy.secure_sums is None else privacy.secure_sums
+    if privacy.secure_sums is not None:
+        return privacy.secure_sums
+    return privacy.epsilon is not None and (privacy.shared or labs <= MOST_MASKED)
+
+
+def note_on_masks(plan: Plan) -> str:
+    """What to tell a user who simulates more labs than masks suit, if anything."""
+    if (labs := len(plan.labs)) <= MOST_MASKED:
+        return ""
+    if plan.secure_sums:
+        return f"Secure sums join every pair of labs, so among {labs:,} they will take most of the time."
+    return plan.private * (
+        f"Secure sums are off, since among {labs:,} labs they would take most of the time. The model and epsilon do "
+        "not depend on them. privacy.secure_sums=true turns them on."
+    )
 
 
 def store_of(stores: Path, lab: str) -> Path:
@@ -51,31 +66,48 @@ def shared_records(stores: Path) -> tuple[Ledger, PatientRecords]:
     return Ledger(stores / "ledger.sqlite"), PatientRecords(stores / "patients.sqlite")
 
 
-def simulated_labs(
-    settings: Settings, dataset: Mapping[str, LocalDataset], stores: Path, secrets: Mapping[str, bytes] | None = None
-) -> list[Lab]:
-    """A lab for each local data set. `secrets` are their mask keys, for when several processes must agree."""
-    keys = {name: X25519PrivateKey.from_private_bytes(secrets[name] if secrets else os.urandom(32)) for name in dataset}
-    roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
+def stores_for(stores: Path, labs: Iterable[str]) -> list[Store]:
+    """The labs' stores in the folder `stores`."""
     ledger, _ = shared_records(stores)
+    return [Store(store_of(stores, name), ledger) for name in labs]
 
-    def lab(number: int, name: str) -> Lab:
+
+class LabMaker:
+    """Makes a study's labs by their numbers. A copy in another process makes the same ones, with the same mask keys."""
+
+    def __init__(self, settings: Settings, names: Sequence[str]) -> None:
+        self.names, self._settings, self._policy = names, settings, _policy(settings, len(names))
+        keys = {name: X25519PrivateKey.generate() for name in names}
+        self._keys = {name: key.private_bytes_raw() for name, key in keys.items()}
+        self._roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
+
+    def lab(self, number: int, store: Store, held: LocalDataset) -> Lab:
+        """The lab, on the device that the settings choose on this machine."""
+        name, settings = self.names[number], self._settings
         return Lab(
-            policy=_policy(settings),
-            store=Store(store_of(stores, name), ledger),
-            masker=Masker(name, keys[name], roster),
-            load=lambda _: dataset[name],
+            policy=self._policy,
+            store=store,
+            masker=Masker(name, X25519PrivateKey.from_private_bytes(self._keys[name]), self._roster),
+            load=lambda _: held,
             secret=f"{settings.seed} {number}".encode(),  # no secret here: the run must repeat
             device=choose_device(settings.device),
-            pace=pace_of(settings, number, len(dataset)),
+            pace=pace_of(settings, number, len(self.names)),
             seeded=True,
             gives_up_bounds=settings.lab.give_up_bounds,
         )
 
-    return [lab(number, name) for number, name in enumerate(dataset)]
+    def gate(self, number: int, store: Store, held: LocalDataset) -> Gate:
+        """The lab's gate, as `gates_for` makes it."""
+        return SimulatedGate(self.lab(number, store, held), handlers_of(self._settings, number, len(self.names)))
 
 
-def _policy(settings: Settings) -> Policy:
+def simulated_labs(settings: Settings, dataset: Mapping[str, LocalDataset], stores: Path) -> list[Lab]:
+    """A lab for each local data set."""
+    maker, own = LabMaker(settings, list(dataset)), zip(stores_for(stores, dataset), dataset.values(), strict=True)
+    return [maker.lab(number, store, held) for number, (store, held) in enumerate(own)]
+
+
+def _policy(settings: Settings, labs: int) -> Policy:
     privacy, rules = settings.privacy, settings.lab
     # Labs that last only for this run have no lifetime to guard, so the run itself is their cap.
     studies = (settings.folds or 1) * (privacy.epsilon is not None and not rules.stores)
@@ -84,7 +116,7 @@ def _policy(settings: Settings) -> Policy:
         unit=privacy.unit,
         cap_epsilon=rules.cap_epsilon or studies * (privacy.epsilon or 0) or DEFAULT_CAP.epsilon,
         cap_delta=rules.cap_delta or studies * privacy.delta or DEFAULT_CAP.delta,
-        secure_sums=uses_secure_sums(settings),
+        secure_sums=uses_secure_sums(settings, labs),
         plugins=(*plugins.installed("strategies"), *plugins.installed("backbones"), *plugins.installed("hooks")),
         min_cohort=rules.min_cohort,
         shared_noise=True,

@@ -35,13 +35,14 @@ from fedsmear.server.planning import InitialState, open_study
 from fedsmear.server.study import coordinate
 from fedsmear.simulation.dataset import DatasetIndex, FederatedDataset, index_dataset
 from fedsmear.simulation.exact import exact_scores
-from fedsmear.simulation.labs import gates_for, lab_faults, shared_records
+from fedsmear.simulation.labs import gates_for, lab_faults, note_on_masks, shared_records
 from fedsmear.simulation.objects import check_objects, given, given_again, settings_apart
 from fedsmear.simulation.predictions import PredictionWriter
 from fedsmear.simulation.sameness import check_resumable, note_mended, object_facts, one_of_several
 from fedsmear.splits import NO_SPLIT, TRAIN, VALIDATION
 from fedsmear.tasks.classification.coordinator.planning import ClassificationPlanner
 from fedsmear.transport.embedded import EmbeddedGrid
+from fedsmear.transport.grid import BaseGrid
 
 MAY_CHANGE_IN_FUSE = {"fusion", "validation", "device", "mlflow", "out"}
 
@@ -196,6 +197,8 @@ def _start(
     initial = open_with(found)
     if initial.plan.private:
         say(describe(initial.plan))
+    if note := note_on_masks(initial.plan):
+        say(note)
     with closing(cache_beside(folder.path, settings)) as cache:
         dataset = FederatedDataset(settings, found, cache)
         if initial.plan.private and (told := _forecast(initial.plan, dataset)):
@@ -277,10 +280,9 @@ def _check_budgets(dataset: FederatedDataset, plan: Plan) -> None:
                 raise UserError(f"{lab.name} refuses: {refusal}.\n{mend}") from refusal
 
 
-def _grid(dataset: FederatedDataset, stores: Path) -> EmbeddedGrid:
+def _grid(dataset: FederatedDataset, stores: Path) -> BaseGrid:
     if dataset.settings.runtime == "ray":
-        if not dataset.settings.ray.address:  # read at import; without it Ray probes a public address
-            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # read at import; without it Ray probes a public address
         from fedsmear.simulation.ray import ray_grid
 
         return ray_grid(dataset, stores)

@@ -69,7 +69,7 @@ def shifted_labels(
 
 def pace_of(settings: Settings, lab: int, labs: int) -> Callable[[int], float]:
     """From a round's number to the share of its steps that the lab takes; 0 where it drops out."""
-    absence, slowness = (settings.shift.strengths(name, labs)[lab] for name in ("dropout", "slow"))
+    absence, slowness = (settings.shift.strength(name, lab, labs) for name in ("dropout", "slow"))
     return lambda number: (1 - slowness) * (stream(settings.seed, "dropout", lab, number).random() >= absence)
 
 

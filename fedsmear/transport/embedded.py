@@ -3,8 +3,9 @@
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from itertools import count
 
 import torch
@@ -23,20 +24,20 @@ FIRST_NODE = COORDINATOR + 1
 class EmbeddedGrid(BaseGrid):
     """A grid of labs that work side by side, a core each: that is faster than one at a time on all cores."""
 
-    def __init__(self, gates: Sequence[Endpoint], side_by_side: bool = True, workers: int | None = None) -> None:
+    def __init__(self, gates: Sequence[Endpoint], side_by_side: bool = True) -> None:
         super().__init__(RUN_ID, {gate.name: node for node, gate in enumerate(gates, FIRST_NODE)})
         reuse_freed_memory()
         self._app = client_app(lambda node: gates[node - FIRST_NODE])
         self._longest = dict.fromkeys(self.nodes.values(), 0.0)
         self._ids = count()
         self._pending: dict[str, Future[Message]] = {}
+        self._done, self._arrival = set[str](), threading.Condition()
         self._threads_before = torch.get_num_threads()
-        self._workers = (workers or min(len(gates), usable_cores())) if side_by_side else 1
+        self._workers = min(len(gates), usable_cores()) if side_by_side else 1
         self._cancelled = threading.Event()
         setup = (max(1, usable_cores() // self._workers), self._cancelled)
-        self._pool = ThreadPoolExecutor(self._workers, "lab", _start_worker, setup)
-        # A given number of workers is a limit.
-        self._spare = self._pool if workers else ThreadPoolExecutor(self._workers, "lab", _start_worker, setup)
+        self._pool = ThreadPoolExecutor(self._workers, "lab", start_worker, setup)
+        self._spare = ThreadPoolExecutor(self._workers, "lab", start_worker, setup)
 
     def __exit__(self, *_: object) -> None:
         self._cancelled.set()  # after Ctrl-C or one lab's failure, others may be in mid-round
@@ -59,6 +60,7 @@ class EmbeddedGrid(BaseGrid):
                 pool, turn = (self._pool, None) if place < in_turns else (self._spare, last_turn)
                 # The context has the call's objects.
                 self._pending[key] = pool.submit(copy_context().run, self._deliver_in, turn, message)
+                self._pending[key].add_done_callback(partial(self._arrive, key))
         return list(numbered)
 
     def _deliver_in(self, turn: Future[None] | None, message: Message) -> Message:
@@ -72,13 +74,21 @@ class EmbeddedGrid(BaseGrid):
         self._longest[node] = max(0.9 * self._longest[node], time.monotonic() - started)
         return reply
 
+    def _arrive(self, key: str, _: Future[Message]) -> None:
+        with self._arrival:
+            self._done.add(key)
+            self._arrival.notify_all()
+
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        asked = {key: self._pending[key] for key in message_ids if key in self._pending}
-        wait(asked.values(), timeout=0.2, return_when=FIRST_COMPLETED)
-        return [self._pending.pop(key).result() for key, future in asked.items() if future.done()]
+        asked = list(message_ids)
+        with self._arrival:  # waiting on the futures themselves would lock every lab's for each reply
+            done = self._arrival.wait_for(lambda: self._done.intersection(asked), timeout=0.2)
+            self._done -= done
+        return [self._pending.pop(key).result() for key in sorted(done, key=int)]
 
 
-def _start_worker(threads: int, cancelled: threading.Event) -> None:
+def start_worker(threads: int, cancelled: threading.Event) -> None:
+    """Prepares a thread that runs labs."""
     cancel_on(cancelled)
     torch.get_num_threads()  # a thread's first call resets its count, so get that over with
     torch.set_num_threads(threads)

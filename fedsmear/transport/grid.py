@@ -1,6 +1,7 @@
-"""What our two Flower grids have in common."""
+"""What our Flower grids have in common."""
 
 import time
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Self
 
@@ -28,6 +29,10 @@ class BaseGrid(Grid):
 
     def __enter__(self) -> Self:
         return self
+
+    @abstractmethod
+    def __exit__(self, *_: object) -> None:
+        """Lets go of the labs."""
 
     def set_run(self, run: Run) -> None:
         self._run = run

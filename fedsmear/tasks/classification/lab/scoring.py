@@ -189,9 +189,8 @@ def deliver(context: LabContext, request: Deliver, attached: Arrays) -> Arrays:
         # The reference holds for a personal model only if that has the shared one's first stage.
         frozen = plan.settings.personal == "finetune" and all(each.frozen for each in plan.settings.backbones)
         usual = request.usual if plan.settings.unfamiliar and (frozen or plan.settings.personal == "head") else None
-        bundle_of(plan, request.model_copy(update={"usual": usual, "rule": None}), own, context.store.frozen).save(
-            context.lab.store.personal / plan.study
-        )
+        bundle = bundle_of(plan, request.model_copy(update={"usual": usual, "rule": None}), own, context.store.frozen)
+        context.lab.store.keep_personal(plan.study, bundle.save)
     return keep_result(context, partial(bundle_of, plan, request, attached, context.store.frozen))
 
 
