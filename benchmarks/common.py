@@ -19,12 +19,13 @@ def arguments(description: str | None) -> argparse.Namespace:
     return parser.parse_args()
 
 
-def simulate(out: Path, *overrides: str) -> tuple[dict[str, Any], dict[str, float]]:
-    """A run's metrics, and its cost from start to finish."""
+def simulate(out: Path, *overrides: str, clone: Path | None = None) -> tuple[dict[str, Any], dict[str, float]]:
+    """A run's metrics, and its cost from start to finish. `clone` holds another release, to run in place of this."""
     cost_file = out.with_name(f"{out.name}.cost.json")
     if not cost_file.exists():
         started = time.monotonic()
-        process = subprocess.Popen([*COMMAND, "simulate", *overrides, f"out={out}"], stdout=subprocess.DEVNULL)
+        command = [*COMMAND, "simulate", *overrides, f"out={out}"]
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=clone)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit(f"The run in {out} failed.")

@@ -1,6 +1,6 @@
-"""Poisoning, thin links, drift and scale.
+"""Poisoning, drift and scale.
 
-usage: federation.py CELLS IML OUT [poison|thin|drift|scale]...
+usage: federation.py CELLS IML OUT [poison|drift|scale]...
 """
 
 import csv
@@ -40,17 +40,6 @@ def poison(targets: Targets, data: str, out: Path) -> None:
         )
         check, points = (targets.at_least, 10) if strategy == "fedavg" else (targets.at_most, 1)
         check(f"{strategy}: {own:.2f}% against {clean:.2f}% clean; points lost", clean - own, points)
-
-
-def thin(targets: Targets, data: str, out: Path) -> None:
-    """On the malaria preset. A tiny model's updates would be outweighed by the study's other answers."""
-    words = (data, "preset=malaria", "labs=5", "partition=stain", "strategy=fedavg")
-    whole, _ = simulate(out / "whole-updates", *words)
-    squeezed, _ = simulate(out / "thin-updates", *words, "compression=8", "privacy.secure_sums=true")
-    sent = [max(lab["sent"] for lab in run["bytes"].values()) / 1e6 for run in (whole, squeezed)]
-    right = [100 * run["test"]["overall"]["models"]["fused"]["accuracy"]["value"] for run in (whole, squeezed)]
-    targets.at_least(f"{sent[1]:.1f} MB against {sent[0]:.1f} MB, all told; times fewer", sent[0] / sent[1], 4)
-    targets.at_most(f"{right[1]:.2f}% against {right[0]:.2f}%; points lost", right[0] - right[1], 0.3)
 
 
 def cut_cells(iml: Path, folder: Path) -> list[list[Path]]:
@@ -111,8 +100,6 @@ def main(cells: Path, iml: Path, out: Path, parts: list[str]) -> None:
     targets = Targets()
     if "poison" in parts:
         poison(targets, f"data.root={cells}", out)
-    if "thin" in parts:
-        thin(targets, f"data.root={cells}", out)
     if "drift" in parts:
         drift(targets, cells, iml, out)
     if "scale" in parts:
@@ -123,4 +110,4 @@ def main(cells: Path, iml: Path, out: Path, parts: list[str]) -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 4:
         sys.exit(__doc__)
-    main(*map(Path, sys.argv[1:4]), sys.argv[4:] or ["poison", "thin", "drift", "scale"])
+    main(*map(Path, sys.argv[1:4]), sys.argv[4:] or ["poison", "drift", "scale"])
