@@ -108,9 +108,11 @@ def test_a_stored_rule_for_patients_opens_whole():
     ("name", "surest", "result"),
     [("detector", [126.6, 68.7, 180.3, 119.6, 1], "positive"), ("proposals", None, "negative")],
 )
-def test_stored_detectors_find_the_same_cells_and_give_the_same_result(name, surest, result):
-    stored = STORED.with_name("5")
-    found = fedsmear.predict(stored / name, stored / "P0_field.png", patient_pattern="^P0")
+@pytest.mark.parametrize("version", ["5", "7"])
+def test_stored_detectors_find_the_same_cells_and_give_the_same_result(version, name, surest, result):
+    found = fedsmear.predict(
+        STORED.with_name(version) / name, STORED.with_name("5") / "P0_field.png", patient_pattern="^P0"
+    )
     (patient,) = found.patients
     assert (patient["cells_called"], patient["cells_examined"], patient["result"]) == (2, 17, result)
     assert surest is None or found.boxes[0][0, :5] == pytest.approx(surest, abs=0.3)

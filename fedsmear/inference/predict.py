@@ -22,9 +22,9 @@ from fedsmear.data.records import Record
 from fedsmear.data.tables import TABLE_SUFFIXES
 from fedsmear.errors import UserError
 from fedsmear.folders import check_unused
-from fedsmear.inference.predictor import Options, Output, files_written, load_predictor, quickest_predictor
+from fedsmear.inference.predictor import Options, Output, files_written, quickest_predictor
 
-FEW_IMAGES = 64  # a CPU is done with so many before torch has started on a GPU
+MOST_COUNTED = 256  # images, which is more than any `Predictor.few`
 
 
 def predict(
@@ -51,11 +51,7 @@ def predict(
         `paths`, `labels`, `classes`, `probabilities`, `unfamiliar`, `drift`, `unlike_training`, `patients` and
         `write_csv(file, pages=False)`. A detector gives `boxes`, `stages` and `images` in place of labels and drift.
     """
-    predictor = (
-        quickest_predictor(model, device, module, few=_count(images) <= FEW_IMAGES)
-        if explain is None
-        else load_predictor(model, device, module)
-    )
+    predictor = quickest_predictor(model, device, module, _count(images), explain is not None)
     sources = sources_of(images, predictor.bundle.image)
     if not sources:
         raise UserError("Name at least one image or folder.")
@@ -89,11 +85,11 @@ def predict_to_file(
 def _count(images: Any) -> float:
     """About how many images these are, without opening any. A manifest counts as many."""
     if isinstance(images, list | tuple):
-        return sum(map(_count, images[: FEW_IMAGES + 1]))
+        return sum(map(_count, images[:MOST_COUNTED]))
     if not is_path(images):
         return len(images) if isinstance(images, Sized) else math.inf
     if Path(images).is_dir():
-        return len(list(islice(Path(images).rglob("*"), FEW_IMAGES + 1)))
+        return len(list(islice(Path(images).rglob("*"), MOST_COUNTED)))
     return 1 if Path(images).suffix.lower() in IMAGE_SUFFIXES else math.inf
 
 

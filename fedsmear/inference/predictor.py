@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -26,10 +27,11 @@ if TYPE_CHECKING:
     from fedsmear.data.inventory import Inventory
     from fedsmear.models.bundle import AnyBundle, Bundle
     from fedsmear.models.classifier import Classifier
+    from fedsmear.models.detector.saved import SavedDetector
 
 Summary = dict[str, Any]  # `images`, `patients` and each model's scores, as metrics.json holds them
 Scorer = Callable[[np.ndarray, bool], Summary]  # of the images that a mask picks, with or without curves
-Loaded = TypeVar("Loaded", bound="AnyBundle | Classifier[Any]")
+Loaded = TypeVar("Loaded", bound="Classifier[Any] | SavedDetector[Any]")
 OwnBundle = TypeVar("OwnBundle", bound="AnyBundle")
 
 
@@ -85,6 +87,8 @@ class Predictor(ABC, Generic[Loaded]):
     """A loaded bundle, and the uses that need no torch. A task's subclass is in its `predict.py`."""
 
     bundle: Loaded
+    few: ClassVar[int] = 64  # its graphs are done with so many images before torch has started on a GPU
+    explains: ClassVar[bool] = False  # whether its graphs are enough for `Options.explain`
 
     @classmethod
     def of_graphs(cls, folder: Path) -> Self:
@@ -155,11 +159,14 @@ def load_predictor(folder: str | Path, device: str, module: Any = None) -> Torch
     return PREDICTORS[bundle.task](bundle)
 
 
-def quickest_predictor(folder: str | Path, device: str, module: Any = None, few: bool = False) -> Predictor[Any]:
-    """The same, but on a CPU it runs the bundle's graphs if it has any. For `few` images, `auto` means the CPU."""
+def quickest_predictor(
+    folder: str | Path, device: str, module: Any = None, images: float = math.inf, explain: bool = False
+) -> Predictor[Any]:
+    """The same, but on a CPU it runs the bundle's graphs if it has any. For a few `images`, `auto` means the CPU."""
     with opened_manifest(Path(folder), verify=False) as manifest:
         kind = GRAPH_PREDICTORS[task_in(manifest)] if GRAPHS in manifest and module is None else None
-    if kind and (device == "cpu" or (device == "auto" and (few or INT8 in manifest or not _has_gpu()))):
+    kind = kind if kind and (kind.explains or not explain) else None
+    if kind and (device == "cpu" or (device == "auto" and (images <= kind.few or INT8 in manifest or not _has_gpu()))):
         return kind.of_graphs(Path(folder))
     if not kind and not find_spec("torch"):
         raise UserError(

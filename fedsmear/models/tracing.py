@@ -81,8 +81,8 @@ def write_graph(
     first of the `examples`, and must then agree with the module on the others, which should be of other sizes.
     """
     model = trace(module, examples[0], axes, with_weights=False)
-    prefixes = {part: name for name, part in module.named_modules()}
-    files = [name for name, part in saved.items() if _refer(model, f"{prefixes[part]}.", file.with_name(name))]
+    prefixes = {part: name and f"{name}." for name, part in module.named_modules()}
+    files = [name for name, part in saved.items() if _refer(model, prefixes[part], file.with_name(name))]
     content = model.SerializeToString()
     try:
         graph = Graph(content, map(file.with_name, files))
@@ -99,12 +99,22 @@ def write_graph(
     return files
 
 
+def copy_graph(file: Path, copy: Path, weights: str) -> None:
+    """Writes a graph again, for another safetensors file of the same module. That is much quicker than tracing."""
+    import onnx
+
+    model = onnx.load_from_string(file.read_bytes())
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        entry.value = weights if entry.key == "location" else entry.value
+    write_atomically(copy, model.SerializeToString())
+
+
 def _refer(model: "ModelProto", prefix: str, file: Path) -> bool:
     """Turns the inputs that stand for a safetensors file's tensors into references to them, and says if any did."""
     with file.open("rb") as stream:
         tensors = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         start = stream.tell()
-    weights = [each for each in model.graph.input if each.name.startswith(prefix)]
+    weights = [each for each in model.graph.input[1:] if each.name.startswith(prefix)]
     for weight in weights:
         stored = tensors[weight.name.removeprefix(prefix)]
         first, last = stored["data_offsets"]

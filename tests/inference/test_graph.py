@@ -33,7 +33,7 @@ from tests.models.test_backbones import network
 
 ROOT = Path(__file__).parents[2]
 FORMATS = ROOT / "tests/formats"
-MODEL, CELL = FORMATS / "7/model", FORMATS / "1/synthetic-cell.png"
+MODEL, CELL, FIELD = FORMATS / "7/model", FORMATS / "1/synthetic-cell.png", FORMATS / "5/P0_field.png"
 LIGHT = [line for line in (ROOT / "requirements-predict.txt").read_text().splitlines() if not line.startswith("#")]
 # Runs commands where the packages named in its first argument are not installed.
 WITHOUT = """
@@ -55,11 +55,13 @@ def test_the_light_install_predicts_and_checks_data_and_says_what_else_to_instal
     assert set(LIGHT) <= set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     kept = installed_with(LIGHT) | {"fedsmear"}
     absent = [name for name, own in packages_distributions().items() if not kept & set(map(canonicalize_name, own))]
-    assert {"torch", "onnx", "matplotlib", "sklearn", "flwr"} <= set(absent)
+    assert {"torch", "torchvision", "ultralytics", "onnx", "matplotlib", "sklearn", "flwr"} <= set(absent)
     (tmp_path / "list.csv").write_text(f"path,patient\n{CELL},P1\n")
     commands = [
         ["predict", MODEL, tmp_path / "list.csv", "--out", tmp_path / "a.csv"],
         ["evaluate", MODEL, smears],
+        ["predict", FORMATS / "7/detector", FIELD, "--classifier", MODEL, "--explain", "--out", tmp_path / "c.csv"],
+        ["evaluate", FORMATS / "7/proposals", fields],
         ["data", "check", smears],
         ["data", "check", fields],
         ["predict", FORMATS / "5/model", CELL, "--out", tmp_path / "b.csv"],
@@ -68,8 +70,9 @@ def test_the_light_install_predicts_and_checks_data_and_says_what_else_to_instal
     absent = [name for name in absent if name not in sys.stdlib_module_names]
     words = [sys.executable, "-c", WITHOUT, json.dumps(absent), json.dumps(commands, default=str)]
     done = subprocess.run(words, capture_output=True, text=True, cwd=ROOT)
-    assert done.stdout.endswith("[0, 0, 0, 0, 1, 1] 1\n"), done.stderr
+    assert done.stdout.endswith("[0, 0, 0, 0, 0, 0, 1, 1] 1\n"), done.stderr
     assert done.stderr.count("run: pip install .\n") == 2 and (tmp_path / "a-patients/P1.html").exists()
+    assert (tmp_path / "c-explained/00001-P0_field.jpg").exists()
 
 
 @pytest.mark.parametrize("stored", ["1/model", "2/heads", "4/adapted", "5/model"])

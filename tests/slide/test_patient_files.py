@@ -24,7 +24,7 @@ from fedsmear.models.detector.roles import Roles
 from fedsmear.models.patient_rule import ErrorRates, PatientRule, Rate
 from fedsmear.simulation.synthetic import write_smears
 from fedsmear.slide.pages import page_names, render_page
-from fedsmear.tasks.detection import inference as detection
+from fedsmear.tasks.detection import predict as detection
 
 STORED = Path(__file__).parents[1] / "formats"
 CLASSIFIER, DETECTOR = STORED / "3/model", STORED / "2/detector"

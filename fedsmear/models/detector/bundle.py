@@ -1,92 +1,71 @@
-"""The saved detector: one safetensors file a checkpoint, and one JSON manifest."""
+"""The saved detector in torch: a safetensors file and an ONNX graph for each checkpoint, and one JSON manifest."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from copy import deepcopy
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-import numpy as np
 import safetensors.torch
 import torch
 
-from fedsmear.configs.images import ImageSettings
 from fedsmear.errors import UserError
 from fedsmear.files import write_atomically
 from fedsmear.models.architecture import DetectorArchitecture
-from fedsmear.models.detector.combination import Combination, Source
-from fedsmear.models.detector.matching import Found
+from fedsmear.models.detector.combination import Source
 from fedsmear.models.detector.proposal_head import AnyDetector, build_detector
-from fedsmear.models.detector.roles import Roles
-from fedsmear.models.manifest import damaged, opened_manifest, write_manifest
-from fedsmear.models.patient_rule import PatientRule
+from fedsmear.models.detector.saved import KNOWS_STAGES, SavedDetector, graph_file, weights_file
+from fedsmear.models.manifest import GRAPHS, opened_manifest, write_manifest
+from fedsmear.models.tracing import Untraceable, copy_graph, write_graph
 from fedsmear.models.weights import load_weights
+from fedsmear.progress import say
 
 
-@dataclass(frozen=True)
-class DetectorBundle:
-    """A finished detector, with its classes, thresholds and privacy statement."""
-
-    task: ClassVar[str] = DetectorArchitecture.task
-    positive: ClassVar[None] = None
-    positive_name: ClassVar[None] = None
-    classes: tuple[str, ...]
-    networks: Mapping[Source, AnyDetector]  # those that the combination uses
-    combination: Combination
-    roles: Roles
-    privacy: dict[str, Any]
-    synthetic: bool = False
-    folder: Path | None = None  # that it was loaded from
-    rule: PatientRule | None = None
+class DetectorBundle(SavedDetector[AnyDetector]):
+    """A detector with its networks, which can also be trained further and run on a GPU."""
 
     @property
-    def architecture(self) -> DetectorArchitecture:
-        """The architecture that all its checkpoints share."""
-        return next(iter(self.networks.values())).architecture
-
-    @property
-    def image(self) -> ImageSettings:
-        """How fields are prepared for it."""
-        return self.architecture.image
-
-    def find(self, field: np.ndarray) -> Found:
-        """Each checkpoint's boxes in one field (height, width, 3). Values that are not finite are refused."""
-        found = {}
-        for source, network in self.networks.items():
-            try:
-                found[source] = network.find(field, strict=True)
-            except FloatingPointError as error:
-                raise damaged(self.folder, f"{_file(source)} gives values that are not finite") from error
-        return found
+    def device(self) -> str:
+        device = next(iter(self.networks.values())).device
+        return str(device) if device.type == "cuda" else device.type
 
     def modules(self) -> dict[str, torch.nn.Module]:
         """Refuses: a detector's networks are of no use without its tiling and merging."""
         raise UserError("Only a classifier gives its networks back. Use a detector through `predict`.")
 
     def save(self, folder: Path) -> None:
-        """Writes each checkpoint into `folder`, and last the manifest."""
+        """Writes each checkpoint into `folder`, then the graphs, and last the manifest."""
         for source, network in self.networks.items():
             weights = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
-            write_atomically(folder / _file(source), safetensors.torch.save(weights))
+            write_atomically(folder / weights_file(source), safetensors.torch.save(weights))
         parts = {name: getattr(self, name).model_dump(mode="json") for name in ("architecture", "combination", "roles")}
         facts = {"task": self.task, "classes": self.classes, "privacy": self.privacy, "synthetic": self.synthetic}
         parts |= {"rule": self.rule.model_dump(mode="json")} if self.rule else {}
-        write_manifest(folder, facts | parts, map(_file, self.networks), ordinary=not self.architecture.image.values)
+        parts |= self._save_graphs(folder)
+        write_manifest(
+            folder, facts | parts, map(weights_file, self.networks), ordinary=not self.architecture.image.values
+        )
+
+    def _save_graphs(self, folder: Path) -> dict[str, Any]:
+        """Writes the graphs if there can be any, and returns what the manifest says of them."""
+        (first, network), *others = self.networks.items()
+        network = network if self.device == "cpu" else deepcopy(network).cpu()
+        graph = folder / graph_file(first)
+        try:
+            write_graph(graph, network, {weights_file(first): network}, network.axes, network.examples())
+        except Untraceable as reason:
+            say(f"This model gets no ONNX graph ({reason}), so `predict` runs it through torch.")
+            return {}
+        for source, _ in others:
+            copy_graph(graph, folder / graph_file(source), weights_file(source))
+        graphs = {graph_file(source): [weights_file(source)] for source in self.networks}
+        return {GRAPHS: graphs, KNOWS_STAGES: self.knows_stages()}
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
         """Reads what `save` wrote. Damage is a UserError that names the file."""
+
+        def build(architecture: DetectorArchitecture, source: Source) -> AnyDetector:
+            load_weights(network := build_detector(architecture).to(device), folder / weights_file(source))
+            return network
+
         with opened_manifest(folder) as manifest:
-            combination, networks = Combination.model_validate(manifest["combination"]), {}
-            for source in combination.sources:
-                architecture = DetectorArchitecture.model_validate(manifest["architecture"])
-                networks[source] = build_detector(architecture).to(device)
-                load_weights(networks[source], folder / _file(source))
-            classes, roles = tuple(manifest["classes"]), Roles.model_validate(manifest["roles"])
-            if len(combination.thresholds) != len(classes):
-                raise ValueError("it needs one threshold a class")
-            facts = manifest["privacy"], manifest["synthetic"], folder, PatientRule.of(manifest)
-            return cls(classes, networks, combination, roles, *facts)
-
-
-def _file(source: Source) -> str:
-    return f"{source}.safetensors"
+            return cls.of(manifest, build, folder)

@@ -1,9 +1,9 @@
 """The detector as our loops see it: a loss on crops, and boxes on a field of any size."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import product
-from typing import Any, Self
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -12,31 +12,28 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import box_convert
 
-from fedsmear.configs.detect import FIELD_GREY, STRIDE, DetectSettings
+from fedsmear.configs.detect import FIELD_GREY, DetectSettings
 from fedsmear.configs.images import AugmentSettings
-from fedsmear.fusion.boxes import CLASS, box_classes, is_difficult, suppress
+from fedsmear.fusion.boxes import CLASS, box_classes, is_difficult
 from fedsmear.models.architecture import DetectorArchitecture
 from fedsmear.models.augment import restain, restain_in_density
 from fedsmear.models.detector import yolo
+from fedsmear.models.detector.scanning import scan
+from fedsmear.models.tracing import Axes
 from fedsmear.models.weights import FlatModule
 from fedsmear.parasites import NO_STAGE, STAGES
 
-LEAST_SCORE = 0.002  # the tail of the precision-recall curve
-TILE = 1024
-SEAM = 8  # two tiles may each place a box on the other's side, so both keep what lies this near their border
 NO_LOSS = -100.0  # a logit that costs nothing where there is no object
 LEAST_REACH = 8  # pixels from its middle within which Ultralytics lets places answer for a box, however small
-RIM = 16  # pixels of grey around a field, so that its edge looks as it does in a crop
-MIRRORS = ((), (-1, -2), (-1,), (-2,))  # the axes that each view flips
 STAGE_GAIN = 3  # on the logits of stages, which start from nothing and would learn too slowly
 STAGE_WEIGHT = 0.2  # in the loss. More costs accuracy in finding parasites
-SURE_STAGE = 1 / 3  # the least probability of a stage that is given. An untaught head gives each a quarter
 SPREAD = {"relative": 32.0, "faint": 32.0, "plain": 64.0}  # roughly a field's deviation, in levels
 
 
 class Detector(FlatModule):
     """A YOLO model with its input scaling."""
 
+    axes: ClassVar[Axes] = {"pixels": {0: "height", 1: "width"}, "rows": {0: "places"}}
     centre: torch.Tensor
     spread: torch.Tensor
 
@@ -134,51 +131,27 @@ class Detector(FlatModule):
         maps = (head(own.float()).flatten(2) for head, own in zip(self.staging, raw["feats"], strict=True))
         return STAGE_GAIN * torch.cat([*maps], 2)
 
-    def find(self, field: np.ndarray, strict: bool = False, quick: bool = False) -> np.ndarray:
-        """Boxes with scores and, if it learns them, stages. An object may appear under several classes.
+    def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor]:
+        """For uint8 pixels (height, width, 3), a row for each place: its box's middle and sides, scores and stages."""
+        images = (pixels[None].permute(0, 3, 1, 2).float() - self.centre) / self.spread
+        values, raw = self.yolo(images.contiguous(memory_format=torch.channels_last))
+        if self.staging:
+            values = torch.cat([values, self._stages(raw).softmax(1)], 1)
+        return (values[0].t(),)
 
-        If `quick`, the field's mirror images are skipped.
-        What is not finite raises FloatingPointError if `strict`. Otherwise, as in a lab's answers, it is left out.
-        """
-        margin = STRIDE * math.ceil(min(max(self.architecture.image.size, 128), TILE // 4) / STRIDE)
-        rim, whole = RIM if self.architecture.image.cell else 0, field.shape[1::-1]
-        field = np.pad(field, [(rim, rim), (rim, rim), (0, 0)], constant_values=FIELD_GREY) if rim else field
-        (height, width), found = field.shape[:2], []
-        for (down, own_down), (across, own_across) in product(tiles(height, margin), tiles(width, margin)):
-            boxes = self._find_in_tile(field[down, across], strict, 1 if quick else self.architecture.views)
-            boxes[:, :4] += (across.start, down.start) * 2
-            middles, (low, high) = (boxes[:, :2] + boxes[:, 2:4]) / 2, np.transpose([own_across, own_down])
-            found.append(boxes[((middles >= low - SEAM) & (middles <= high + SEAM)).all(axis=1)])
-        boxes = np.concatenate(found)
-        boxes[:, :4] = (boxes[:, :4] - rim).clip(0, whole * 2)
-        return suppress(boxes[(boxes[:, 2:4] > boxes[:, :2]).all(axis=1)])
+    def examples(self) -> list[np.ndarray]:
+        """Made-up inputs of two sizes, on which its graph is traced and checked."""
+        rng = np.random.default_rng(0)
+        return [rng.normal(FIELD_GREY, 30, (*sides, 3)).astype(np.uint8) for sides in ((64, 128), (160, 96))]
+
+    def find(self, field: np.ndarray, strict: bool = False, quick: bool = False) -> np.ndarray:
+        """The boxes in a field (height, width, 3), as `scan` gives them."""
+        self.eval()
+        return scan(field, self.architecture, partial(map, self._rows), strict, quick)
 
     @torch.no_grad()
-    def _find_in_tile(self, tile: np.ndarray, strict: bool, views: int) -> np.ndarray:
-        padding = [(0, -side % STRIDE) for side in tile.shape[:2]]
-        images = self.standardise(np.pad(tile, [*padding, (0, 0)], constant_values=FIELD_GREY)[None])
-        rows = torch.stack([self._mirrored(images, axes) for axes in MIRRORS[:views]]).mean(0).T.cpu()
-        if strict and not rows.isfinite().all():
-            raise FloatingPointError
-        places, classes = torch.nonzero(rows[:, 4 : 4 + self.architecture.classes] >= LEAST_SCORE, as_tuple=True)
-        corners = box_convert(rows[places, :4], "cxcywh", "xyxy")
-        columns = [corners, classes, rows[places, 4 + classes]]
-        if self.staging:
-            chance, stage = rows[places, -len(STAGES) :].max(dim=1)
-            columns.append(stage.where(chance >= SURE_STAGE, NO_STAGE))
-        boxes = torch.column_stack(columns).double().numpy()
-        return suppress(boxes[np.isfinite(boxes).all(axis=1)])
-
-    def _mirrored(self, images: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
-        """What it sees in one mirror image, turned back: each place's box, scores and stages, as (values, places)."""
-        (values,), raw = self.eval().yolo(images.flip(axes).contiguous(memory_format=torch.channels_last))
-        if self.staging:
-            values = torch.cat([values, self._stages(raw)[0].softmax(0)])
-        for axis in axes:
-            values[-1 - axis] = images.shape[axis] - values[-1 - axis]
-        shapes = [own.shape[2:] for own in raw["feats"]]
-        maps = zip(values.split([shape.numel() for shape in shapes], 1), shapes, strict=True)
-        return torch.cat([own.unflatten(1, shape).flip(axes).flatten(1) for own, shape in maps], 1)
+    def _rows(self, pixels: np.ndarray) -> np.ndarray:
+        return self.forward(torch.tensor(pixels, device=self.device))[0].cpu().numpy()
 
 
 def _unsure_scores(boxes: Sequence[np.ndarray], maps: Sequence[torch.Tensor], size: int, classes: int) -> np.ndarray:
@@ -192,10 +165,3 @@ def _unsure_scores(boxes: Sequence[np.ndarray], maps: Sequence[torch.Tensor], si
         box, place = np.nonzero(inside)
         covered[is_difficult(own)[box].astype(int), crop, box_classes(own)[box], place] = True
     return covered[1] & ~covered[0]
-
-
-def tiles(length: int, margin: int) -> Iterator[tuple[slice, tuple[int, int]]]:
-    """Along one side: what each tile sees, and the part that it answers for."""
-    step = length if length <= TILE else TILE - 2 * margin
-    for start in range(0, length, step):
-        yield slice(max(0, start - margin), start + step + margin), (start, start + step)

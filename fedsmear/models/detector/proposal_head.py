@@ -1,18 +1,19 @@
 """A detector with few enough weights for differential privacy: a linear head that judges proposals."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
-from scipy.special import expit, log_softmax, logsumexp
 from torch import nn
 
 from fedsmear.configs.images import ImageSettings
-from fedsmear.fusion.boxes import CLASS, SCORE, is_difficult, overlaps, surviving
+from fedsmear.fusion.boxes import CLASS, is_difficult, overlaps
 from fedsmear.models.architecture import DetectorArchitecture
-from fedsmear.models.detector.network import LEAST_SCORE, Detector
-from fedsmear.models.detector.proposals import APART, INPUTS, KINDS, Proposals, propose
+from fedsmear.models.detector.network import Detector
+from fedsmear.models.detector.proposals import INPUTS, KINDS, Proposals, propose, scales_of
+from fedsmear.models.detector.scanning import LEAST_SCORE
+from fedsmear.models.tracing import Axes
 from fedsmear.models.weights import FlatModule
 
 FIRST_SHIFT = -2.0  # a head that weighs classes equally is too ready to call any
@@ -23,6 +24,7 @@ UNSURE = 0.55  # the overlap with a labelled box from which another proposal is 
 class ProposalHead(FlatModule):
     """Scores each proposal for each class, and last for background."""
 
+    axes: ClassVar[Axes] = {"features": {0: "proposals"}, "logits": {0: "proposals"}, "shifts": {}}
     calibration: torch.Tensor  # (2, classes): what is added to a score's logit, and to the log of a box's side
 
     def __init__(self, architecture: DetectorArchitecture) -> None:
@@ -43,17 +45,21 @@ class ProposalHead(FlatModule):
         """Never: a class may be named for a stage, but none is learnt beside the classes."""
         return False
 
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
-        """Logits (proposals, classes + 1)."""
-        return features @ self.matrix.T
+    def forward(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Logits (proposals, classes + 1), and the calibration."""
+        return features @ self.matrix.T, self.calibration.clone()
+
+    def examples(self) -> list[np.ndarray]:
+        """Made-up inputs of two sizes, on which its graph is traced and checked."""
+        return np.split(np.random.default_rng(0).normal(0, 0.1, (7, KINDS * INPUTS)).astype(np.float32), [2])
 
     def logits(self, features: np.ndarray) -> np.ndarray:
-        """`forward` for arrays."""
+        """The logits of `forward`, for arrays."""
         return np.asarray(features @ self.matrix.numpy(force=True).T)
 
     def scales(self) -> np.ndarray:
         """For each class, the side of its boxes over that of their proposals."""
-        return np.exp(self.calibration[1].numpy(force=True).astype(float).clip(-3, 3))
+        return scales_of(self.calibration.numpy(force=True))
 
     def find(self, field: np.ndarray, strict: bool = False, quick: bool = False) -> np.ndarray:
         """Boxes with scores, as `Detector.find` gives them."""
@@ -62,15 +68,8 @@ class ProposalHead(FlatModule):
     def boxes(self, proposals: Proposals, strict: bool = False, least: float = LEAST_SCORE) -> np.ndarray:
         """The boxes (boxes, 6) that score at least `least`."""
         with np.errstate(all="ignore"):
-            logs, found = log_softmax(self.logits(proposals.features()).astype(float), axis=1), []
-            if strict and not np.isfinite(logs).all():
-                raise FloatingPointError
-            for label, (shift, scale) in enumerate(zip(self.calibration[0].tolist(), self.scales(), strict=True)):
-                scores = expit(logs[:, label] - logsumexp(np.delete(logs, label, axis=1), axis=1) + shift)
-                rows = np.column_stack([proposals.boxes(scale), np.full(len(scores), label), scores])
-                rows = rows[(scores >= least) & np.isfinite(rows).all(axis=1)]
-                found.append(surviving(rows, rows[:, SCORE], APART))  # proposals of two kinds may be one object
-        return np.concatenate(found)
+            logits = self.logits(proposals.features())
+        return proposals.scored(logits, self.calibration.numpy(force=True), strict, least)
 
 
 AnyDetector = Detector | ProposalHead

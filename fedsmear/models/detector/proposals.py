@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
-import torch
 from scipy import ndimage
-from torch.nn import functional
+from scipy.special import expit
 
 from fedsmear.discs import RADIUS, roundness
-from fedsmear.fusion.boxes import surviving
-from fedsmear.models.detector.network import tiles
+from fedsmear.fusion.boxes import SCORE, surviving
+from fedsmear.models.detector.scanning import LEAST_SCORE, tiles
 
 KINDS = 3
 CELL = 36  # pixels across a red cell, for which all lengths here are given
@@ -55,6 +54,26 @@ class Proposals:
         apart = np.eye(KINDS, dtype=np.float32)[self.kinds, :, None] * self.inputs[:, None]
         return apart.reshape(len(self.kinds), KINDS * INPUTS)
 
+    def scored(
+        self, logits: np.ndarray, calibration: np.ndarray, strict: bool, least: float = LEAST_SCORE
+    ) -> np.ndarray:
+        """The boxes (boxes, 6) that score at least `least`, by a `ProposalHead`'s logits and calibration."""
+        logits, found = logits.astype(float), []
+        if strict and not np.isfinite(logits).all():
+            raise FloatingPointError
+        with np.errstate(all="ignore"):
+            for label, (shift, scale) in enumerate(zip(calibration[0].tolist(), scales_of(calibration), strict=True)):
+                scores = expit(logits[:, label] - np.logaddexp.reduce(np.delete(logits, label, axis=1), axis=1) + shift)
+                rows = np.column_stack([self.boxes(scale), np.full(len(scores), label), scores])
+                rows = rows[(scores >= least) & np.isfinite(rows).all(axis=1)]
+                found.append(surviving(rows, rows[:, SCORE], APART))  # proposals of two kinds may be one object
+        return np.concatenate(found)
+
+
+def scales_of(calibration: np.ndarray) -> np.ndarray:
+    """For each class, the side of its boxes over that of their proposals."""
+    return np.asarray(np.exp(calibration[1].astype(float).clip(-3, 3)))
+
 
 def propose(field: np.ndarray, cell: float | None) -> Proposals:
     """The proposals in a field (height, width, 3) whose red cells are `cell` pixels across, if that is known."""
@@ -91,16 +110,24 @@ def _peaks(
     channel: np.ndarray, widths: Sequence[float] | np.ndarray, respond: Callable[[np.ndarray], np.ndarray], least: float
 ) -> np.ndarray:
     """Rows of x, y, width and response: the peaks above `least`, with each width brought to that of the filters."""
-    levels, found = torch.tensor(channel, dtype=torch.float32)[None, None], []
+    levels, found = np.ascontiguousarray(channel.T, np.float32), []
     for width in widths:
         shape = np.maximum(np.rint(np.multiply(channel.shape, 2 * RADIUS / width)), 2).astype(int)
-        response = respond(
-            functional.interpolate(levels, shape.tolist(), mode="bilinear", antialias=True)[0, 0].numpy()
-        )
+        response = respond(_resized(_resized(levels, shape[1]).T, shape[0]))
         places = np.argwhere((response > least) & (response == ndimage.maximum_filter(response, 5)))
         middles = ((places + 0.5) * channel.shape / shape)[:, ::-1]
         found.append(np.column_stack([middles, np.full(len(places), width), response[tuple(places.T)]]))
     return np.concatenate(found)
+
+
+def _resized(levels: np.ndarray, length: int) -> np.ndarray:
+    """An image brought to `length` rows, bilinearly and without aliasing. Only `data` may import Pillow."""
+    step = np.float32(len(levels)) / np.float32(length)
+    middles, reach = step * (np.arange(length, dtype=np.float32)[:, None] + 0.5), max(step, np.float32(1))
+    rows = (middles - reach + 0.5).clip(0).astype(int) + np.arange(int(2 * reach) + 1)
+    weights = (1 - np.abs(rows.astype(np.float32) - middles + 0.5) / reach).clip(0) * (rows < len(levels))
+    near = np.ascontiguousarray(levels).take(rows, axis=0, mode="clip")
+    return np.asarray(np.einsum("rn,rnc->rc", weights / weights.sum(axis=1, keepdims=True), near))
 
 
 def _strongest(peaks: np.ndarray) -> np.ndarray:

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from fedsmear.data.decoding import decode_all
+from fedsmear.data.images import Decoded
 from fedsmear.data.magnification import ScaleSource
 from fedsmear.data.records import Record
 from fedsmear.fusion.boxes import STAGE
-from fedsmear.models.detector.bundle import DetectorBundle
 from fedsmear.models.detector.roles import stages_of
+from fedsmear.models.detector.saved import SavedDetector
 from fedsmear.parasites import NO_STAGE, STAGES
 
 
@@ -29,22 +32,26 @@ class FieldReading:
 
 
 def read_fields(
-    bundle: DetectorBundle, records: Sequence[Record], microns_per_pixel: float | None = None
+    bundle: SavedDetector[Any], records: Sequence[Record], microns_per_pixel: float | None = None
 ) -> Iterator[FieldReading]:
     """Reads each record's file, in order. `microns_per_pixel` is for the records that state none of their own."""
     microns = [record.microns_per_pixel or microns_per_pixel for record in records]
-    for image in decode_all([record.path for record in records], bundle.image, True, microns):
-        boxes = bundle.combination.boxes(bundle.find(image.pixels))
-        boxes[:, :4] *= np.tile(np.divide(image.size, image.pixels.shape[1::-1]), 2)
-        decided = bundle.combination.decided(boxes, bundle.roles)
-        numbers = stages_of(decided, bundle.classes, bundle.roles)
-        yield FieldReading(
-            boxes[:, :STAGE],
-            decided[:, :STAGE],
-            tuple(None if number == NO_STAGE else STAGES[number] for number in numbers),
-            image.microns_per_pixel,
-            image.scale_source,
-            image.digest,
-            image.size,
-            image.pixels,
-        )
+    images = decode_all([record.path for record in records], bundle.image, True, microns)
+    return bundle.each(partial(_read, bundle), images)
+
+
+def _read(bundle: SavedDetector[Any], image: Decoded) -> FieldReading:
+    boxes = bundle.combination.boxes(bundle.find(image.pixels))
+    boxes[:, :4] *= np.tile(np.divide(image.size, image.pixels.shape[1::-1]), 2)
+    decided = bundle.combination.decided(boxes, bundle.roles)
+    numbers = stages_of(decided, bundle.classes, bundle.roles)
+    return FieldReading(
+        boxes[:, :STAGE],
+        decided[:, :STAGE],
+        tuple(None if number == NO_STAGE else STAGES[number] for number in numbers),
+        image.microns_per_pixel,
+        image.scale_source,
+        image.digest,
+        image.size,
+        image.pixels,
+    )

@@ -56,6 +56,7 @@ def build_model(architecture: DetectorArchitecture) -> Any:
         chosen = {"nc": architecture.classes, "scale": scale, "scales": scales}
         model = library.nn.tasks.DetectionModel(layers | chosen, verbose=False)
         model.args = library.cfg.get_cfg()
+    model.model[-1].dynamic = True  # or a graph would keep the places of the last image that it saw
     return model
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -15,12 +15,12 @@ from fedsmear.data.imageset import inference_batch
 from fedsmear.errors import UserError, some
 from fedsmear.fusion.boxes import CLASS
 from fedsmear.fusion.calibration import decide
-from fedsmear.models.bundle import Bundle, bundle_type
-from fedsmear.models.compute import batch_scale
-from fedsmear.models.detector.bundle import DetectorBundle
+from fedsmear.inference.predictor import quickest_predictor
+from fedsmear.models.classifier import Classifier
 from fedsmear.models.detector.reading import FieldReading
 from fedsmear.models.detector.roles import NEITHER, Roles
-from fedsmear.models.members import Shared
+from fedsmear.models.detector.saved import SavedDetector
+from fedsmear.models.manifest import opened_manifest, task_in
 from fedsmear.parasites import stage_in
 from fedsmear.slide.counting import hosts_of
 from fedsmear.slide.healthy import Health, health_of
@@ -38,13 +38,15 @@ SMALL = 0.6  # of a red cell's width. A smaller parasite's box is not that of it
 class CellJudge:
     """A classifier that gives the cells of a detector their labels and scores."""
 
-    detector: DetectorBundle
-    classifier: Bundle
+    detector: SavedDetector[Any]
+    classifier: Classifier[Any]
 
     @classmethod
-    def load(cls, detector: DetectorBundle, folder: Path) -> Self:
+    def load(cls, detector: SavedDetector[Any], folder: Path) -> Self:
         """The classifier in `folder`, if it suits `detector`."""
-        if bundle_type(folder) is not Bundle:
+        with opened_manifest(folder, verify=False) as manifest:
+            task = task_in(manifest)
+        if task != Classifier.task:
             raise UserError(f"{folder} is a detector. Give --classifier a model that was trained on single cells.")
         roles, classes = detector.roles, detector.classes
         if not roles.red_cells:
@@ -52,7 +54,7 @@ class CellJudge:
         others = [name for label, name in enumerate(classes) if label not in roles.red_cells + roles.white_cells]
         if not roles.parasites and (strange := [name for name in others if not re.fullmatch(NEITHER, bare(name))]):
             raise UserError(f"The detector's {some(strange, 5)} may be infected cells. Train it with detect.parasites.")
-        judge = cls(detector, Bundle.load(folder, next(iter(detector.networks.values())).device))
+        judge = cls(detector, quickest_predictor(folder, detector.device).bundle)
         names, health = judge.classifier.classes, judge.health
         if not health.healthy:
             raise UserError(f"--classifier needs a healthy class and a diseased one, and it has {some(names, 5)}.")
@@ -76,7 +78,7 @@ class CellJudge:
         return list(dict.fromkeys([*self.stages.values(), *stage_names(self.detector)]))
 
     @cached_property
-    def bundle(self) -> DetectorBundle:
+    def bundle(self) -> SavedDetector[Any]:
         """The pair as one detector, with the classifier's rule. It has one parasite class, for any infected cell."""
         detector, own = self.detector, self.classifier
         parasites, red, white = ([detector.classes[label] for label in labels] for _, labels in detector.roles)
@@ -136,11 +138,13 @@ class CellJudge:
     def _classify(self, image: Image.Image, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The probabilities of the cells that are cut from a full-size field, and which are unfamiliar."""
         own = self.classifier
-        probabilities, odd = [np.empty((0, len(own.classes)))], [np.empty(0, bool)]
+        if not len(corners):
+            return np.empty((0, len(own.classes))), np.empty(0, bool)
         starts = corners[:, :2].round().astype(int)
         boxes = np.hstack([starts, np.maximum(corners[:, 2:].round().astype(int), starts + 1)]).tolist()
-        for start in range(0, len(boxes), step := inference_batch(own.image.size, batch_scale(own.device))):
-            pixels = np.stack([prepare_cell(image.crop(box), own.image)[0] for box in boxes[start : start + step]])
-            probabilities.append(own.predict(pixels, shared := Shared()))
-            odd.append(own.unfamiliar(pixels, shared))
-        return np.concatenate(probabilities), np.concatenate(odd)
+        step = inference_batch(own.image.size, own.batch_scale)
+        probabilities, odd, _ = own.judge(
+            np.stack([prepare_cell(image.crop(box), own.image)[0] for box in boxes[start : start + step]])
+            for start in range(0, len(boxes), step)
+        )
+        return probabilities, np.zeros(len(boxes), bool) if odd is None else odd

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -11,10 +12,10 @@ from fedsmear.data.imageset import ImageSet
 from fedsmear.data.inventory import Inventory
 from fedsmear.data.magnification import RED_CELL, red_cell_width
 from fedsmear.fusion.boxes import CLASS
-from fedsmear.models.detector.bundle import DetectorBundle
 from fedsmear.models.detector.matching import Found
 from fedsmear.models.detector.reading import FieldReading
 from fedsmear.models.detector.roles import Roles
+from fedsmear.models.detector.saved import SavedDetector
 
 BOX = 1.15 * RED_CELL  # microns across the box of a red cell
 USUAL_WIDTH = 64  # of a red cell in the network's pixels, where nothing tells it. Too wide, so as to mark less
@@ -35,14 +36,14 @@ class FieldMarks:
     blurred: bool = False  # out of focus, or with too few pixels a cell
 
 
-def marks_of(field: FieldReading, bundle: DetectorBundle) -> FieldMarks:
+def marks_of(field: FieldReading, bundle: SavedDetector[Any]) -> FieldMarks:
     """The marks of a field that was read from its file."""
     zoom = field.pixels.shape[1] / field.size[0]
     return mark_field(field.pixels, field.decided, zoom, field.microns_per_pixel, bundle.roles, bool(bundle.image.cell))
 
 
 def count_marks(
-    images: ImageSet, inventory: Inventory, found: Sequence[Found], bundle: DetectorBundle
+    images: ImageSet, inventory: Inventory, found: Sequence[Found], bundle: SavedDetector[Any]
 ) -> dict[str, int]:
     """How many of some prepared fields have each mark, given each checkpoint's boxes in them."""
     marks, combination = [], bundle.combination

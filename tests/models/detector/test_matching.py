@@ -4,12 +4,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta
-from torchvision.ops import box_iou
+from torchvision.ops import box_iou, nms
 
 from benchmarks.coco import coco_scores
 from fedsmear.configs.detect import DetectSettings
 from fedsmear.errors import UserError
-from fedsmear.fusion.boxes import joined, weighted
+from fedsmear.fusion.boxes import joined, overlaps, surviving, weighted
 from fedsmear.models.detector.combination import Combination
 from fedsmear.models.detector.matching import BINS, ROWS, add_matches, best_thresholds, decided_counts
 from fedsmear.models.detector.roles import roles_of
@@ -198,3 +198,16 @@ def test_roles_can_be_named():
     assert roles_of(["merozoite", "ring", "RBC"], DetectSettings()).parasites == ()
     with pytest.raises(UserError, match="different classes"):
         roles_of(["a"], DetectSettings(parasites="b"))
+
+
+@pytest.mark.parametrize("count", [0, 1, 40, 700])
+@pytest.mark.parametrize("overlap", [0.3, 0.5])
+def test_suppression_and_overlaps_are_torchvisions_even_with_ties_and_empty_boxes(count, overlap):
+    rng = np.random.default_rng(count)
+    starts = rng.integers(30, size=(count, 2))
+    boxes = np.column_stack([starts, starts + rng.integers(12, size=(count, 2)), np.zeros(count), np.arange(count)])
+    corners, ranks = torch.tensor(boxes[:, :4]), rng.random(count).round(1)
+    assert surviving(boxes, ranks, overlap)[:, 5].tolist() == nms(corners, torch.tensor(ranks), overlap).tolist()
+    table, expected = np.zeros((count, count)), box_iou(corners, corners).numpy()
+    ones, others, table[ones, others] = overlaps(boxes, boxes, overlap)
+    assert np.array_equal(table, np.where(expected >= overlap, expected, 0))

@@ -5,9 +5,9 @@ from PIL import Image, ImageDraw
 from torchvision.ops import box_iou
 
 from fedsmear.configs.images import ImageSettings
-from fedsmear.models.detector import network
+from fedsmear.models.detector import scanning
 from fedsmear.models.detector.proposal_head import Examples, ProposalHead
-from fedsmear.models.detector.proposals import INPUTS, Proposals, propose
+from fedsmear.models.detector.proposals import INPUTS, Proposals, _resized, propose
 from fedsmear.simulation.synthetic import STAINS, draw_field
 
 
@@ -33,9 +33,17 @@ def test_specks_and_nuclei_are_proposed_where_there_is_no_red_cell():
     assert best_overlaps(truth[2:], found.boxes()[found.kinds == 2]).min() > 0.5
 
 
+def test_levels_are_resized_as_pillow_does():
+    rng = np.random.default_rng(0)
+    for rows, length in [(1, 2), (2, 2), *rng.integers(2, 300, (30, 2))]:
+        levels = rng.uniform(0, 255, (rows, 3)).astype(np.float32)
+        expected = Image.fromarray(levels).resize((3, length), Image.Resampling.BILINEAR)
+        assert _resized(levels, length) == pytest.approx(np.asarray(expected), abs=0.02)
+
+
 def test_a_tiled_field_has_each_cell_once(monkeypatch):
     pixels, truth = draw_field(STAINS[0], 7, 6, np.random.default_rng(0))
-    monkeypatch.setattr(network, "TILE", 320)
+    monkeypatch.setattr(scanning, "TILE", 320)
     found = propose(pixels, 46)
     table = box_iou(torch.tensor(truth[:, :4]).double(), torch.tensor(found.boxes()[found.kinds == 0]))
     assert ((table > 0.6).sum(1) == 1).all()

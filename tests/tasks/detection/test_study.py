@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import fedsmear
 from fedsmear.cli.main import main
 from fedsmear.client.handlers import HANDLERS
 from fedsmear.data.records import Record
-from fedsmear.models.detector import network, yolo
+from fedsmear.models.detector import network, scanning, yolo
 from fedsmear.models.detector.bundle import DetectorBundle
 from fedsmear.models.detector.matching import match
 from fedsmear.models.detector.reading import read_fields
@@ -105,7 +106,7 @@ def test_a_field_of_a_thousand_cells_is_tiled_and_loses_none(study, tmp_path, mo
     pixels, truth = draw_field(STAINS[0], 44, 36, np.random.default_rng(0))
     Image.fromarray(pixels).save(tmp_path / "large.bmp")
     (tiled,) = fedsmear.predict(study[0] / "model", tmp_path / "large.bmp").boxes
-    monkeypatch.setattr(network, "TILE", 10**4)
+    monkeypatch.setattr(scanning, "TILE", 10**4)
     (whole,) = fedsmear.predict(study[0] / "model", tmp_path / "large.bmp").boxes
     right = [match(boxes * [1, 1, 1, 1, 0, 1], truth * [1, 1, 1, 1, 0])[:, 0].sum() for boxes in (tiled, whole)]
     assert right[0] > 1000 and right[0] >= right[1] - 3 and abs(len(tiled) - len(whole)) <= 10
@@ -232,7 +233,8 @@ def test_a_private_lab_refuses_other_tasks_questions_and_a_failed_self_test(fiel
         assert "self-test failed" in put(gate, Ask(request=request, **asked), initial.weights[0])[0].reason
 
 
-def test_ultralytics_is_optional_and_leaves_no_trace(study, fields, tmp_path):
+def test_ultralytics_is_optional_and_leaves_no_trace(fields, tmp_path):
+    without_graph = Path(__file__).parents[2] / "formats/5/detector"
     script = f"""
 import sys, fedsmear, torch, PIL.Image
 def watch(event, arguments):
@@ -241,8 +243,8 @@ sys.addaudithook(watch)
 import fedsmear.simulation.run
 assert "ultralytics" not in sys.modules
 before = PIL.Image.open, torch.save
-fedsmear.predict({str(study[0] / "model")!r}, {str(fields / "images/P1_0.png")!r})
-assert before == (PIL.Image.open, torch.save)
+fedsmear.predict({str(without_graph)!r}, {str(fields / "images/P1_0.png")!r})
+assert "ultralytics" in sys.modules and before == (PIL.Image.open, torch.save)
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path) == b"" and not list(tmp_path.iterdir())
 

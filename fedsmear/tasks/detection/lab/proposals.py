@@ -94,7 +94,7 @@ def _loss(head: ProposalHead, examples: Examples) -> torch.Tensor:
     inputs, targets, weights = (
         torch.tensor(own, device=head.device) for own in (features, labels, _equal_classes(labels))
     )
-    return functional.cross_entropy(head(inputs), targets, reduction="none") @ weights
+    return functional.cross_entropy(head(inputs)[0], targets, reduction="none") @ weights
 
 
 def _errors_of(context: LabContext, head: ProposalHead) -> OfField:
