@@ -7,6 +7,7 @@ that runs the study, for all that a lab reads or writes. So a lost worker's mess
 import heapq
 import logging
 import os
+import socket
 import tempfile
 import threading
 import time
@@ -21,6 +22,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import ray
 from flwr.app import Message
@@ -150,16 +152,18 @@ class RayGrid(BaseGrid):
         with patch.dict(os.environ, {} if address else {"HOME": str(home), "RAY_worker_niceness": "0"}):
             self._cleanup.callback(ray.shutdown)
             try:
+                if (head := urlsplit(f"//{address or ''}")).port:  # Ray itself would try for over ten minutes
+                    socket.create_connection((head.hostname, head.port), timeout=10).close()
                 ray.init(
                     address or "local",
                     logging_level=logging.ERROR,
                     log_to_driver=False,  # a lab's errors are in its own errors.log
                     **({} if address else local),
                 )
-            except (ConnectionError, ValueError, RuntimeError) as error:
+            except (OSError, ValueError, RuntimeError) as error:
                 raise _fault(
-                    f"Cannot reach Ray at {address or 'this machine'}: {brief(error)}"
-                    + " Run fedsmear on one of the cluster's nodes." * bool(address)
+                    f"Cannot reach Ray at {address or 'this machine'}: {brief(error).removesuffix('.')}."
+                    + " Start the cluster, and run fedsmear on one of its nodes." * bool(address)
                 ) from error
 
     def _places(self) -> int:

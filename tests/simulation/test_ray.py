@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 
@@ -50,3 +51,11 @@ def test_ray_gives_the_embedded_model_on_loopback_with_no_shared_folder_and_a_lo
     assert files_in(tmp_path / "ray/model") == files_in(tmp_path / "embedded/model")
     assert fedsmear.results(tmp_path / "ray").predictions == fedsmear.results(tmp_path / "embedded").predictions
     assert (tmp_path / "died").exists() and not (tmp_path / "stray").exists()
+
+
+def test_a_cluster_that_is_not_there_is_named_at_once(smears, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    with socket.socket() as deaf, pytest.raises(fedsmear.UserError, match=r"(?s)Cannot reach Ray at 127.*resume"):
+        deaf.bind(("127.0.0.1", 0))
+        address = f"ray.address=127.0.0.1:{deaf.getsockname()[1]}"
+        fedsmear.simulate(*TINY, f"data.root={smears}", "runtime=ray", address, out=tmp_path / "run")
