@@ -27,6 +27,7 @@ from fedsmear.models.compute import choose_device
 from fedsmear.models.members import predict_each
 from fedsmear.protocol.messages import Instruction, Reply, pack
 from fedsmear.protocol.plan import Plan
+from fedsmear.protocol.task import stages_of
 from fedsmear.seeds import stream
 from fedsmear.server.checkpoint import Checkpoint
 from fedsmear.server.client_manager import FaultTolerance
@@ -141,8 +142,9 @@ class Bench:
     def train(self, held: Sequence[Splits]) -> Bundle:
         """Trains the run's recipe on its first backbone, with fewer rounds if that is all the effort allows."""
         bench = self._affordable([len(own["train"]) for own in held])
-        with bench.gates(bench.initial(len(held)), held) as (gates, folder), self._grid(gates) as grid:
-            coordinate(grid, folder)
+        initial = bench.initial(len(held))
+        with bench.gates(initial, held) as (gates, folder), self._grid(gates) as grid:
+            coordinate(grid, folder, until=stages_of(initial.plan)[-1].name)  # nobody would read its report
             return Bundle.load(folder / "model", choose_device(self.settings.device))
 
     def _affordable(self, sizes: Sequence[int]) -> "Bench":
