@@ -4,6 +4,7 @@ It needs Linux. A child's peak memory starts from its parent's, so this process 
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -325,6 +326,7 @@ def warm_up() -> None:
         getattr(fedsmear, name)
     for module in ("torch._dynamo", "sklearn.cluster", "onnx", "matplotlib.figure"):
         import_module(module)
+    gc.freeze()  # or a collection in a fork would copy all of this process's pages
 
 
 def _call(title: str) -> None:
