@@ -17,7 +17,7 @@ from sizes import BATCH, LABS, RATE, ROUNDS, SIZE, STEPS
 from workload import NORMALISE, Cells, Net, report, right
 
 from fedsmear.machine import reuse_freed_memory, usable_cores
-from fedsmear.models.small_maps import SmallMaps
+from fedsmear.models.cpu_kernels import CpuKernels
 
 
 def decode(path: Path) -> np.ndarray:
@@ -39,7 +39,7 @@ def main(low_precision: bool) -> None:
 
     def score(model: Net, split: str, core: int, low: bool) -> int:
         rows = torch.arange(core, len(splits[split][1]), cores)
-        with torch.autocast("cpu", enabled=low), SmallMaps():
+        with torch.autocast("cpu", enabled=low), CpuKernels():
             return right(model, (batch(split, own) for own in rows.split(BATCH)))
 
     def share(core: int) -> tuple[int, float]:
@@ -52,7 +52,7 @@ def main(low_precision: bool) -> None:
             started = time.perf_counter()
             for _ in range((core + number) % cores, LABS * STEPS, cores):
                 images, labels = batch("train", torch.randint(len(splits["train"][1]), (BATCH,)))
-                with torch.autocast("cpu", enabled=low_precision), SmallMaps():
+                with torch.autocast("cpu", enabled=low_precision), CpuKernels():
                     loss = torch.nn.functional.cross_entropy(model.train()(images), labels)
                 loss.backward()
                 optimiser.step()

@@ -21,9 +21,9 @@ from fedsmear.heads.kind import HEAD_KINDS
 from fedsmear.heads.model import exporting, precise
 from fedsmear.heads.xgboost_json import from_xgboost, to_xgboost
 from fedsmear.models.architecture import Architecture
+from fedsmear.models.cpu_kernels import kernels_for
 from fedsmear.models.manifest import check_finite, reading
 from fedsmear.models.network import Network
-from fedsmear.models.small_maps import small_maps_on
 from fedsmear.models.weights import load_weights
 
 # Several members may stand on one network. In here they leave for each other what they computed, wrote or read.
@@ -73,7 +73,7 @@ class Backbone(Member):
                 parts = [_by_view(each, len(views)) for each in network.pooled_and_early(torch.cat(views))]
                 shared[network], shared[network, "early"] = ([each[n] for n in range(len(views))] for each in parts)
             else:
-                with small_maps_on(network.device):
+                with kernels_for(network.device):
                     passes = zip(*map(network.pooled_and_early, views), strict=True)
                     shared[network], shared[network, "early"] = passes
         return list(shared[network])

@@ -19,8 +19,8 @@ from torch.nn import functional
 from fedsmear import plugins
 from fedsmear.errors import UserError, brief
 from fedsmear.models.architecture import Architecture
+from fedsmear.models.cpu_kernels import as_written
 from fedsmear.models.generators import seeded
-from fedsmear.models.small_maps import as_written
 from fedsmear.progress import say
 from fedsmear.seeds import derive_seed
 from fedsmear.user_code import blamed, mistake

@@ -7,8 +7,8 @@ from torch.nn import functional
 
 import fedsmear
 from fedsmear import UserError
+from fedsmear.models.cpu_kernels import CpuKernels
 from fedsmear.models.pretrained import starting_network
-from fedsmear.models.small_maps import SmallMaps
 from fedsmear.simulation.objects import given
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 16, 16, 3), dtype=np.uint8)
@@ -58,7 +58,7 @@ def test_a_study_starts_from_the_modules_own_function(make):
     output = module(IMAGES.to(next(module.parameters()).dtype))
     expected = (output[-1] if isinstance(output, tuple) else output).float().softmax(1)
     network = network_for(module)
-    with SmallMaps():
+    with CpuKernels():
         assert torch.allclose(network(network.standardise(PIXELS)).softmax(1), expected, atol=1e-5)
 
 

@@ -28,9 +28,9 @@ from fedsmear.hooks.hook import hook_for
 from fedsmear.hooks.step import Step, StepRound, take_step
 from fedsmear.models.augment import augment
 from fedsmear.models.compute import low_precision
+from fedsmear.models.cpu_kernels import kernels_for
 from fedsmear.models.generators import seeded
 from fedsmear.models.network import Network
-from fedsmear.models.small_maps import small_maps_on
 from fedsmear.progress import progress_bar
 from fedsmear.protocol.training import FrozenWeights, Train
 from fedsmear.seeds import derive_seed, stream
@@ -116,7 +116,7 @@ def _losses(
     def arithmetic(model: nn.Module) -> Iterator[None]:
         with (
             torch.autocast(network.device.type, precision, enabled=precision is not None),
-            small_maps_on(network.device),
+            kernels_for(network.device),
             _lone_values(model),
         ):
             yield
@@ -192,7 +192,7 @@ def validate(context: LabContext, request: Validate, weights: Arrays) -> Arrays:
     with (
         torch.no_grad(),
         torch.autocast(network.device.type, precision, enabled=precision is not None),
-        small_maps_on(network.device),
+        kernels_for(network.device),
     ):
         rows = images.map(lambda pixels: network(network.standardise(pixels)).cpu().numpy(), len(context.plan.classes))
     logits, labels = torch.tensor(rows), torch.tensor(images.labels)

@@ -35,7 +35,7 @@ _AS_WRITTEN = ContextVar("as_written", default=False)
 
 @contextmanager
 def as_written() -> Iterator[None]:
-    """Suspends `SmallMaps`, whose maps have their channels last, for code that may call `.view` on one."""
+    """Suspends `CpuKernels`, whose maps have their channels last, for code that may call `.view` on one."""
     token = _AS_WRITTEN.set(True)
     try:
         yield
@@ -43,7 +43,7 @@ def as_written() -> Iterator[None]:
         _AS_WRITTEN.reset(token)
 
 
-class SmallMaps(TorchFunctionMode):
+class CpuKernels(TorchFunctionMode):
     """Holds within a `with` block, for this thread. Per-sample gradients and exports must stay outside it."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,9 +60,9 @@ class SmallMaps(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def small_maps_on(device: torch.device) -> AbstractContextManager[Any]:
-    """`SmallMaps` on a CPU. A GPU has no use for it, and would wait for Python at every call."""
-    return SmallMaps() if device.type == "cpu" else nullcontext()
+def kernels_for(device: torch.device) -> AbstractContextManager[Any]:
+    """`CpuKernels` on a CPU. A GPU has no use for it, and would wait for Python at every call."""
+    return CpuKernels() if device.type == "cpu" else nullcontext()
 
 
 def _suits(images: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
