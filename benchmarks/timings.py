@@ -67,7 +67,7 @@ class Row:
     does: str | Callable[[], object] = ""  # a word in braces is one of `Scene`'s
     needs: tuple[str, ...] = ()
     grows: bool = True  # with the input. One that does not is timed once
-    quick: bool = False  # it runs no network, so on the small input it should take under a second
+    quick: bool = False  # it runs no model, so on the small input it should take under a second
     serves: str = ""  # until stopped, and has answered once it prints this
     variant: str = ""  # of a command that has several rows
     timed: bool = True

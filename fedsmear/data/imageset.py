@@ -1,7 +1,8 @@
 """A lab's images of one split."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -84,3 +85,9 @@ class ImageSet:
 def inference_batch(size: int, scale: int = 1) -> int:
     """How many images of this side go through a network at once, on a device that takes `scale` of a CPU's batches."""
     return max(4, scale * PIXELS_A_BATCH // size**2)
+
+
+def in_batches(images: Iterable[np.ndarray], size: int, scale: int = 1) -> Iterator[np.ndarray]:
+    """Images of this side, stacked `inference_batch` at a time."""
+    rest, step = iter(images), inference_batch(size, scale)
+    return map(np.stack, iter(lambda: list(islice(rest, step)), []))

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import torch
 
+from fedsmear.data.imageset import in_batches
 from fedsmear.data.splits import note_seen
 from fedsmear.errors import UserError
 from fedsmear.files import write_atomically
@@ -74,8 +75,8 @@ def features_for(model: str | Path, backbone: str, *images: Any, module: Any = N
     networks = {member.name: member.network for member in bundle.model.backbones}
     if backbone not in networks:
         raise UserError(f"This model has no backbone {backbone}. It has {', '.join(networks)}.")
-    decoded = decoded_images(images, bundle.image)
-    return np.concatenate([networks[backbone].embed(each.pixels[None]) for each in decoded])
+    pixels = (each.pixels for each in decoded_images(images, bundle.image))
+    return np.concatenate([networks[backbone].embed(batch) for batch in in_batches(pixels, bundle.image.size)])
 
 
 def _classifier(folder: str | Path, module: Any) -> Bundle:

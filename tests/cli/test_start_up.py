@@ -1,4 +1,4 @@
-"""Commands that run no network load none of the libraries that take seconds."""
+"""Commands that run no model load none of the libraries that take seconds."""
 
 import json
 import shlex

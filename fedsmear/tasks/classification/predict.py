@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from fedsmear.configs.images import ImageSettings
 from fedsmear.data.decoding import decode_all
-from fedsmear.data.imageset import ImageSet, inference_batch
+from fedsmear.data.imageset import ImageSet, in_batches
 from fedsmear.data.inventory import Inventory
 from fedsmear.errors import UserError
 from fedsmear.files import write_csv
@@ -91,8 +90,7 @@ class CellPredictor(Predictor[OwnClassifier]):
                 digests.append(image.digest)
                 yield image.pixels
 
-        decoded, size = pixels(), inference_batch(bundle.image.size, bundle.batch_scale)
-        probabilities, marks, drift = bundle.judge(map(np.stack, iter(lambda: list(islice(decoded, size)), [])))
+        probabilities, marks, drift = bundle.judge(in_batches(pixels(), bundle.image.size, bundle.batch_scale))
         decided = decide(probabilities, bundle.positive, bundle.threshold)
         if options.explain:
             with filling(options.explain) as draft:
