@@ -224,8 +224,10 @@ def _inherit(sql: sqlite3.Connection, owners: Owners) -> None:
 
 
 def _borne(only: Collection[str] | None) -> tuple[str, dict[str, str]]:
-    """The charges of all patients or `only` of some, as SQL and its values. Simulated labs share one ledger."""
-    return (BORNE, {}) if only is None else (BORNE_BY_SOME, {"patients": json.dumps(list(only))})
+    """The charges of all patients or at least of `only`, as SQL and its values. Simulated labs share one ledger."""
+    if only is None or any("\0" in patient for patient in only):  # SQLite's JSON cuts a name there, and would miss it
+        return BORNE, {}
+    return BORNE_BY_SOME, {"patients": json.dumps(list(only))}
 
 
 def _patients_of(sql: sqlite3.Connection, study: str, only: Collection[str] | None = None) -> set[str]:

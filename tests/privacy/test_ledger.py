@@ -41,6 +41,14 @@ def test_budgets_add_up_for_each_patient(ledger):
     assert [row[0] for row in ledger.studies_of("ann")] == ["a", "b"]
 
 
+@pytest.mark.parametrize("name", ["p\0" + "7", 'p"7\\', "患者😀"])
+def test_a_patient_is_held_to_the_cap_whatever_is_in_their_id(ledger, name):
+    ledger.reserve(charge("a", 8), [name], CAP)
+    with pytest.raises(Refusal, match="only epsilon 2"):
+        ledger.reserve(charge("b", 8), [name], CAP)
+    assert ledger.losing_bounds(Charge("c", "plan"), [name]) == 1
+
+
 @pytest.mark.parametrize("earlier", [Charge("a", "plan"), charge("a", 1, unit="image")])
 def test_no_dp_or_another_unit_leaves_no_bound(ledger, earlier):
     ledger.reserve(earlier, ["ann"], CAP)
