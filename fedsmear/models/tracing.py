@@ -68,8 +68,9 @@ def trace(module: nn.Module, example: np.ndarray, axes: Axes, with_weights: bool
 def _fixes_a_value(warning: warnings.WarningMessage) -> bool:
     """Whether a user's code took a value out of a tensor. The graph would keep the example's for all images."""
     folders = [folder for name in KNOWN for folder in getattr(sys.modules.get(name), "__path__", ())]
-    known = any(map(Path(warning.filename).is_relative_to, folders))
-    return str(warning.message).startswith("Converting a tensor") and not known
+    file, text = Path(warning.filename), str(warning.message)
+    by_numpy = file.name == "_tensor.py" and "NumPy" in text  # `np.mean(tensor)` is blamed on `Tensor.__array__`
+    return text.startswith("Converting a tensor") and (by_numpy or not any(map(file.is_relative_to, folders)))
 
 
 def write_graph(

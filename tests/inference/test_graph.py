@@ -126,6 +126,11 @@ class Branching(nn.Module):
         return (rows * 2 if rows.mean() > 100 else rows,)
 
 
+class ThroughNumpy(nn.Module):
+    def forward(self, rows):
+        return (rows * 2 if np.percentile(rows, 90) > 100 else rows + 1,)
+
+
 class Counting(nn.Module):
     def forward(self, rows):
         return (rows.reshape(len(rows), -1),)
@@ -136,7 +141,7 @@ class Unknown(nn.Module):
         return (torch.fft.fft(rows).abs(),)
 
 
-@pytest.mark.parametrize("module", [Branching, Counting, Unknown])
+@pytest.mark.parametrize("module", [Branching, ThroughNumpy, Counting, Unknown])
 def test_a_module_that_tracing_would_get_wrong_gets_no_graph(module, tmp_path, capfd):
     rows = np.ones((5, 6), np.float32)
     with pytest.raises(Untraceable):
