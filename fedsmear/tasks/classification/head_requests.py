@@ -41,7 +41,8 @@ class OnFeatures(Request):
 
     def is_planned(self, plan: Plan) -> bool:
         heads = [head for head in plan.settings.heads.kinds if head == getattr(self, "head", head)]
-        return any(_needs(plan, head)[self.kind] for head in heads)
+        weighed = len(getattr(self, "class_weights", plan.classes))  # with fewer, a lab would fail by its classes
+        return weighed == len(plan.classes) and any(_needs(plan, head)[self.kind] for head in heads)
 
     def width(self, plan: Plan) -> int:
         """The number of the heads' inputs."""

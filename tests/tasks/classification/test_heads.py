@@ -147,6 +147,10 @@ def test_the_gate_refuses_unplanned_and_malformed_questions(smears, tmp_path):
             member=0, head="xgboost", shapes=shapes_of(vars(looping)), finished=0, nodes=[(0, 0)], class_weights=(1, 1)
         )
         assert "malformed" in reason(request, vars(looping))
+        # With too few class weights, only a lab that has the last class would fail.
+        root = vars(Forest.empty(np.zeros(2)).with_leaves(1, as_roots=True))
+        short = request.model_copy(update={"shapes": shapes_of(root), "class_weights": (1,)})
+        assert reason(short, root) == "this question is not in the plan"
 
 
 def test_heads_never_change_cohort_midway(smears, tmp_path):
