@@ -148,6 +148,7 @@ class RayGrid(BaseGrid):
         warnings.filterwarnings("ignore", "Tip: In future versions of Ray")
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         local: dict[str, Any] = {"num_cpus": usable_cores(), "include_dashboard": False}
+        local["object_spilling_directory"] = str(home / "spilled")  # Ray's own folder is open to every user
         # At Ray's low priority for workers, each call to the driver would wait for all else on the machine.
         with patch.dict(os.environ, {} if address else {"HOME": str(home), "RAY_worker_niceness": "0"}):
             self._cleanup.callback(ray.shutdown)

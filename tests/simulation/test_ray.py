@@ -13,9 +13,11 @@ pytestmark = pytest.mark.slow
 
 # Every Python process of the run, Ray's own too, refuses and records any address but this machine's loopback.
 # Workers also refuse the data and the run's folder, and the first that is about to open a sum dies.
+# It is also recorded if Ray would spill its objects where other users can read them.
 GUARD = """
 import os, sys
 from contextlib import suppress
+from pathlib import Path
 
 is_worker = any("default_worker" in word for word in sys.orig_argv[:3])
 
@@ -26,6 +28,9 @@ def watch(event, arguments):
         if host not in (None, "127.0.0.1", "::1", "localhost", os.uname().nodename):
             open(os.environ["STRAY"], "a").write(f"{event} {address}\\n")
             raise OSError("not loopback")
+    elif event == "os.mkdir" and "ray_spilled_objects" in str(arguments[0]):
+        if all(each.stat().st_mode & 0o001 for each in Path(arguments[0]).parents if each.exists()):
+            open(os.environ["STRAY"], "a").write(f"other users can enter {arguments[0]}\\n")
     elif is_worker and event in ("open", "sqlite3.connect", "os.listdir", "os.scandir", "os.mkdir"):
         if str(arguments[0]).startswith(tuple(os.environ["HIDDEN"].split(os.pathsep))):
             open(os.environ["STRAY"], "a").write(f"{event} {arguments[0]}\\n")
