@@ -56,8 +56,8 @@ def main() -> None:
     command = [*install, "--python", sys.executable, *options, *requirements()]
     done = subprocess.run(command, env=IMPATIENT | os.environ, stderr=subprocess.PIPE, text=True, errors="replace")
     if done.returncode:
-        print(done.stderr.rstrip())
-        print("No CPU build could be had, so pip takes the default build. It works too, but is 5 GB larger.")
+        print(f"No CPU build could be had ({' '.join(done.stderr.rpartition('cause:')[2].split())}).")
+        print("So pip takes the default build. It works too, but is 5 GB larger.")
     else:
         print(f"torch {metadata.version('torch')} is installed.")
 
