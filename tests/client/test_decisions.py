@@ -228,6 +228,8 @@ def test_a_studys_pages_follow_it_and_its_traffic_was_foreseen(labs):
     assert "Masked" in browser.read(f"/studies/{finished.id}/log")
     assert "own exact scores" in browser.read(f"/studies/{finished.id}/report")
     assert labs.type("A", "leave", finished.id, "--yes") == 1
+    (finished.results / "scores.json").unlink()  # as in the moment after the model is saved
+    assert '<div id="study" data-live>' in browser.get(f"/studies/{finished.id}").text
 
 
 def test_a_stored_decision_and_request_open_whole(tmp_path):
