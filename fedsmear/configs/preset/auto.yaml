@@ -2,7 +2,7 @@
 # The default: any smear task, at hospitals that differ. The census chooses a recipe, and how long a round is.
 # What stands outside the recipes is the first one's, and is what images are first read for.
 backbones: [{name: convnext_tiny.fb_in22k_ft_in1k, stride: 16, blocks: 3, frozen: 4}]
-image: {size: 64, colour: faint, views: [1, 1]}
+image: {size: 64, colour: faint, views: [1, 1, 1, 1]}
 train:
   rounds: 20
   round_images: 1920
