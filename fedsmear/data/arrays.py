@@ -11,7 +11,6 @@ import numpy as np
 from fedsmear import plugins
 from fedsmear.configs.data import DataSettings
 from fedsmear.configs.images import LARGEST_SIDE, SMALLEST_SIDE
-from fedsmear.configs.schema import StudySettings
 from fedsmear.data.classes import map_classes
 from fedsmear.data.listing import Listing, finish_listing
 from fedsmear.data.npz import MAX_BYTES, array_image
@@ -108,7 +107,9 @@ class Data:
 
         :meta private:
         """
-        from fedsmear.configs.compose import Defaults, PrivateDefaults  # and Hydra, for which `predict` need not wait
+        # `predict` need not wait for Hydra, nor for a study's settings.
+        from fedsmear.configs.compose import Defaults, PrivateDefaults
+        from fedsmear.configs.schema import StudySettings
 
         defaults = Defaults({"image.values": values_of(self._images)})
         if "site" in self._columns:
