@@ -182,7 +182,7 @@ def _entries(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
     """A dict's settings as the words would give them. Its values never pass through Hydra, so text stays as it is."""
     for name, value in tree.items():
         key = prefix + name
-        if isinstance(value, dict) and any(known.startswith(f"{key}.") for known in known_keys()):
+        if isinstance(value, dict) and any(known.startswith(f"{key}.") for known in known_keys(Settings)):
             yield from _entries(value, f"{key}.")
         elif isinstance(value, dict) and key == CLASS_MAP:
             yield key, {old: None if new is None else str(new) for old, new in value.items()}

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from fedsmear.configs.description import Description
-from fedsmear.configs.schema import Settings
 from fedsmear.documents import parse_yaml
 from fedsmear.errors import UserError, brief, did_you_mean
 from fedsmear.files import check_format
@@ -42,7 +41,7 @@ def read_tree(path: Path) -> dict[str, Any]:
     return tree
 
 
-def known_keys(model: type[BaseModel] = Settings) -> Iterator[str]:
+def known_keys(model: type[BaseModel]) -> Iterator[str]:
     """Every dotted key of a schema."""
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 from fedsmear.configs.images import ImageSettings
 from fedsmear.data.boxes.placing import Placed, place
@@ -152,6 +151,6 @@ def _groups(records: list[Record], copies: list[tuple[Record, Record]]) -> np.nd
     everyone = sorted({str(record.patient) for record in [*records, *(copy for _, copy in copies)]})
     number = {patient: index for index, patient in enumerate(everyone)}
     links = np.array([[number[str(record.patient)] for record in pair] for pair in copies], int).reshape(-1, 2)
-    graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(len(everyone), len(everyone)))
-    _, component = connected_components(graph, directed=False)
+    graph = scipy.sparse.coo_array((np.ones(len(links)), tuple(links.T)), shape=(len(everyone), len(everyone)))
+    _, component = scipy.sparse.csgraph.connected_components(graph, directed=False)
     return np.unique(component[[number[str(record.patient)] for record in records]], return_inverse=True)[1]

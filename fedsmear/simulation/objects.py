@@ -10,6 +10,7 @@ from fedsmear.configs import compose
 from fedsmear.configs.compose import Defaults, DefaultsWithoutPreset, Words
 from fedsmear.configs.federation import StrategySettings
 from fedsmear.configs.hooks import KINDS, HookSettings
+from fedsmear.configs.schema import Settings
 from fedsmear.configs.validation import known_keys, validated
 from fedsmear.data.arrays import NAME, Data, is_path, lent_data
 from fedsmear.errors import UserError, brief, did_you_mean
@@ -70,7 +71,7 @@ def given(*overrides: Words, settings: Words | None = None, **objects: Any) -> I
 
 def settings_apart(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords that are settings, such as `out` and `seed`, and the rest."""
-    names = {key.partition(".")[0] for key in known_keys()} - LENDERS.keys()
+    names = {key.partition(".")[0] for key in known_keys(Settings)} - LENDERS.keys()
     settings = {name: value for name, value in keywords.items() if name in names}
     return settings, {name: value for name, value in keywords.items() if name not in names}
 

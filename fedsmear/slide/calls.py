@@ -4,16 +4,17 @@ The terms are those of Delahunt, Gachuhi and Horning (2024), doi:10.3389/fmala.2
 of infected cells among all that are counted.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import brentq
 from scipy.special import betaln
 
 from fedsmear.models.patient_rule import ErrorRates
 
 POWER = 0.95  # of the patients at the limit of detection, who must come out positive
+STEPS = 2**30  # between the shares 0 and 1
 
 
 @dataclass(frozen=True)
@@ -67,4 +68,7 @@ def _crossing(falling: Callable[[float], float]) -> float:
     """The share at which a falling function reaches 0, or else the nearer of 0 and 1."""
     if falling(0) <= 0:
         return 0.0
-    return 1.0 if falling(1) >= 0 else float(brentq(falling, 0, 1, xtol=1e-9, rtol=1e-6))
+    if falling(1) >= 0:
+        return 1.0
+    # Importing scipy.optimize would take a seventh of the time that `predict` has for one cell.
+    return bisect_left(range(STEPS), 0, key=lambda step: -falling(step / STEPS)) / STEPS

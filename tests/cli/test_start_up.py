@@ -81,3 +81,11 @@ def test_commands_that_run_no_network_load_nothing_slow(run, tmp_path):
     }
     expected[shlex.join(["tables", str(run), "--out", "tables"])] = [0, ["matplotlib"]]
     assert loaded_by([*expected], tmp_path) == expected
+
+
+def test_predict_loads_only_the_parts_of_scipy_that_it_uses(run, smears, tmp_path):
+    script = "import sys; from fedsmear.cli.main import main; assert not main(sys.argv[1:]); print(*sys.modules)"
+    words = ["predict", run / "model", smears, "--out", tmp_path / "cells.csv"]
+    loaded = subprocess.check_output([sys.executable, "-c", script, *words], text=True).splitlines()[-1].split()
+    assert "scipy.ndimage" in loaded
+    assert not {"scipy.optimize", "scipy.sparse", "scipy.fft", "scipy.stats", "fedsmear.configs.schema"} & set(loaded)

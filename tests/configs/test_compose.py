@@ -5,6 +5,7 @@ import pytest
 
 from fedsmear import UserError
 from fedsmear.configs.compose import PRESETS, deployed_settings, settings, sweep
+from fedsmear.configs.schema import Settings
 from fedsmear.configs.validation import known_keys
 
 
@@ -57,7 +58,7 @@ def test_sweep_is_the_product_of_choices():
 
 def test_every_setting_is_documented():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
-    assert [key for key in known_keys() if f"`{key}`" not in page] == []
+    assert [key for key in known_keys(Settings) if f"`{key}`" not in page] == []
 
 
 def test_a_file_that_asks_for_privacy_needs_a_budget(tmp_path):
