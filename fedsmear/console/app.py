@@ -1,7 +1,6 @@
 """A console as an ASGI application, and serving it on loopback."""
 
 import gc
-import socket
 from collections.abc import Callable, Sequence
 
 import uvicorn
@@ -16,6 +15,7 @@ from fedsmear.console.access import LOOPBACK, Access, Guard
 from fedsmear.console.section import Section
 from fedsmear.console.visit import Console, Home, NotFound, Visit
 from fedsmear.errors import UserError
+from fedsmear.listening import listen
 from fedsmear.service import until_stopped
 
 
@@ -55,10 +55,9 @@ def serve(
 ) -> None:
     """Serves a console until it is stopped. Port 0 is any free one. `announce` gets the link once it works."""
     try:
-        listener = socket.create_server((LOOPBACK, port))
+        listener = listen(LOOPBACK, port)
     except (OSError, OverflowError) as error:
         raise UserError(f"Cannot listen on {LOOPBACK}:{port}. Give another --port, or none for a free one.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer would wait 40 ms for an ACK
     with listener, until_stopped():
         app, console = open_console(home, name, sections, Access.at(listener.getsockname()[1], url))
         config = uvicorn.Config(

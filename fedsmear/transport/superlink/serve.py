@@ -1,7 +1,6 @@
 """`fedsmear coordinator start`: Flower's SuperLink in this process, behind TLS and `AuthMiddleware`."""
 
 import logging
-import socket
 import ssl
 import threading
 import time
@@ -12,6 +11,7 @@ import uvicorn
 from flwr.superlink.main import create_app
 
 from fedsmear.errors import UserError
+from fedsmear.listening import listen
 from fedsmear.progress import say
 from fedsmear.transport.superlink.auth import AuthMiddleware
 from fedsmear.transport.superlink.control import ControlServer
@@ -24,7 +24,7 @@ def serve(home: CoordinatorHome, when_ready: Callable[[], None]) -> None:
     with home.service.running():
         host, port = home.settings().where_to_listen()
         try:
-            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            listener = listen(host, port)
         except OSError as error:
             raise UserError(
                 f"Cannot listen on {host}:{port} ({error.strerror}). See `listen` in {home.settings_file}."
