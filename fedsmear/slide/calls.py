@@ -71,4 +71,4 @@ def _crossing(falling: Callable[[float], float]) -> float:
     if falling(1) >= 0:
         return 1.0
     # Importing scipy.optimize would take a seventh of the time that `predict` has for one cell.
-    return bisect_left(range(STEPS), 0, key=lambda step: -falling(step / STEPS)) / STEPS
+    return bisect_left(range(STEPS), 0.0, key=lambda step: -falling(step / STEPS)) / STEPS
