@@ -178,11 +178,16 @@ def changes_in(overrides: Sequence[Words]) -> dict[str, Any]:
     return changes
 
 
+def is_section(key: str) -> bool:
+    """Whether this dotted key holds further settings, as `train` does."""
+    return any(known.startswith(f"{key}.") for known in known_keys(Settings))
+
+
 def _entries(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """A dict's settings as the words would give them. Its values never pass through Hydra, so text stays as it is."""
     for name, value in tree.items():
         key = prefix + name
-        if isinstance(value, dict) and any(known.startswith(f"{key}.") for known in known_keys(Settings)):
+        if isinstance(value, dict) and is_section(key):
             yield from _entries(value, f"{key}.")
         elif isinstance(value, dict) and key == CLASS_MAP:
             yield key, {old: None if new is None else str(new) for old, new in value.items()}

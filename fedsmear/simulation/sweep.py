@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from fedsmear.configs import compose
 from fedsmear.configs.compose import Words
-from fedsmear.configs.schema import Settings
-from fedsmear.configs.validation import known_keys
 from fedsmear.errors import UserError, brief
 from fedsmear.progress import say
 from fedsmear.runfolder import RunFolder, default_out, repeatable
@@ -167,7 +165,7 @@ def _is_section(key: str, value: object) -> bool:
     """Whether this is a section of the settings, such as {"data": {"root": ...}}, and not the keyword of its name."""
     if key == "hooks":  # the keyword takes names too
         return False
-    return isinstance(value, Mapping) and any(known.startswith(f"{key}.") for known in known_keys(Settings))
+    return isinstance(value, Mapping) and compose.is_section(key)
 
 
 def _planned_out(trials: Sequence[Trial]) -> Path:
