@@ -14,7 +14,7 @@ from fedsmear.cli.parser import build_parser
 @pytest.fixture
 def timings(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    return import_module("timings")
+    return import_module("timed_rows")
 
 
 def commands(parser, words=()):
